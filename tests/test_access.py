@@ -171,6 +171,41 @@ def test_keys_change_without_a_restart(guarded):
         wait_until(lambda: verdicts() == ({401}, "UNAUTHENTICATED"))
 
 
+def scrape(server, key=None, path="/metrics"):
+    return httpx.get(f"http://{server.metrics}{path}", headers=bearer(key), trust_env=False, timeout=60)
+
+
+def test_the_metrics_need_a_key_and_their_ports_probes_need_none(guarded):
+    for key in (None, "wrong-key-0123456789"):
+        for path in ("/metrics", "/metrics/", "/%6detrics"):
+            refused = scrape(guarded, key, path)
+            assert (refused.status_code, refused.headers["www-authenticate"]) == (401, "Bearer")
+            assert "--allow-anonymous-metrics" in refused.json()["error"]
+    for key in KEYS.values():
+        assert 'model="probe"' in scrape(guarded, key).text
+    assert [scrape(guarded, path=f"/v2/health/{probe}").status_code for probe in ("live", "ready")] == [200, 200]
+
+
+def test_a_scrapers_key_reads_only_the_metrics_until_it_is_revoked(repository, tmp_path):
+    key, keys = "scrape-key-0123456789", tmp_path / "keys"
+    keys.write_text(f"metrics {key}\n")
+    with ServerProcess(repository, f"--api-key-file={keys}", "--hosting=thread") as server, client(server) as web:
+        for method, path in routes(web):
+            if RIGHTS.get(group_of(path)):
+                assert web.request(method, path, headers=bearer(key)).status_code == 403, path
+        assert scrape(server, key).status_code == 200
+        keys.write_text("")
+        wait_until(lambda: scrape(server, key).status_code == 401)
+
+
+def test_a_flag_opens_the_metrics_and_nothing_else(repository, tmp_path):
+    (tmp_path / "keys").write_text("")
+    flags = (f"--api-key-file={tmp_path / 'keys'}", "--allow-anonymous-metrics=true", "--hosting=thread")
+    with ServerProcess(repository, *flags) as server, client(server) as web:
+        assert 'model="probe"' in scrape(server).text
+        assert web.get("/v2/models/stats").status_code == 401
+
+
 def test_only_allowed_pages_may_call(guarded):
     def call(origin, **more):
         headers = bearer(KEYS["inference"]) | {"Origin": origin, **more}

@@ -110,6 +110,8 @@ tests/test_access.py::test_each_group_can_be_restricted_to_its_own_header
     grpc-restricted-protocol http-restricted-api
 tests/test_access.py::test_every_route_and_method_needs_its_right
     api-key-file
+tests/test_access.py::test_a_flag_opens_the_metrics_and_nothing_else
+    allow-anonymous-metrics
 tests/test_access.py::test_only_allowed_pages_may_call
     cors-origin
 tests/test_access.py::test_tls

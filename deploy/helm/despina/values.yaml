@@ -34,6 +34,10 @@ sharedMemory: 1Gi
 # A secret whose entry `keys` is the file for --api-key-file.
 apiKeys:
   secretName: ""
+  # The entry of that secret that holds the ServiceMonitor's key. List that key in `keys` with the right `metrics`.
+  metricsEntry: ""
+  # Serve the metrics without a key.
+  anonymousMetrics: false
 # A secret with tls.crt and tls.key, and with ca.crt if mutual.
 tls:
   secretName: ""

@@ -23,7 +23,7 @@ EVERYTHING = {
     "envFrom": [{"secretRef": {"name": "storage"}}],
     "resources": {"limits": {"memory": "8Gi"}},
     "gpus": {"count": 2, "runtimeClassName": "nvidia"},
-    "apiKeys": {"secretName": "123"},
+    "apiKeys": {"secretName": "123", "metricsEntry": "456"},
     "tls": {"secretName": "certificate", "mutual": True},
     "grpc": {"maxConnectionAgeSeconds": 2000000},
     "disruptionBudget": {"maxUnavailable": "25%"},
@@ -176,6 +176,21 @@ def test_the_objects_find_each_other():
 def test_bad_values_are_refused(values, message):
     with pytest.raises(ValueError, match=f"(?i){message}"):
         render(**values)
+
+
+def test_with_keys_the_service_monitor_has_one_unless_the_metrics_are_open():
+    def endpoint(objects):
+        return only(objects, "ServiceMonitor")["spec"]["endpoints"][0]
+
+    flag = "--allow-anonymous-metrics=true"
+    closed = render(serviceMonitor=ON, apiKeys={"secretName": "123", "metricsEntry": "456"})
+    assert endpoint(closed)["authorization"] == {"type": "Bearer", "credentials": {"name": "123", "key": "456"}}
+    assert flag not in container_of(closed)["args"]
+    opened = render(serviceMonitor=ON, apiKeys={"secretName": "123", "anonymousMetrics": True})
+    assert "authorization" not in endpoint(opened)
+    assert flag in container_of(opened)["args"]
+    with pytest.raises(ValueError, match="Prometheus needs a key"):
+        render(serviceMonitor=ON, apiKeys={"secretName": "123"})
 
 
 def test_helm_finds_no_lint():

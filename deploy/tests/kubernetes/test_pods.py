@@ -77,6 +77,8 @@ def test_the_charts_container_serves_with_keys_and_mutual_tls(tmp_path):
 
     with Pod(container, "127.0.1.1", mounts) as pod:
         assert all(passes(pod, probe) for probe in ("startupProbe", "livenessProbe", "readinessProbe"))
+        scrapes = [httpx.get(f"http://{pod.metrics}/metrics", headers=sent, trust_env=False) for sent in ({}, bearer)]
+        assert [each.status_code for each in scrapes] == [401, 200]
         with pytest.raises(httpx.TransportError):
             httpx.get(url, verify=trust, headers=bearer, trust_env=False)
         issued.configure_cert(trust)

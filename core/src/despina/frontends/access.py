@@ -15,6 +15,8 @@ log = logging.getLogger("despina")
 
 PUBLIC = "public"
 INFERENCE, ADMINISTRATION = "inference", "administration"
+METRICS = "metrics"
+"""Every key may read the metrics. This right gives nothing else, so it suits a port that has no TLS."""
 
 RIGHTS: dict[str, tuple[str, ...]] = {
     "health": (),
@@ -58,6 +60,7 @@ class Access:
         """What is never forwarded to a model."""
         self.secret_headers |= {name for rules in self._restricted.values() for name, _ in rules.values()}
         self._path = Path(settings.api_key_file) if settings.api_key_file else None
+        self._anonymous_metrics = settings.allow_anonymous_metrics
         self._keys: Keys | None = None
         if self._path is not None:
             try:
@@ -84,6 +87,10 @@ class Access:
             if not hmac.compare_digest(headers.get(name, b""), value):
                 what = "API" if wire == "http" else "protocol"
                 raise Denied("restricted", f"This {what} is restricted, expecting header '{name.decode()}'")
+
+    def check_metrics(self, headers: Headers) -> None:
+        if not self._anonymous_metrics:
+            self.rights(headers)
 
     def rights(self, headers: Headers) -> frozenset[str]:
         if self._keys is None:
@@ -123,8 +130,9 @@ def read_keys(path: Path) -> Keys:
             continue
         *rights, key = words
         granted = frozenset(right.lower() for right in rights)
-        if not granted or not granted <= {INFERENCE, ADMINISTRATION}:
-            raise InvalidArgument(f"{path}:{number}: a line is '{INFERENCE}', '{ADMINISTRATION}' or both, then one key")
+        if not granted or not granted <= {INFERENCE, ADMINISTRATION, METRICS}:
+            known = f"'{INFERENCE}', '{ADMINISTRATION}' and '{METRICS}'"
+            raise InvalidArgument(f"{path}:{number}: a line is one or more of {known}, then one key")
         if len(key) < _SHORTEST_KEY or not _TOKEN.fullmatch(key) or key[0] in "'\"":
             raise InvalidArgument(f"{path}:{number}: a key is {_SHORTEST_KEY} or more ASCII characters, without quotes")
         digest = _digest(key.encode())

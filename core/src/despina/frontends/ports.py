@@ -158,8 +158,9 @@ class Ports:
             await asyncio.sleep(_KEY_CHECK)
             generation = access.generation
             await asyncio.to_thread(access.refresh)
-            if access.generation != generation and "http" in self._http:
-                self._http["http"].heads.clear()
+            if access.generation != generation:
+                for port in self._http.values():
+                    port.heads.clear()
 
     def discourage(self) -> None:
         """The server will stop soon. HTTP clients are told to reconnect, which may bring them to another replica."""

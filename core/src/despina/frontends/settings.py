@@ -107,6 +107,7 @@ class AccessSettings:
     """Access"""
 
     api_key_file: str = setting("", "bearer keys, one to a line; reread when it changes", value="FILE")
+    allow_anonymous_metrics: bool = setting(False, "with --api-key-file, serve the metrics without a key")
     http_restricted_api: tuple[str, ...] = setting((), "routes that need a header", value="GROUP,...:KEY=VALUE")
     grpc_restricted_protocol: tuple[str, ...] = setting((), "methods that need metadata", value="GROUP,...:KEY=VALUE")
     cors_origin: tuple[str, ...] = setting((), "an origin whose pages may call the server, or *", value="ORIGIN")

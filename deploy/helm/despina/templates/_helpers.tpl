@@ -32,6 +32,9 @@ labels:
 - --grpc-max-connection-age={{ mul .Values.grpc.maxConnectionAgeSeconds 1000 }}
 {{- if .Values.apiKeys.secretName }}
 - --api-key-file=/etc/despina/api-keys/keys
+{{- if .Values.apiKeys.anonymousMetrics }}
+- --allow-anonymous-metrics=true
+{{- end }}
 {{- end }}
 {{- if .Values.tls.secretName }}
 {{- range list "http" "grpc" }}

@@ -55,7 +55,7 @@ spec:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
-          # The metrics port needs no key and no certificate. Like the others, it opens once the models have loaded.
+          # The metrics port's probes need no key and no certificate. Like the others, it opens once the models have loaded.
           startupProbe:
             httpGet: {path: /v2/health/live, port: metrics}
             periodSeconds: 2

@@ -13,6 +13,13 @@ spec:
   endpoints:
     - port: metrics
       interval: {{ .Values.serviceMonitor.interval }}
+      {{- if and .Values.apiKeys.secretName (not .Values.apiKeys.anonymousMetrics) }}
+      authorization:
+        type: Bearer
+        credentials:
+          name: {{ quote .Values.apiKeys.secretName }}
+          key: {{ required "with apiKeys, Prometheus needs a key: set apiKeys.metricsEntry to the entry of the secret that holds one, or set apiKeys.anonymousMetrics" .Values.apiKeys.metricsEntry | quote }}
+      {{- end }}
       relabelings:
         - {action: replace, targetLabel: job, replacement: {{ quote $job }}}
 {{- end }}

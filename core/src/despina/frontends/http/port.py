@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from despina.base.errors import Error
 from despina.base.tasks import Tasks
+from despina.frontends.access import Denied
 from despina.frontends.gate import Gate
 from despina.frontends.gateway import explained
 from despina.frontends.http.connection import Connection
@@ -98,4 +99,10 @@ class MetricsPort(Port):
             raise Refusal(404, "Not Found; this port has /metrics and the health probes")
         if head.method not in ("GET", "HEAD"):
             raise Refusal(405, "Method Not Allowed")
+        if head.path not in self.probes:
+            try:
+                self.gate.access.check_metrics(head.headers)
+            except Denied as denied:
+                self.gate.refused["http", "access"] += 1
+                raise Refusal(401, f"{denied.message}; --allow-anonymous-metrics=true opens the metrics") from None
         head.action, head.counted = self._actions[head.path], False
