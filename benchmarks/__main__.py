@@ -19,26 +19,29 @@ SUITES = tuple(module.name for module in pkgutil.iter_modules(suites.__path__))
 
 
 def select(words: Sequence[str]) -> dict[str, list[str]]:
-    """Each chosen suite with its chosen rows. `http:tiny` stands for `tiny-64` and `tiny-1`."""
+    """Each chosen suite with its chosen rows. `http:mlp,echo-1` stands for `mlp-64`, `mlp-grpc-64` and `echo-1`."""
     chosen: dict[str, list[str]] = {}
     for word in words:
-        suite, _, prefix = word.partition(":")
+        suite, _, prefixes = word.partition(":")
         if suite not in SUITES:
             raise BenchmarkError(f"there is no suite '{suite}'; choose from {', '.join(SUITES)}")
         known = getattr(importlib.import_module(f"benchmarks.suites.{suite}"), "ROWS", ())
-        rows = [row for row in known if prefix in ("", row, row.partition("-")[0])]
-        if prefix and not rows:
-            raise BenchmarkError(f"'{suite}' has no row '{prefix}'; its rows are: {', '.join(known) or 'none'}")
-        chosen[suite] = list(dict.fromkeys([*chosen.get(suite, ()), *rows]))
+        for prefix in prefixes.split(","):
+            rows = [row for row in known if prefix in ("", row) or row.startswith(f"{prefix}-")]
+            if prefix and not rows:
+                raise BenchmarkError(f"'{suite}' has no row '{prefix}'; its rows are: {', '.join(known) or 'none'}")
+            chosen[suite] = list(dict.fromkeys([*chosen.get(suite, ()), *rows]))
     return chosen
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE[:ROW]", help=f"{', '.join(SUITES)} (default: all)")
+    parser.add_argument("suites", nargs="*", metavar="SUITE[:ROW,...]", help=f"{', '.join(SUITES)} (default: all)")
     parser.add_argument("--rounds", type=int, default=5, help="how often each figure is measured (default: 5)")
     parser.add_argument("--seconds", type=float, default=2, help="the length of one measurement (default: 2)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures, with every round, here")
+    parser.add_argument("--no-baseline", action="store_true", help="leave Triton out of http, requests and real")
+    parser.add_argument("--no-control", action="store_true", help="leave the control out of http and requests")
     arguments = parser.parse_intermixed_args()
     if arguments.rounds < 1 or arguments.seconds < 0.1:
         parser.error("--rounds must be at least 1, and --seconds at least 0.1")
@@ -65,7 +68,8 @@ def main() -> int:
             print(f"## {suite}\n", flush=True)
             try:
                 with tempfile.TemporaryDirectory(prefix="despina-bench-") as folder:
-                    options = Options(arguments.rounds, arguments.seconds, rows, Path(folder), server_core)
+                    sides = {"baseline": not arguments.no_baseline, "control": not arguments.no_control}
+                    options = Options(arguments.rounds, arguments.seconds, rows, Path(folder), server_core, **sides)
                     tables[suite] = importlib.import_module(f"benchmarks.suites.{suite}").run(options)
                 print(tables[suite].markdown(), end="\n\n", flush=True)
             except Exception as error:
@@ -75,7 +79,7 @@ def main() -> int:
             print(f"{suite} took {time.monotonic() - started:.0f} s\n", file=sys.stderr)
 
     failed = [suite for suite in chosen if suite not in tables]
-    verdicts = [figure.met for table in tables.values() for figure in table.figures if figure.met is not None]
+    verdicts = [met for table in tables.values() for figure in table.figures for met in figure.verdicts()]
     print(f"{sum(verdicts)} of {len(verdicts)} targets met." + (f" Failed: {', '.join(failed)}." if failed else ""))
     if arguments.json:
         suites = {suite: table.plain() for suite, table in tables.items()}

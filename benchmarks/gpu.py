@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks import h2load, report, wire
+from benchmarks import report, traffic, wire
+from benchmarks.generator import Clients
 from benchmarks.gpu_runtimes import MAX_ROWS, RUNTIMES, Direct, Subject
 from benchmarks.method import BenchmarkError, Options, alternate, ratios
 from benchmarks.servers import DESPINA, Server, serve
@@ -24,6 +25,9 @@ from despina.testing import write_model
 
 # (rows in a batch, instances)
 SETTINGS = tuple(itertools.product((1, MAX_ROWS), (1, 2)))
+DISTINCT_ROWS = 16
+# GPUs multiply FP32 matrices with a 10-bit mantissa, in an order that differs between kernels.
+TOLERANCE = 0.02
 _NOTE = (
     "Rows a second from single-row requests over binary HTTP, as a share of the bare runtime's. That is called from "
     "host memory to host memory, on full batches, by one thread for each instance."
@@ -51,12 +55,11 @@ def _share(
 ) -> report.Figure:
     model = f"rows{rows}_instances{len(directs)}"
     batch = np.random.default_rng(0).standard_normal((rows, *subject.dims), np.float32)
-    call = wire.binary_call(model, {subject.input: batch[:1]})
-    (answer,) = server.post(call).tensors().values()
-    expected = directs[0](batch[:1])
-    # GPUs multiply FP32 matrices with a 10-bit mantissa, in an order that differs between kernels.
-    if answer.size != expected.size or not np.allclose(answer.ravel(), expected.ravel(), rtol=0.02, atol=0.02):
-        raise BenchmarkError(f"{backend} answered\n{answer}\ninstead of\n{expected}")
+    rows_sent = np.random.default_rng(1).standard_normal((DISTINCT_ROWS, 1, *subject.dims), np.float32)
+    # Only the served answer knows the output's name and shape.
+    ((output, shaped),) = server.post(wire.binary_call(model, {subject.input: batch[:1]})).tensors().items()
+    samples = [(model, {subject.input: x}, {output: np.array(directs[0](x)).reshape(shaped.shape)}) for x in rows_sent]
+    requests = traffic.pool(wire.binary_call, samples)
 
     def bare(direct: Direct, seconds: float) -> float:
         calls, started = 0, time.perf_counter()
@@ -68,7 +71,8 @@ def _share(
     def rate(served: bool, seconds: float = options.seconds) -> float:
         if served:
             # Enough for a full batch to wait while another runs.
-            return h2load.run(server, model, call, max(4, 2 * rows * len(directs)), seconds).rate
+            clients = Clients(max(4, 2 * rows * len(directs)))
+            return traffic.run(server, requests, clients, seconds, tolerance=TOLERANCE).load().rate
         return sum(threads.map(bare, directs, itertools.repeat(seconds)))
 
     with ThreadPoolExecutor(len(directs)) as threads:

@@ -25,10 +25,13 @@ class Options:
     folder: Path
     """Empty, and removed after the suite."""
     server_core: int
+    baseline: bool = True
+    control: bool = True
+    """Without either, a row of `http` or `requests` keeps Despina under one load, which is what a profile needs."""
 
     @property
     def warm_up(self) -> float:
-        return max(self.seconds / 4, 0.5)
+        return min(self.seconds, 0.3)
 
 
 @contextlib.contextmanager

@@ -29,6 +29,8 @@ class Figure:
     at_least: float | None = None
     at_most: float | None = None
     details: Details = field(default_factory=dict)
+    also: "Figure | None" = None
+    """A second result of the same rounds, with bounds of its own. It is shown as one column."""
 
     @property
     def value(self) -> float:
@@ -42,20 +44,30 @@ class Figure:
         too_high = self.at_most is not None and not self.value <= self.at_most
         return not too_low and not too_high
 
+    def verdicts(self) -> list[bool]:
+        return [figure.met for figure in (self, self.also) if figure and figure.met is not None]
+
     def cells(self) -> dict[str, str]:
         bounds = [
             f"{sign} {bound:g}{self.unit}"
             for sign, bound in (("≥", self.at_least), ("≤", self.at_most))
             if bound is not None
         ]
-        return {
+        cells = {
             "Measure": self.label,
             "Result": number(self.value) + self.unit,
             "Range": f"{number(min(self.samples))} to {number(max(self.samples))}" if len(self.samples) > 1 else "",
             "Target": ", ".join(bounds),
             "Met": {True: "yes", False: "**no**", None: ""}[self.met],
-            **{name: cell if isinstance(cell, str) else number(cell) for name, cell in self.details.items()},
         }
+        if self.also:
+            other = self.also.cells()
+            verdict = f" ({other['Target']}: {other['Met']})" if other["Target"] else ""
+            cells[self.also.label] = other["Result"] + verdict
+        return cells | {name: cell if isinstance(cell, str) else number(cell) for name, cell in self.details.items()}
+
+    def plain(self) -> dict[str, Any]:
+        return {**asdict(self), "value": self.value, "met": self.met, "also": self.also and self.also.plain()}
 
 
 @dataclass(frozen=True)
@@ -65,13 +77,14 @@ class Table:
 
     def markdown(self) -> str:
         rows = [figure.cells() for figure in self.figures]
-        columns = [name for name in {name: None for row in rows for name in row} if any(row.get(name) for row in rows)]
+        # The fullest row knows the order of the columns best.
+        names = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
+        columns = [name for name in names if any(row.get(name) for row in rows)]
         lines = [columns, ["---"] * len(columns), *([row.get(name, "") for name in columns] for row in rows)]
         return f"{self.note}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
     def plain(self) -> dict[str, Any]:
-        figures = [{**asdict(figure), "value": figure.value, "met": figure.met} for figure in self.figures]
-        return {"note": self.note, "figures": figures}
+        return {"note": self.note, "figures": [figure.plain() for figure in self.figures]}
 
 
 def number(value: float) -> str:

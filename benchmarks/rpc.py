@@ -1,31 +1,45 @@
-"""gRPC requests as h2load sends them, and their answers through a real client."""
+"""gRPC requests as the load generator takes them, and their answers as it gives them back."""
 
 import struct
+from collections.abc import Mapping
+from typing import Any
 
-import grpc
 from tritonclient.grpc import service_pb2
 
-from benchmarks import h2load, wire
-from benchmarks.servers import Server
+from benchmarks import wire
 
-_GRPC_PREFIX = struct.Struct(">?I")
+_PREFIX = struct.Struct(">?I")
+_HEADERS = {"Content-Type": wire.GRPC, "TE": "trailers"}
 
 
-def grpc_call(model: str, inputs: wire.Tensors) -> wire.Call:
+def grpc_call(model: str, inputs: wire.Tensors, id: str = "", **fields: Any) -> wire.Call:
+    """`fields` are further ones of a ModelInferRequest."""
     message = service_pb2.ModelInferRequest(
         model_name=model,
+        id=id,
         inputs=[wire.describe(name, array) for name, array in inputs.items()],
-        raw_input_contents=[array.tobytes() for array in inputs.values()],
+        raw_input_contents=[wire.to_raw(array) for array in inputs.values()],
+        **fields,
     ).SerializeToString()
-    body = _GRPC_PREFIX.pack(False, len(message)) + message
-    return wire.Call(
-        "/inference.GRPCInferenceService/ModelInfer", body, {"Content-Type": h2load.GRPC, "TE": "trailers"}
-    )
+    body = _PREFIX.pack(False, len(message)) + message
+    return wire.Call("/inference.GRPCInferenceService/ModelInfer", body, _HEADERS, id)
 
 
-def ask_grpc(server: Server, call: wire.Call) -> wire.Tensors:
-    with grpc.insecure_channel(f"127.0.0.1:{server.grpc}", [("grpc.enable_http_proxy", 0)]) as channel:
-        infer = channel.unary_unary(call.path, bytes, service_pb2.ModelInferResponse.FromString)
-        response = infer(call.body[_GRPC_PREFIX.size :], timeout=60)
+def stream_call(model: str, inputs: wire.Tensors, id: str) -> wire.Call:
+    return wire.Call(wire.GRPC_STREAM_PATH, grpc_call(model, inputs, id).body, _HEADERS, id)
+
+
+def parameters(values: Mapping[str, str | int]) -> dict[str, dict[str, str | int]]:
+    return {
+        name: {"string_param" if isinstance(value, str) else "int64_param": value} for name, value in values.items()
+    }
+
+
+def tensors(answer: bytes, protocol: wire.Protocol) -> wire.Tensors:
+    message = answer[_PREFIX.size :]
+    if protocol is wire.Protocol.GRPC_STREAM:
+        response = service_pb2.ModelStreamInferResponse.FromString(message).infer_response
+    else:
+        response = service_pb2.ModelInferResponse.FromString(message)
     pairs = zip(response.outputs, response.raw_output_contents, strict=True)
     return {output.name: wire.from_raw(raw, output.datatype, list(output.shape)) for output, raw in pairs}

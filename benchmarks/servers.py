@@ -8,15 +8,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from benchmarks import baseline
-from benchmarks.method import BenchmarkError, pinned
+from benchmarks.method import BenchmarkError, Options, pinned
 from benchmarks.wire import Call, Connection, Reply
 
 DESPINA, TRITON = "Despina", "Triton"
@@ -29,30 +29,48 @@ class Server:
     http: int
     grpc: int
     seconds_to_ready: float
+    credentials: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The headers that its statistics need."""
 
     def post(self, call: Call) -> Reply:
         with Connection(self.http) as connection:
             return connection.exchange(call.encode()).checked()
 
     def statistics(self, model: str) -> Any:
-        return json.loads(_get(self.http, f"/v2/models/{model}/stats").checked().body)["model_stats"][0]
+        reply = _get(self.http, f"/v2/models/{model}/stats", self.credentials)
+        return json.loads(reply.checked().body)["model_stats"][0]
 
-    def inferences(self, model: str) -> int:
-        """The rows computed so far, once those that a load generator left behind have ended."""
-        count = None
-        while count != (count := int(self.statistics(model)["inference_count"])):
-            time.sleep(0.03)
-        return count
+    def inferences(self, *models: str) -> int:
+        """The rows that these models have computed so far."""
+        return sum(int(self.statistics(model)["inference_count"]) for model in models)
 
-    def check_count(self, model: str, before: int, answered: int, sent: int) -> None:
-        """A gRPC error is an HTTP 200, and so is an answer that no model computed."""
-        counted = self.inferences(model) - before
-        if not answered <= counted <= sent:
-            raise BenchmarkError(f"{self.name} counted {counted} inferences of '{model}' for {answered} answers")
+    def check_count(self, models: Collection[str], expected: int) -> None:
+        """An answer that no model computed is an HTTP 200 too. A server may count a request just after answering it."""
+        deadline = time.monotonic() + 2
+        while (counted := self.inferences(*models)) < expected and time.monotonic() < deadline:
+            time.sleep(0.005)
+        if counted != expected:
+            names = ", ".join(sorted(models))
+            raise BenchmarkError(f"{self.name} has counted {counted} inferences of {names}, and its clients {expected}")
+
+    def processes(self) -> list[psutil.Process]:
+        process = psutil.Process(self.pid)
+        return [process, *process.children(recursive=True)]
 
     def resident_bytes(self) -> int:
-        process = psutil.Process(self.pid)
-        return sum(member.memory_info().rss for member in (process, *process.children(recursive=True)))
+        return sum(process.memory_info().rss for process in self.processes())
+
+    def cpu_seconds(self) -> float:
+        return sum(cpu_seconds(process.pid) for process in self.processes())
+
+
+def cpu_seconds(pid: int) -> float:
+    """From the kernel's clock of a process's CPU time, which is finer than the ticks in /proc."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def contenders(options: Options) -> list[str]:
+    return [DESPINA, TRITON] if options.baseline else [DESPINA]
 
 
 @contextlib.contextmanager
@@ -88,14 +106,15 @@ def serve(name: str, repository: Path, core: int, *flags: str) -> Iterator[Serve
             process.wait()
 
 
-def _get(port: int, path: str) -> Reply:
+def _get(port: int, path: str, headers: Mapping[str, str]) -> Reply:
+    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     with Connection(port) as connection:
-        return connection.exchange(f"GET {path} HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n".encode())
+        return connection.exchange(f"GET {path} HTTP/1.1\r\nHost: 127.0.0.1\r\n{lines}\r\n".encode())
 
 
 def _ready(port: int) -> bool:
     try:
-        return _get(port, "/v2/health/ready").status == 200
+        return _get(port, "/v2/health/ready", {}).status == 200
     except OSError:
         return False
 

@@ -1,5 +1,6 @@
-"""The models that are measured. Each takes FP32 `x` and gives `y`, on one CPU instance with one runtime thread."""
+"""The models that are measured. Each takes `x` and gives FP32 `y`, on one CPU instance with one runtime thread."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from despina.testing import write_model
 
 MLP = (64, 1024, 1024, 1024, 8)
 ONE_INSTANCE = "instance_group [{ kind: KIND_CPU count: 1 }]\n"
+Sample = tuple[Tensors, Tensors]
+"""Inputs, and the right answer to them."""
+
 _MODELS = Path(__file__).parent / "models"
 
 
@@ -55,12 +59,24 @@ class Workload:
     def inputs(self, rows: int = 1) -> Tensors:
         return {"x": np.random.default_rng(0).standard_normal((rows, *self.input_dims), np.float32)}
 
+    def draw(self, random: np.random.Generator) -> NDArray[Any]:
+        """The `x` of one request."""
+        return random.standard_normal((1, *self.input_dims), np.float32)
+
+    @functools.cached_property
+    def samples(self) -> list[Sample]:
+        """1,024 of them, or as many as fill 8 MB."""
+        random = np.random.default_rng(0)
+        count = min(1024, (8 << 20) // self.draw(random).nbytes)
+        inputs = [{"x": self.draw(random)} for _ in range(count)]
+        return [(each, self.answer(each)) for each in inputs]
+
     def signature(self, max_batch_size: int = 64) -> str:
         tensors = tensor("input", "x", self.input_dims) + tensor("output", "y", self.output_dims)
         return f"max_batch_size: {max_batch_size}\n{tensors}"
 
-    def expected(self) -> Tensors:
-        """The right answer to `inputs()`, computed without a server."""
+    def answer(self, inputs: Tensors) -> Tensors:
+        """The right answer, computed without a server."""
         raise NotImplementedError
 
     def write(self, repository: Path, server: str) -> None:
@@ -71,16 +87,20 @@ class Workload:
 class Onnx(Workload):
     model: bytes
 
-    def expected(self) -> Tensors:
-        return {"y": session(self.model).run(["y"], self.inputs())[0]}
+    @functools.cached_property
+    def _session(self) -> Any:
+        return session(self.model)
+
+    def answer(self, inputs: Tensors) -> Tensors:
+        return {"y": self._session.run(["y"], inputs)[0]}
 
     def write(self, repository: Path, server: str, batching: str = "") -> None:
         write_onnx(repository, self.name, server, self.model, f"{self.signature()}dynamic_batching {{ {batching} }}\n")
 
 
 class Echo(Workload):
-    def expected(self) -> Tensors:
-        return {"y": self.inputs()["x"]}
+    def answer(self, inputs: Tensors) -> Tensors:
+        return {"y": inputs["x"]}
 
     def write(self, repository: Path, server: str) -> None:
         config = f'backend: "python"\n{self.signature()}{ONE_INSTANCE}'

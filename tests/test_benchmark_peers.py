@@ -11,10 +11,10 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
+from benchmarks.generator import Stuck
 from benchmarks.method import BenchmarkError, pinned
 from benchmarks.peers import chart, tasks
 from benchmarks.peers.contender import Setting
-from benchmarks.peers.load import Stuck
 from benchmarks.peers.processes import Family
 from benchmarks.peers.race import Race
 from benchmarks.peers.results import BARE, Cell, Results, Row
@@ -132,6 +132,6 @@ def test_a_real_run_can_be_redrawn_from_its_figures(tmp_path):
     run = peers(*short, "--json", saved, "--svg", first)
     assert run.returncode == 0, run.stderr
     cells = json.loads(saved.read_text())["rows"][0]["cells"]
-    assert {name: len(cell["trial"]) for name, cell in cells.items()} == {"Despina": 6, "Mosec": 4, BARE: 3}
+    assert {name: len(cell["trial"]) for name, cell in cells.items()} == {"Despina": 6, "Mosec": 6, BARE: 3}
     assert peers("--redraw", saved, "--svg", second).stdout == run.stdout
     assert second.read_bytes() == first.read_bytes()

@@ -3,45 +3,11 @@
 import numpy as np
 import pytest
 
-from benchmarks import driver, h2load, wire
+from benchmarks import generator, wire
 from benchmarks.__main__ import select
 from benchmarks.method import BenchmarkError, Load, alternate, percentile, ratios
 from benchmarks.report import Figure, Table
 from benchmarks.suites import latency
-
-SUMMARY = """\
-Stopped all clients for thread #0
-
-finished in 501.12ms, 9838.00 req/s, 1.71MB/s
-requests: 4919 total, 4923 started, 4919 done, 4919 succeeded, 0 failed, 0 errored, 0 timeout
-status codes: 4919 2xx, 0 3xx, 0 4xx, 0 5xx
-traffic: 874.28KB (895258) total, 216.25KB (221445) headers (space savings 0.00%), 528.62KB (541310) data
-req/s           :    2442.69     2486.79     2458.28       19.63    75.00%
-"""
-LOG = "".join(f"1798173598926151\t200\t{1000 * n}\n" for n in range(100, 0, -1))
-
-
-def test_h2load_output_gives_the_total_rate_and_percentiles():
-    assert h2load.parse(SUMMARY, LOG, 4) == (Load(rate=9838, p50_ms=50, p99_ms=99), 4919, 4923)
-
-
-@pytest.mark.parametrize(
-    ("good", "bad"),
-    [
-        ("0 failed", "10 failed"),
-        ("0 errored", "1 errored"),
-        ("0 timeout", "1 timeout"),
-        ("0 3xx", "1 3xx"),
-        ("0 4xx", "20 4xx"),
-        ("0 5xx", "1 5xx"),
-        ("4919 succeeded", "0 succeeded"),
-        ("4923 started", "4924 started"),
-        ("finished in", "could not connect"),
-    ],
-)
-def test_a_run_with_any_failure_gives_no_figure(good, bad):
-    with pytest.raises(BenchmarkError, match=bad):
-        h2load.parse(SUMMARY.replace(good, bad), LOG, 4)
 
 
 def test_a_result_is_the_median_of_ratios_within_rounds():
@@ -74,9 +40,8 @@ def test_an_answer_that_only_broadcasts_to_the_right_one_is_wrong():
 
 
 def test_shed_requests_raise_neither_the_rate_nor_lower_the_latency():
-    answered = driver.Exchange(0, wire.Reply(200, b"", b""), 0.010)
-    shed = driver.Exchange(0, wire.Reply(503, b"", b""), 0.001)
-    run = driver.Run([answered] * 4 + [shed] * 6, seconds=2)
+    timings = np.array([(200, 0.010)] * 4 + [(503, 0.001)] * 6, [("status", int), ("latency", float)])
+    run = generator.Run(timings, seconds=2, busy=0, answers={}, bad_answer=b"")
     assert (run.load(), run.shed()) == (Load(rate=2, p50_ms=10, p99_ms=10), 6)
 
 
@@ -93,8 +58,9 @@ def test_the_best_fixed_setting_must_hold_the_target():
 
 
 def test_rows_are_chosen_by_name_and_a_misspelt_one_is_refused():
-    chosen = select(["http:mlp", "delay", "http:echo-1"])
-    assert chosen == {"http": ["mlp-64", "mlp-grpc-64", "echo-1"], "delay": []}
+    chosen = select(["http:mlp,image-grpc", "delay", "http:echo-1"])
+    images = ["image-grpc-8", "image-grpc-4x2", "image-grpc-1x8"]
+    assert chosen == {"http": ["mlp-64", "mlp-grpc-64", *images, "echo-1"], "delay": []}
     for word in ("htp", "http:tin", "delay:tiny"):
         with pytest.raises(BenchmarkError):
             select([word])

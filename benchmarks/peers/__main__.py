@@ -13,7 +13,7 @@ from pathlib import Path
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
-from benchmarks import h2load, report
+from benchmarks import generator, report
 from benchmarks.method import BenchmarkError, pinned
 from benchmarks.peers import chart, contender, environments, hosting, repositories, tasks
 from benchmarks.peers.catalog import PEERS
@@ -38,10 +38,12 @@ def _interrupt(*_: object) -> None:
 def measure(arguments: argparse.Namespace) -> Results:
     if sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2:
         raise BenchmarkError("the benchmarks need Linux and two cores: one for the server and one for its load")
-    h2load.require()
+    generator.build()
     client_core, server_core = sorted(os.sched_getaffinity(0))[-2:]
     results = Results(report.machine(), [name for name in SERVERS if name in arguments.servers])
-    results.setup["Peers"] = ", ".join(f"{peer.name} {environments.version(peer.package)}" for peer in PEERS)
+    results.setup["Peers"] = ", ".join(
+        f"{peer.name} {environments.version(peer.package)}" for peer in PEERS if peer.name in results.servers
+    )
     results.setup["Method"] = (
         f"the best setting in a trial of about {arguments.trial:g} s each, then medians of {arguments.rounds} "
         f"alternating rounds of about {arguments.seconds:g} s; the server on core {server_core}, its load on core "
@@ -56,7 +58,7 @@ def measure(arguments: argparse.Namespace) -> Results:
         for name in (*results.servers, BARE):
             (folder / name).mkdir()
             try:
-                start = SERVERS.get(name, contender.bare)
+                start = SERVERS.get(name, contender.bare_runtime)
                 running[name] = stack.enter_context(start(chosen, folder / name, server_core))
                 print(f"{time.monotonic() - started:3.0f} s: {name} is ready", file=sys.stderr)
             except Exception as error:

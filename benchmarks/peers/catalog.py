@@ -41,7 +41,8 @@ def _plain(task: Task) -> str:
 
 def _mosec(task: Task) -> list[Choice]:
     full = task.connections
-    return [Choice(_plain(task), *batching) for batching in ((1, 0), (full, 1), (full // 2, 10), (full, 10))]
+    batchings = ((1, 0), (full // 4, 1), (full // 2, 1), (full, 1), (full // 2, 10), (full, 10))
+    return [Choice(_plain(task), *batching) for batching in batchings]
 
 
 def _litserve(task: Task) -> list[Choice]:
@@ -52,14 +53,19 @@ def _litserve(task: Task) -> list[Choice]:
 def _mlserver(task: Task) -> list[Choice]:
     full = task.connections
     choices = [Choice(_plain(task), remark=" to a custom endpoint")]
-    # Only V2 requests are batched, and an image is far too slow as JSON.
-    return choices if task.name == "image" else [*choices, Choice(V2), Choice(V2, full, 1), Choice(V2, full // 2, 50)]
+    # An image is far too slow as JSON.
+    if task.name != "image":
+        choices.append(Choice(V2))
+    # Only V2 requests are batched, and only if all have one shape.
+    if not task.raw:
+        choices += [Choice(V2, full, 1), Choice(V2, full // 2, 50)]
+    return choices
 
 
 def _bentoml(task: Task) -> list[Choice]:
     choices = [Choice(RAW, remark=" to a mounted app") if task.raw else Choice(JSON)]
-    # It chooses its own wait, and batches only the arguments of an API.
-    return choices if task.name == "image" else [*choices, Choice(JSON, task.connections)]
+    # It chooses its own wait, and batches only the arguments of an API, all of one shape.
+    return choices if task.raw else [*choices, Choice(JSON, task.connections)]
 
 
 PEERS = (

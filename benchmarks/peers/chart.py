@@ -11,8 +11,8 @@ from benchmarks.servers import DESPINA
 _MARGIN, _TOP, _PANEL, _GAP = 28, 96, 420, 36
 _HEAD, _LINE, _NAME, _BAR = 48, 23, 76, 236
 _SUBTITLE = (
-    "Each server at its best settings. Percentages are of the bare runtime's rate. "
-    "Triton runs ONNX in its Python backend."
+    "No two requests alike; best settings. Percentages are of the bare runtime's rate. "
+    "Triton runs ONNX in its Python backend (its C++ one: 1.2 to 2.1 times)."
 )
 
 # The chart has a background of its own, so it can be read on a page whose theme is not the system's.

@@ -2,16 +2,13 @@
 
 import contextlib
 import functools
-import time
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from benchmarks import wire, workloads
-from benchmarks.method import pinned
+from benchmarks import bare, workloads
 from benchmarks.peers.tasks import Task
 
 
@@ -21,7 +18,7 @@ class Setting:
 
     label: str
     run: Callable[[int, float], float]
-    """Makes so many requests within so many seconds, checks an answer, and returns their rate."""
+    """Makes so many requests within so many seconds, checks their answers, and returns their rate."""
 
 
 Settings = Mapping[str, Sequence[Setting]]
@@ -32,22 +29,21 @@ Start = Callable[[Sequence[Task], Path, int], contextlib.AbstractContextManager[
 
 
 @contextlib.contextmanager
-def bare(tasks: Sequence[Task], folder: Path, core: int) -> Iterator[Settings]:
+def bare_runtime(tasks: Sequence[Task], folder: Path, core: int) -> Iterator[Settings]:
     """ONNX Runtime called in a loop, on batches no larger than the task's clients could fill."""
 
-    def run(task: Task, session: Any, batch: int, rows: int, limit: float) -> float:
-        feed = {name: np.repeat(array, batch, axis=0) for name, array in task.inputs.items()}
-        (output,) = outputs = list(task.expected)
-        with pinned(core):
-            started = time.perf_counter()
-            for _ in range(rows // batch):
-                answer = session.run(outputs, feed)
-            elapsed = time.perf_counter() - started
-        wire.check_answer({output: answer[0][-1:]}, task.expected, "ONNX Runtime")
-        return rows / elapsed
+    def run(session: Any, turns: list[list[bare.Batch]], size: int, rows: int, limit: float) -> float:
+        chosen = itertools.islice(itertools.cycle(turns), rows // size)
+        return bare.rate(session, [batch for turn in chosen for batch in turn], core)
+
+    def setting(task: Task, session: Any, size: int) -> Setting:
+        """At each turn, `size` requests are waiting, and those of one shape share a batch."""
+        samples = itertools.cycle(task.samples)
+        waiting = (itertools.islice(samples, size) for _ in range(len(task.samples) // size))
+        turns = [[bare.join(group) for group in bare.by_shape(each)] for each in waiting]
+        return Setting(f"batches of {size}", functools.partial(run, session, turns, size))
 
     def settings(task: Task, session: Any) -> list[Setting]:
-        batches = (1, task.connections // 2, task.connections)
-        return [Setting(f"batches of {batch}", functools.partial(run, task, session, batch)) for batch in batches]
+        return [setting(task, session, size) for size in (1, task.connections // 2, task.connections)]
 
     yield {task.name: settings(task, workloads.session(task.model)) for task in tasks if task.model}

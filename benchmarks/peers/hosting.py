@@ -8,16 +8,18 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from benchmarks import wire
+from benchmarks import generator, traffic, wire
 from benchmarks.method import BenchmarkError, pinned
-from benchmarks.peers import environments, load
+from benchmarks.peers import environments
 from benchmarks.peers.catalog import RAW, V2, Choice, Peer
 from benchmarks.peers.contender import Setting, Settings
 from benchmarks.peers.processes import Family
-from benchmarks.peers.tasks import Task
+from benchmarks.peers.tasks import Task, stacked
 from benchmarks.servers import free_ports
 
 _START_SECONDS = 180
@@ -26,39 +28,53 @@ _START_SECONDS = 180
 class Route:
     def __init__(self, task: Task, choice: Choice, number: int) -> None:
         self.task, self.choice, self.name = task, choice, f"{task.name}_{number}"
-        x = task.stacked()
-        if choice.wire == V2:
-            self.call = wire.json_call(self.name, {"x": x})
-        elif choice.wire == RAW:
-            self.call = wire.Call(f"/{self.name}", x.tobytes(), {"Content-Type": "application/octet-stream"})
-        else:
-            self.call = wire.json_post(f"/{self.name}", {"x": x.tolist()})
+        self.calls = [
+            traffic.vary(functools.partial(self._call, stacked(inputs)), n)
+            for n, (inputs, _) in enumerate(task.samples)
+        ]
+
+    def _call(self, x: NDArray[Any], id: str) -> wire.Call:
+        if self.choice.wire == V2:
+            return wire.json_call(self.name, {"x": x}, id)
+        if self.choice.wire == RAW:
+            return wire.Call(f"/{self.name}", x.tobytes(), {"Content-Type": "application/octet-stream"})
+        return wire.json_post(f"/{self.name}", {"x": x.tolist()}, id)
 
     def plan(self) -> dict[str, object]:
         """The fields of `apps.plan.Route`."""
-        x = self.task.stacked()
+        x = stacked(self.task.samples[0][0])
         return {
             "name": self.name,
             "model": self.task.model and str(self.task.model),
             "dtype": x.dtype.name,
-            "shape": x.shape,
+            "shape": [*x.shape[:-1], -1],
             "raw": self.choice.wire == RAW,
             "batch": self.choice.batch,
             "wait_ms": self.choice.wait_ms,
         }
 
-    def check(self, port: int, limit: float) -> None:
+    def ask(self, port: int, limit: float) -> None:
         with wire.Connection(port) as connection:
             connection.socket.settimeout(limit)
-            reply = connection.exchange(self.call.encode()).checked()
-        ((name, expected),) = self.task.expected.items()
+            self._check(0, connection.exchange(self.calls[0].encode()).checked())
+
+    def rate(self, port: int, requests: int, limit: float) -> float:
+        clients = generator.Clients(self.task.connections)
+        result = generator.send(port, self.calls, clients, requests=requests, limit=limit)
+        result.check()
+        for index, answer in traffic.spread(result.answers):
+            self._check(index, wire.Reply.of(answer))
+        return result.load().rate
+
+    def _check(self, index: int, reply: wire.Reply) -> None:
+        ((name, expected),) = self.task.samples[index][1].items()
         if self.choice.wire == V2:
             answer = reply.tensors()["y"]
         elif self.choice.wire == RAW:
             answer = np.frombuffer(reply.body, np.float32).reshape(expected.shape)
         else:
             answer = np.array(json.loads(reply.body))
-        wire.check_answer({name: answer}, self.task.expected, self.name)
+        wire.check_answer({name: answer}, {name: expected}, self.name)
 
 
 @contextlib.contextmanager
@@ -75,9 +91,7 @@ def start(peer: Peer, tasks: Sequence[Task], folder: Path, core: int) -> Iterato
 
     def run(route: Route, requests: int, limit: float) -> float:
         with family.awake(but=_pollers(folder, but=route.name)):
-            rate = load.send(port, route.call, route.task.connections, requests, limit)
-            route.check(port, limit)
-        return rate
+            return route.rate(port, requests, limit)
 
     try:
         deadline = time.monotonic() + _START_SECONDS
@@ -85,7 +99,7 @@ def start(peer: Peer, tasks: Sequence[Task], folder: Path, core: int) -> Iterato
             while True:
                 family.run_all_but(_pollers(folder, but=route.name))
                 try:
-                    route.check(port, 2)
+                    route.ask(port, 2)
                     break
                 except (OSError, BenchmarkError) as error:
                     if process.poll() is not None or time.monotonic() > deadline:

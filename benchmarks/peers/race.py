@@ -5,9 +5,9 @@ import math
 import sys
 from collections.abc import Mapping
 
+from benchmarks.generator import Stuck
 from benchmarks.method import alternate
 from benchmarks.peers.contender import Setting, Settings
-from benchmarks.peers.load import Stuck
 from benchmarks.peers.results import Cell, Row
 from benchmarks.peers.tasks import Task
 

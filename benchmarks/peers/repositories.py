@@ -2,15 +2,16 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks import servers, wire, workloads
-from benchmarks.peers import load
+from benchmarks import servers, traffic, wire, workloads
+from benchmarks.generator import Clients
 from benchmarks.peers.contender import Setting, Settings
 from benchmarks.peers.processes import Family
 from benchmarks.peers.tasks import Task
-from benchmarks.rpc import ask_grpc, grpc_call
+from benchmarks.rpc import grpc_call
 from despina.testing import write_model
 
 _BATCHING = {
@@ -37,21 +38,19 @@ def start(name: str, tasks: Sequence[Task], folder: Path, core: int) -> Iterator
                     folder, model, f'backend: "python"\n{config}{workloads.ONE_INSTANCE}', {"1/model.py": _ECHO}
                 )
 
-    def run(task: Task, model: str, grpc: bool, requests: int, limit: float) -> float:
-        call = (grpc_call if grpc else wire.binary_call if task.raw else wire.json_call)(model, task.inputs)
+    def run(pool: Sequence[traffic.Request], clients: Clients, requests: int, limit: float) -> float:
         with family.awake():
-            before = server.inferences(model)
-            rate = load.send(server.grpc if grpc else server.http, call, task.connections, requests, limit)
-            server.check_count(model, before, requests, requests)
-            wire.check_answer(ask_grpc(server, call) if grpc else server.post(call).tensors(), task.expected, name)
-        return rate
+            return traffic.run(server, pool, clients, count=requests, limit=limit).load().rate
 
     def settings(task: Task) -> list[Setting]:
-        return [
-            Setting(f"{label}, {batching}", functools.partial(run, task, _name(task, batching), label == "gRPC"))
-            for label in ("binary HTTP" if task.raw else "JSON", "gRPC")
-            for batching in _BATCHING
-        ]
+        sharing = min(8, task.connections // 2)
+        http = ("binary HTTP", wire.binary_call) if task.raw else ("JSON", wire.json_call)
+        ways = [(*http, Clients(task.connections)), ("gRPC", grpc_call, Clients(task.connections // sharing, sharing))]
+        found = []
+        for (label, encode, clients), batching in itertools.product(ways, _BATCHING):
+            pool = traffic.pool(encode, ((_name(task, batching), *sample) for sample in task.samples))
+            found.append(Setting(f"{label}, {batching}", functools.partial(run, pool, clients)))
+        return found
 
     with servers.serve(name, folder, core, *(["--allow-metrics=false"] if name == servers.TRITON else [])) as server:
         family = Family(server.pid)

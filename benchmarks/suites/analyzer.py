@@ -1,4 +1,4 @@
-"""The same comparison through NVIDIA's own load generator, whose client costs more than h2load."""
+"""The same comparison through NVIDIA's own load generator, which repeats one request and costs more than ours."""
 
 import itertools
 import re
@@ -13,7 +13,7 @@ from benchmarks.servers import DESPINA, TRITON, Server, serve
 # Not `image`: on it perf_analyzer's own memory grows by gigabytes in seconds.
 ROWS = {"tiny": (workloads.tiny, 64), "mlp": (workloads.mlp, 64)}
 
-_NOTE = "perf_analyzer's throughput on Despina as a multiple of that on the baseline, with binary tensors."
+_NOTE = "perf_analyzer's throughput on Despina as a multiple of that on the baseline, on one repeated binary request."
 
 
 def run(options: Options) -> Table:

@@ -1,8 +1,9 @@
 """How long a lone request really waits under a queue delay of 100 µs."""
 
+import itertools
 import time
 
-from benchmarks import wire
+from benchmarks import traffic, wire
 from benchmarks.method import BenchmarkError, Options, percentile
 from benchmarks.report import Details, Figure, Table
 from benchmarks.servers import DESPINA, serve
@@ -13,7 +14,7 @@ LOW, HIGH = 100, 250
 
 def run(options: Options) -> Table:
     tiny.write(options.folder, DESPINA, batching=f"max_queue_delay_microseconds: {LOW}")
-    call, expected = wire.json_call("tiny", tiny.inputs()), tiny.expected()
+    requests = itertools.cycle(traffic.real(tiny))
     with serve(DESPINA, options.folder, options.server_core) as server:
 
         def waits(seconds: float) -> list[float]:
@@ -24,7 +25,8 @@ def run(options: Options) -> Table:
                 while time.monotonic() < end:
                     # Let the server finish with the statistics call, so that the request is truly alone.
                     time.sleep(0.001)
-                    wire.check_answer(connection.exchange(call.encode()).tensors(), expected, DESPINA)
+                    request = next(requests)
+                    wire.check_answer(connection.exchange(request.call.encode()).tensors(), request.expected, DESPINA)
                     after = server.statistics("tiny")["inference_stats"]["queue"]
                     if after["count"] != before["count"] + 1:
                         raise BenchmarkError(f"one request took the queue statistic from {before} to {after}")

@@ -1,15 +1,18 @@
 """The card-fraud example's best rate at a p99 under 20 ms, with and without dynamic batching."""
 
 import functools
+import json
 from collections.abc import Callable
 
-from benchmarks import h2load, wire
+from benchmarks import traffic, wire
+from benchmarks.generator import Clients
 from benchmarks.method import BenchmarkError, Load, Options, alternate, speedups
 from benchmarks.report import Figure, Table
 from benchmarks.servers import DESPINA, Server, serve
 from examples.fraud.build import build, request_body
 
 P99_MS = 20
+TRANSACTIONS = 512
 CONNECTIONS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _NOTE = (
     "A Python encoder feeds a forest and `mlp` in parallel, all on one core. Each config runs at the number of "
@@ -18,20 +21,19 @@ _NOTE = (
 
 
 def run(options: Options) -> Table:
-    h2load.require()
     build(options.folder / "batched", dynamic_batching=True)
     build(options.folder / "single", dynamic_batching=False)
-    call = wire.json_post("/v2/models/fraud/infer", request_body())
+    documents = [json.loads(request_body(seed=seed)) for seed in range(TRANSACTIONS)]
+    posts = [functools.partial(wire.json_post, "/v2/models/fraud/infer", document) for document in documents]
+    calls = [traffic.vary(post, number) for number, post in enumerate(posts)]
     with (
         serve(DESPINA, options.folder / "batched", options.server_core) as batched,
         serve(DESPINA, options.folder / "single", options.server_core) as single,
     ):
-        expected = single.post(call).tensors()
+        requests = [traffic.Request(call, "fraud", 1, single.post(call).tensors()) for call in calls]
 
         def measure(server: Server, connections: int, seconds: float = options.seconds / 2) -> Load:
-            load = h2load.run(server, "fraud", call, connections, seconds)
-            wire.check_answer(server.post(call).tensors(), expected, DESPINA)
-            return load
+            return traffic.run(server, requests, Clients(connections), seconds).load()
 
         for server in (batched, single):
             measure(server, 8)

@@ -2,18 +2,18 @@
 
 import os
 import statistics
-import time
 
 import psutil
 
-from benchmarks import h2load, wire, workloads
+from benchmarks import traffic, workloads
+from benchmarks.generator import Clients
 from benchmarks.method import Load, Options, alternate, pinned, speedups
 from benchmarks.report import Figure, Table
-from benchmarks.servers import DESPINA, Server, serve
+from benchmarks.servers import DESPINA, Server, cpu_seconds, serve
 
 _NOTE = (
-    "For `image` the server and h2load share both cores, unpinned. For `tiny` the engine's process has one core, and "
-    "two frontends share the other with h2load; its cost is its CPU time over the requests that it answered, model "
+    "For `image` the server and its load share both cores, unpinned. For `tiny` the engine's process has one core, and "
+    "two frontends share the other with the load; its cost is its CPU time over the requests that it answered, model "
     "included. One engine can take no more requests than the inverse of that, however many cores its frontends have."
 )
 
@@ -45,12 +45,10 @@ def _move(process: psutil.Process, cores: set[int]) -> None:
 
 
 def _gain(one: Server, two: Server, options: Options) -> Figure:
-    call = wire.json_call("image", workloads.image.inputs())
+    requests = traffic.real(workloads.image)
 
     def measure(server: Server, seconds: float = options.seconds) -> Load:
-        load = h2load.run(server, "image", call, 8, seconds)
-        wire.check_answer(server.post(call).tensors(), workloads.image.expected(), server.name)
-        return load
+        return traffic.run(server, requests, Clients(8), seconds).load()
 
     for server in (one, two):
         measure(server, options.warm_up)
@@ -60,10 +58,6 @@ def _gain(one: Server, two: Server, options: Options) -> Figure:
 
 
 def _engine_cost(server: Server, options: Options) -> float:
-    def spent() -> int:
-        # The kernel's clock of a process's CPU time, which is finer than the ticks in /proc.
-        return time.clock_gettime_ns(~server.pid << 3 | 2)
-
-    count, before = server.inferences("tiny"), spent()
-    h2load.run(server, "tiny", wire.json_call("tiny", workloads.tiny.inputs()), 128, options.seconds)
-    return (spent() - before) / 1000 / (server.inferences("tiny") - count)
+    requests, before = traffic.real(workloads.tiny), cpu_seconds(server.pid)
+    result = traffic.run(server, requests, Clients(128), options.seconds)
+    return 1e6 * (cpu_seconds(server.pid) - before) / len(result.timings)

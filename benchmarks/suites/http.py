@@ -1,77 +1,71 @@
 """Requests a second on one core, against the baseline."""
 
-from collections.abc import Sequence
+import contextlib
 from typing import NamedTuple
 
-from benchmarks import h2load, wire, workloads
-from benchmarks.method import Load, Options, alternate, speedups
-from benchmarks.report import Figure, Table, number
-from benchmarks.rpc import ask_grpc, grpc_call
-from benchmarks.servers import DESPINA, TRITON, Server, serve
+from benchmarks import traffic, wire, workloads
+from benchmarks.comparison import NOTE, Side, compare
+from benchmarks.generator import Clients
+from benchmarks.method import Options
+from benchmarks.report import Figure, Table
+from benchmarks.rpc import grpc_call
+from benchmarks.servers import DESPINA, TRITON, Server, contenders, serve
+
+ENCODINGS: dict[str, traffic.Encode] = {"JSON": wire.json_call, "binary HTTP": wire.binary_call, "gRPC": grpc_call}
+MANY, MANY_CALLS = Clients(64), Clients(8, depth=8)
 
 
 class Row(NamedTuple):
     workload: workloads.Workload
-    protocol: str
-    connections: int
-    target: float | None = None
+    encoding: str
+    clients: Clients
+    speedup: float | None = None
+    share: float | None = None
+    repeated: bool = False
 
 
 ROWS = {
-    "tiny-64": Row(workloads.tiny, "JSON", 64, 5),
-    "tiny-1": Row(workloads.tiny, "JSON", 1, 1.7),
-    "tiny-grpc-64": Row(workloads.tiny, "gRPC", 64, 4),
-    "tiny-grpc-1": Row(workloads.tiny, "gRPC", 1, 1.7),
-    "mlp-64": Row(workloads.mlp, "JSON", 64, 2),
-    "mlp-grpc-64": Row(workloads.mlp, "gRPC", 64, 2.2),
-    "image-binary-8": Row(workloads.image, "binary HTTP", 8, 2),
-    "image-grpc-8": Row(workloads.image, "gRPC", 8, 1.6),
-    "image-8": Row(workloads.image, "JSON", 8, 2),
-    "echo-64": Row(workloads.echo, "JSON", 64, 1.5),
-    "echo-1": Row(workloads.echo, "JSON", 1, 1),
-    "ensemble-64": Row(workloads.ensemble, "JSON", 64, 1.5),
+    "control-64": Row(workloads.tiny, "JSON", MANY, repeated=True),
+    "control-grpc-64": Row(workloads.tiny, "gRPC", MANY_CALLS, repeated=True),
+    "tiny-64": Row(workloads.tiny, "JSON", MANY, 4, share=85),
+    "tiny-1": Row(workloads.tiny, "JSON", Clients(1), 1.7),
+    "tiny-grpc-64": Row(workloads.tiny, "gRPC", MANY_CALLS, 4, share=85),
+    "tiny-grpc-1": Row(workloads.tiny, "gRPC", Clients(1), 1.7),
+    "mlp-64": Row(workloads.mlp, "JSON", MANY, 2),
+    "mlp-grpc-64": Row(workloads.mlp, "gRPC", MANY_CALLS, 2),
+    "image-binary-8": Row(workloads.image, "binary HTTP", Clients(8), 2),
+    "image-grpc-8": Row(workloads.image, "gRPC", Clients(8), 1.8),
+    "image-grpc-4x2": Row(workloads.image, "gRPC", Clients(4, depth=2), 1.8),
+    "image-grpc-1x8": Row(workloads.image, "gRPC", Clients(1, depth=8), 1.8),
+    "image-8": Row(workloads.image, "JSON", Clients(8), 2),
+    "echo-64": Row(workloads.echo, "JSON", MANY, 1.5),
+    "echo-1": Row(workloads.echo, "JSON", Clients(1), 1),
+    "ensemble-64": Row(workloads.ensemble, "JSON", MANY, 1.5),
 }
-
-_NOTE = (
-    "Despina's rate as a multiple of the baseline's. The baseline runs ONNX models through Triton's Python backend; "
-    "Triton's C++ ONNX backend, which no wheel has, is 1.5 to 2.1 times as fast as that."
-)
 
 
 def run(options: Options) -> Table:
-    h2load.require()
     rows = [ROWS[name] for name in options.rows]
-    for workload in {row.workload for row in rows}:
-        for server in (DESPINA, TRITON):
-            workload.write(options.folder / server, server)
-    with (
-        serve(DESPINA, options.folder / DESPINA, options.server_core) as despina,
-        serve(TRITON, options.folder / TRITON, options.server_core) as triton,
-    ):
-        return Table(_NOTE, [_compare(row, (despina, triton), options) for row in rows])
+    with contextlib.ExitStack() as stack:
+        servers = {}
+        for name in contenders(options):
+            for workload in {row.workload for row in rows}:
+                workload.write(options.folder / name, name)
+            servers[name] = stack.enter_context(serve(name, options.folder / name, options.server_core))
+        return Table(NOTE, [_compare(row, servers[DESPINA], servers.get(TRITON), options) for row in rows])
 
 
-def _compare(row: Row, servers: Sequence[Server], options: Options) -> Figure:
-    model = row.workload.name
-    encode = {"JSON": wire.json_call, "binary HTTP": wire.binary_call, "gRPC": grpc_call}[row.protocol]
-    call = encode(model, row.workload.inputs())
-    expected = row.workload.expected()
-
-    def measure(server: Server, seconds: float = options.seconds) -> Load:
-        load = h2load.run(server, model, call, row.connections, seconds)
-        answer = ask_grpc(server, call) if row.protocol == "gRPC" else server.post(call).tensors()
-        wire.check_answer(answer, expected, server.name)
-        return load
-
-    for server in servers:
-        measure(server, options.warm_up)
-    loads = alternate(servers, measure, options.rounds)
-    medians = {server.name: Load.median(loads[server]) for server in servers}
-    return Figure(
-        f"`{model}`, {row.protocol}, {row.connections} connection{'s' if row.connections > 1 else ''}",
-        speedups(*loads.values()),
-        "x",
-        at_least=row.target,
-        details={f"{name} req/s": load.rate for name, load in medians.items()}
-        | {f"{name} p50, p99 ms": f"{number(load.p50_ms)}, {number(load.p99_ms)}" for name, load in medians.items()},
-    )
+def _compare(row: Row, despina: Server, triton: Server | None, options: Options) -> Figure:
+    encode = ENCODINGS[row.encoding]
+    label = f"`{row.workload.name}`, {row.encoding}, {row.clients}"
+    if row.repeated:
+        requests = traffic.repeated(row.workload, encode)
+        label += ", one request repeated"
+    else:
+        requests = traffic.real(row.workload, encode)
+    control = None
+    if row.share and options.control:
+        control = Side(despina, traffic.repeated(row.workload, encode), row.clients)
+    baseline = Side(triton, requests, row.clients) if triton else None
+    ours = Side(despina, requests, row.clients)
+    return compare(label, options, ours, baseline, control, speedup=row.speedup, share=row.share)

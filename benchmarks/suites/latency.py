@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchmarks import driver, wire, workloads
+from benchmarks import traffic, wire, workloads
+from benchmarks.generator import Clients
 from benchmarks.method import Load, Options, alternate, speedups
 from benchmarks.report import Details, Figure, Table
 from benchmarks.servers import DESPINA, serve
@@ -61,22 +62,18 @@ def _run(limit: int, options: Options) -> Table:
         labels[model] = f"batch {size}, delay {delay} ms, " + (f"timeout {timeout} ms" if timeout else "no timeout")
     for model, config in configs.items():
         workloads.write_onnx(options.folder, model, DESPINA, workload.model, config)
-    messages = {model: wire.binary_call(model, workload.inputs()).encode() for model in configs}
-    expected = workload.expected()
+    requests = {model: traffic.real(workload, wire.binary_call, [model]) for model in configs}
 
     with serve(DESPINA, options.folder, options.server_core) as server:
-        saturate = [driver.closed_loop(server, fixed[0], [messages[fixed[0]]], 128, options.warm_up) for _ in range(3)]
+        saturate = [traffic.run(server, requests[fixed[0]], Clients(128), options.warm_up) for _ in range(3)]
         peak = OVERLOAD * max(result.load().rate for result in saturate)
         # Within a round, every setting meets the same arrivals.
         seeds = {model: itertools.count() for model in configs}
 
         def measure(model: str, seconds: float = options.seconds) -> tuple[Load, float]:
             times = schedule(peak, seconds, next(seeds[model]))
-            result = driver.open_loop(server, model, messages[model], times, CONNECTIONS)
-            load = result.load()
-            answer = next(exchange.reply for exchange in reversed(result.exchanges) if exchange.reply.status == 200)
-            wire.check_answer(answer.tensors(), expected, labels[model])
-            return load, result.shed() / len(times)
+            result = traffic.run(server, requests[model], Clients(CONNECTIONS), schedule=times, may_shed=True)
+            return result.load(), result.shed() / len(times)
 
         for model in configs:
             measure(model, options.warm_up)

@@ -3,7 +3,8 @@
 import dataclasses
 import statistics
 
-from benchmarks import h2load, wire
+from benchmarks import traffic, wire
+from benchmarks.generator import Clients
 from benchmarks.method import Options, alternate, ratios
 from benchmarks.report import Figure, Table, number
 from benchmarks.servers import DESPINA, serve
@@ -18,20 +19,20 @@ _NOTE = (
 
 
 def run(options: Options) -> Table:
-    h2load.require()
-    call = wire.json_call("m0", tiny.inputs())
+    requests = traffic.real(tiny, models=["m0"])
+    inputs, expected = tiny.samples[0]
     for count in (1, FEW, MANY):
         for n in range(count):
             dataclasses.replace(tiny, name=f"m{n}").write(options.folder / str(count), DESPINA)
 
     def measure(count: int) -> tuple[float, float, float]:
         with serve(DESPINA, options.folder / str(count), options.server_core) as server:
-            last = server.post(wire.json_call(f"m{count - 1}", tiny.inputs()))
-            wire.check_answer(last.tensors(), tiny.expected(), DESPINA)
+            last = server.post(wire.json_call(f"m{count - 1}", inputs))
+            wire.check_answer(last.tensors(), expected, DESPINA)
             megabytes, cost = server.resident_bytes() / 1e6, 0.0
             if count > 1:
-                h2load.run(server, "m0", call, 64, options.warm_up)
-                cost = 1e6 / h2load.run(server, "m0", call, 64, options.seconds).rate
+                traffic.run(server, requests, Clients(64), options.warm_up)
+                cost = 1e6 / traffic.run(server, requests, Clients(64), options.seconds).load().rate
             return server.seconds_to_ready, megabytes, cost
 
     # This start fills the bytecode cache.

@@ -1,17 +1,19 @@
 """The server at ten times its capacity, and beside one huge request."""
 
 import contextlib
+import itertools
 import resource
 import statistics
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import psutil
 
-from benchmarks import driver, wire, workloads
+from benchmarks import traffic, wire, workloads
+from benchmarks.generator import OK, SHED, Clients
 from benchmarks.method import Options
 from benchmarks.report import Figure, Table
 from benchmarks.servers import DESPINA, Server, serve
@@ -29,7 +31,7 @@ Sample = tuple[float, float]
 
 
 @contextlib.contextmanager
-def _sampling(server: Server, message: bytes) -> Iterator[list[Sample]]:
+def _sampling(server: Server, messages: Iterable[bytes]) -> Iterator[list[Sample]]:
     samples: list[Sample] = []
     done, process = threading.Event(), psutil.Process(server.pid)
     failures: list[Exception] = []
@@ -37,7 +39,9 @@ def _sampling(server: Server, message: bytes) -> Iterator[list[Sample]]:
     def sample() -> None:
         try:
             with wire.Connection(server.http) as connection:
-                while not done.wait(0.005):
+                for message in messages:
+                    if done.wait(0.005):
+                        break
                     started = time.perf_counter()
                     connection.exchange(message).checked()
                     samples.append(((time.perf_counter() - started) * 1000, process.memory_info().rss / 1e6))
@@ -67,20 +71,21 @@ def run(options: Options) -> Table:
 def _overloaded(options: Options) -> list[Figure]:
     config = f'backend: "python"\n{workloads.Workload("busy", (FLOATS,), (1,)).signature()}'
     write_model(options.folder / "busy", "busy", config, {"1/model.py": Path(__file__).parents[1] / "models/busy.py"})
-    message = wire.binary_call("busy", {"x": np.ones((1, FLOATS), np.float32)}).encode()
+    arrays = np.random.default_rng(0).standard_normal((64, 1, FLOATS), np.float32)
+    requests = traffic.pool(wire.binary_call, (("busy", {"x": x}, {"y": x[:, :1]}) for x in arrays))
     shares, probes, peaks, shed = [], [], [], []
     with serve(DESPINA, options.folder / "busy", options.server_core, f"--max-pending-bytes={BUDGET}") as server:
         process = psutil.Process(server.pid)
         process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + HEADROOM,) * 2)
         for _ in range(options.rounds):
-            peak = driver.closed_loop(server, "busy", [message], 4, options.seconds / 2).load().rate
+            peak = traffic.run(server, requests, Clients(4), options.seconds / 2).load().rate
             schedule = np.arange(0, options.seconds * 2, 1 / (peak * OVERLOAD)).tolist()
-            with _sampling(server, PROBE) as samples:
-                result = driver.open_loop(server, "busy", message, schedule, 512)
+            with _sampling(server, itertools.repeat(PROBE)) as samples:
+                result = traffic.run(server, requests, Clients(512), schedule=schedule, may_shed=True)
             # The backlog drains with no overload, so only answers within the offered period count.
-            ends = np.cumsum([exchange.reply.status == 200 for exchange in result.exchanges])
-            last_refusal = max(n for n, exchange in enumerate(result.exchanges) if exchange.reply.status == 503)
-            shares.append(100 * ends[last_refusal] / schedule[-1] / peak)
+            statuses = result.timings["status"]
+            last_refusal = np.flatnonzero(statuses == SHED)[-1]
+            shares.append(100 * int((statuses[:last_refusal] == OK).sum()) / schedule[-1] / peak)
             probes.append(max(milliseconds for milliseconds, _ in samples))
             peaks.append(max(megabytes for _, megabytes in samples))
             shed.append(result.shed() / len(schedule))
@@ -97,10 +102,11 @@ def _beside_a_huge_request(options: Options) -> Figure:
     for workload in (workloads.tiny, workloads.image):
         workload.write(options.folder / "huge", DESPINA)
     huge = wire.json_call("image", workloads.image.inputs(HUGE_ROWS)).encode()
+    requests = traffic.real(workloads.tiny)
     slowest = []
     with serve(DESPINA, options.folder / "huge", options.server_core) as server:
         for _ in range(options.rounds):
-            small = wire.json_call("tiny", workloads.tiny.inputs()).encode()
+            small = (request.call.encode() for request in itertools.cycle(requests))
             with _sampling(server, small) as samples, wire.Connection(server.http) as connection:
                 connection.exchange(huge).checked()
             slowest.append(max(milliseconds for milliseconds, _ in samples))

@@ -1,11 +1,12 @@
-"""`despina perf` against perf_analyzer and h2load, each loading the baseline Triton."""
+"""`despina perf` against perf_analyzer and the benchmarks' own load generator, each loading the baseline Triton."""
 
 import csv
 import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import h2load, perf_analyzer, wire
+from benchmarks import perf_analyzer, traffic, wire
+from benchmarks.generator import Clients
 from benchmarks.method import BenchmarkError, Load, Options, alternate, ratios, speedups
 from benchmarks.report import Figure, Table
 from benchmarks.rpc import grpc_call
@@ -14,6 +15,7 @@ from benchmarks.workloads import mlp, tiny
 
 ROWS = ("mlp-http", "mlp-grpc", "tiny-http", "tiny-grpc")
 MODELS = {"mlp": mlp, "tiny": tiny}
+GENERATOR = "the generator"
 CLIENTS = {"mlp": 16, "tiny": 64}
 
 
@@ -34,13 +36,14 @@ def _row(server: Server, row: str, options: Options) -> list[Figure]:
     model, _, protocol = row.partition("-")
 
     def measure(name: str) -> Load:
-        if name == "h2load":
-            call = (grpc_call if protocol == "grpc" else wire.binary_call)(model, MODELS[model].inputs())
-            return h2load.run(server, model, call, CLIENTS[model], options.seconds * 0.75)
+        if name == GENERATOR:
+            # The other two repeat one request, so this one does too.
+            requests = traffic.repeated(MODELS[model], grpc_call if protocol == "grpc" else wire.binary_call)
+            return traffic.run(server, requests, Clients(CLIENTS[model]), options.seconds * 0.75).load()
         program = [sys.executable, "-m", "despina", "perf"] if name == "perf" else [str(perf_analyzer.install())]
         return _measure(program, server, row, options.seconds, options.folder / "figures.csv")
 
-    loads = alternate(("perf", "h2load", *["perf_analyzer"] * (model == "mlp")), measure, options.rounds)
+    loads = alternate(("perf", GENERATOR, *["perf_analyzer"] * (model == "mlp")), measure, options.rounds)
     ours = Load.median(loads["perf"])
 
     def throughput(rival: str, least: float | None = None, most: float | None = None) -> Figure:
@@ -49,12 +52,12 @@ def _row(server: Server, row: str, options: Options) -> list[Figure]:
         return Figure(f"`{row}`: throughput against {rival}'s", shares, "x", least, most, details)
 
     if model == "tiny":
-        return [throughput("h2load", 0.9)]
+        return [throughput(GENERATOR, 0.9)]
     medians = ratios(*([load.p50_ms for load in loads[name]] for name in ("perf", "perf_analyzer")))
     details = {"perf": ours.p50_ms, "The other": Load.median(loads["perf_analyzer"]).p50_ms}
     latency = Figure(f"`{row}`: median latency against perf_analyzer's", medians, "x", 0.9, 1.1, details)
     # Where the two disagree, a third client tells which of them is slowed by its own work.
-    return [throughput("perf_analyzer", 0.9, 1.1), latency, throughput("h2load")]
+    return [throughput("perf_analyzer", 0.9, 1.1), latency, throughput(GENERATOR)]
 
 
 def run(options: Options) -> Table:
@@ -63,7 +66,7 @@ def run(options: Options) -> Table:
     with serve(TRITON, options.folder / "models", options.server_core) as server:
         figures = [figure for row in options.rows for figure in _row(server, row, options)]
     return Table(
-        f"The baseline Triton under {CLIENTS['mlp']} clients on `mlp` and {CLIENTS['tiny']} on `tiny`, where h2load's "
-        "rate stands for saturation. The last columns are in requests a second, or in milliseconds.",
+        f"The baseline Triton under {CLIENTS['mlp']} clients on `mlp` and {CLIENTS['tiny']} on `tiny`, where the "
+        "generator's rate stands for saturation. The last columns are in requests a second, or in milliseconds.",
         figures,
     )

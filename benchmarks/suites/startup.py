@@ -2,7 +2,7 @@
 
 import statistics
 
-from benchmarks import wire
+from benchmarks import traffic, wire
 from benchmarks.method import Options, alternate, ratios
 from benchmarks.report import Figure, Table, number
 from benchmarks.servers import DESPINA, TRITON, serve
@@ -15,9 +15,11 @@ _NOTE = (
 
 
 def run(options: Options) -> Table:
+    request = traffic.real(tiny)[0]
+
     def start(name: str) -> tuple[float, float]:
         with serve(name, options.folder / name, options.server_core) as server:
-            wire.check_answer(server.post(wire.json_call("tiny", tiny.inputs())).tensors(), tiny.expected(), name)
+            wire.check_answer(server.post(request.call).tensors(), request.expected, name)
             return server.seconds_to_ready, server.resident_bytes() / 1e6
 
     for name in (DESPINA, TRITON):

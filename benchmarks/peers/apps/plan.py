@@ -27,6 +27,7 @@ class Route:
     """An ONNX file, or None to return the input."""
     dtype: str
     shape: Sequence[int]
+    """Its last dimension is -1, since texts differ in length."""
     raw: bool
     batch: int
     wait_ms: int
@@ -67,7 +68,18 @@ class Model:
     def run_each(self, requests: list[Array]) -> list[Array]:
         if self.session is None:
             return requests
-        return list(self.run(np.concatenate(requests))[:, None])
+        if len(self.inputs) == 1:
+            return list(self.run(np.concatenate(requests))[:, None])
+        # Texts of one length share a call. On a CPU, padding them all to the longest would cost more than it saves.
+        places: dict[int, list[int]] = {}
+        for place, request in enumerate(requests):
+            places.setdefault(request.size, []).append(place)
+        answers = list(requests)
+        for group in places.values():
+            rows = self.run(np.concatenate([requests[place] for place in group]))
+            for place, row in zip(group, rows[:, None], strict=True):
+                answers[place] = row
+        return answers
 
 
 def folder() -> Path:
