@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 KINDS = ("onnx", "external", "openvino", "torchscript", "module", "forest", "script")
 LEVELS = ("repository", "model", "version")
 ENCODINGS = ("utf-8-sig", "utf-16", "cp1252")
-LABELS = "café crème\r\nthé\r\n"
+LABELS = "café crème\r\n"
 LABELLED = 'max_batch_size: 4 output { name: "y" data_type: TYPE_FP32 dims: 1 label_filename: "étiquettes 1.txt" }'
 WARM = 'model_warmup { name: "w" batch_size: 1 inputs { key: "x" value { data_type: TYPE_FP32 dims: 1 %s } } }'
 # Root writes anywhere, unless it gives up the capability to.

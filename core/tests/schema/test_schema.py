@@ -45,6 +45,10 @@ def wire_facts(scope):
 def test_every_field_equals_tritonclients(theirs):
     ours = wire_facts(POOL.FindFileByName(theirs.name))
     assert len(ours) > 50
+    if "inference.ModelMetadataResponse" in ours:
+        # The Open Inference Protocol has this field, and Triton does not.
+        assert ours["inference.ModelMetadataResponse"].pop()[:2] == ("properties", 6)
+        del ours["inference.ModelMetadataResponse.PropertiesEntry"]
     assert ours == wire_facts(theirs)
 
 

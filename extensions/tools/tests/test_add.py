@@ -139,13 +139,23 @@ def test_a_language_model_does_not_become_a_version_of_another_kind(run, folder,
     assert "version 2" in run("add", "a/b").out
 
 
-def test_a_version_with_other_labels_is_remarked_on(run, folder, monkeypatch):
-    for prefix, remarked in (("a", False), ("a", False), ("b", True)):
-        labels = [f"{prefix}{n}" for n in range(16)]
-        parts = Parts("m", {"model.onnx": folder / "my ranker.onnx"}, "onnxruntime", labels)
-        monkeypatch.setattr(command, "_parts", lambda flags, parts=parts: parts)
-        result = run("add", "a/b")
-        assert result.status == 0 and ("names its classes differently" in result.err) == remarked
+def test_each_version_keeps_its_own_labels(run, folder):
+    labels = [f"class {n}" for n in range(16)]
+    (folder / "first.txt").write_text("\n".join(labels))
+    (folder / "second.txt").write_text("\n".join(reversed(labels)))
+    assert run("add", "my ranker.onnx", "--name=m", "--labels=first.txt").status == 0
+    before = contents(folder / "models")
+    refused = run("add", "my ranker.onnx", "--name=m", "--labels=second.txt")
+    assert refused.status == 1 and "label 0 is 'class 15', not 'class 0'" in refused.err
+    assert contents(folder / "models") == before
+    assert run("add", "my ranker.onnx", "--name=m", "--labels=second.txt", "--allow-other-names").status == 0
+    with open("models/m/config.pbtxt", "a") as config:
+        config.write("version_policy { all {} }")
+    with ServerProcess(folder / "models") as server:
+        for version, expected in ((1, labels), (2, labels[::-1])):
+            answer = run("infer", "m", ",".join("1" * 16), "-x", version, "-u", server.http, "--json", "--top=16")
+            classes = json.loads(answer.out)["y"]
+            assert [each["label"] for each in sorted(classes, key=lambda each: each["index"])] == expected
 
 
 def test_a_folder_that_holds_the_repository_is_added_without_it(run, folder):

@@ -3,6 +3,7 @@
 from despina.backend.context import Context, Device
 from despina.backend.metrics import Metric, Metrics
 from despina.backend.model import Model, Request, RequestModel
+from despina.backend.names import Feature, Names
 from despina.backend.signature import TensorSpec, complete_config
 from despina.backend.stream_model import StreamModel
 from despina.backend.tensor_model import TensorModel
@@ -36,10 +37,12 @@ __all__ = [
     "Device",
     "DeviceTensor",
     "Error",
+    "Feature",
     "InvalidArgument",
     "Metric",
     "Metrics",
     "Model",
+    "Names",
     "NotFound",
     "Request",
     "RequestModel",

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from despina.backend.context import Context
+from despina.backend.names import Names
 from despina.base.records import Parameters, Response
 
 
@@ -98,6 +99,11 @@ class Model(abc.ABC):
         With `context.auto_complete` off, it should only check. `complete_config` does both for most backends.
         """
         return context.config
+
+    @classmethod
+    def describe_names(cls, context: Context) -> Names:
+        """The feature names and class labels in the model file. Runs right after `describe`, with the same context."""
+        return Names()
 
     @abc.abstractmethod
     def execute(self, requests: Sequence[Request]) -> Sequence[Response | None] | None:

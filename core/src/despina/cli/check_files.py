@@ -17,8 +17,9 @@ from despina.config.file import SIZE_LIMIT
 from despina.config.outline import Node, drop_trailing_commas, outline
 from despina.config.vocabulary import CONFIG
 from despina.engine.engine import Engine
+from despina.engine.names import label_file, read_output_labels
 from despina.engine.options import Options
-from despina.repository import ModelSource, Resolved, read_labels, resolve, select_versions
+from despina.repository import ModelSource, Resolved, resolve, select_versions
 from despina.repository.rollout import read_rollout
 from despina.repository.source import ROLLOUT
 from despina.schema import message_class
@@ -59,9 +60,11 @@ def inspect_files(source: ModelSource, engine: Engine) -> Inspection:
             return found
     config = found.file.config
     found.backend = config["backend"] or config["platform"]
+    folders = []
     with found.noting():
         rollout = None if source.bare_file else read_rollout(source.folder / ROLLOUT)
-        for folder in select_versions(source, config, rollout).values():
+        folders = list(select_versions(source, config, rollout).values())
+        for folder in folders:
             if doubtful.isdisjoint(("backend", "platform", "default_model_filename", "ensemble_scheduling")):
                 _resolve(found, folder, engine)
     with found.noting():
@@ -71,7 +74,8 @@ def inspect_files(source: ModelSource, engine: Engine) -> Inspection:
         # A name that leads out of the folder is a fault of its own, and is not opened.
         if name and not name.startswith("/") and ".." not in name:
             try:
-                read_labels(source.folder / name)
+                for folder in folders or [source.folder]:
+                    read_output_labels(label_file(source.folder, folder, name), entry)
             except Error as error:
                 found.faults.append(found.file.explain(ConfigError(error.message, f"output[{index}].label_filename")))
     settled = found.resolved[-1].config if found.resolved else {**config, "name": source.name}

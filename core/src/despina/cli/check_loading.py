@@ -12,12 +12,14 @@ from typing import Any
 
 import uvloop
 
+from despina.backend.names import Names
 from despina.base.errors import NotFound
 from despina.cli.check_advice import advise
 from despina.cli.check_files import Inspection, inspect_files
 from despina.cli.check_needs import Need, needs_of
 from despina.engine.catalog import Entry
 from despina.engine.engine import Engine
+from despina.engine.names import with_labels
 from despina.repository import ModelSource
 from despina.repository.local import LocalModel
 from despina.repository.repositories import Listing
@@ -36,6 +38,7 @@ class Checked:
     warnings: list[str] = field(default_factory=list)
     config: dict[str, Any] | None = None
     """Completed, if the model loaded."""
+    names: Names = field(default_factory=Names)
 
 
 @dataclass
@@ -102,6 +105,7 @@ async def _check(engine: Engine, entry: Entry, files: Inspection | None) -> Chec
         checked.versions = list(map(str, sorted(entry.serving)))
         model = engine.catalog.find(entry.key)
         checked.config = model.config
+        checked.names = with_labels(model.names, model.labels)
         checked.backend = model.config["backend"] or model.config["platform"]
         checked.warnings = list(map(files.file.explain, await advise(engine, entry.key, files.file.config)))
     return checked

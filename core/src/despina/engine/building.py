@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from despina.backend.context import SharedObjects
+from despina.backend.names import Names, from_properties
 from despina.base.errors import ConfigError, Error, InvalidArgument, quote, suggest
 from despina.config import ConfigFile, fill_defaults, normalise, validate
 from despina.engine.calls import InnerCalls
@@ -17,6 +18,7 @@ from despina.engine.composing import compose
 from despina.engine.hosted import HostedModel
 from despina.engine.instance import Instance
 from despina.engine.memory import memory_of
+from despina.engine.names import gather_names
 from despina.engine.options import Options
 from despina.engine.places import Config, Place, count_active, gpus_of, places_of
 from despina.engine.samples import warm_up_batches
@@ -29,7 +31,7 @@ from despina.hosting.process import ProcessHost
 from despina.hosting.runner import InstanceSpec
 from despina.hosting.thread import ThreadHost
 from despina.plugins import BackendSpec
-from despina.repository import ModelSource, Resolved, read_labels, resolve
+from despina.repository import ModelSource, Resolved, resolve
 from despina.scheduling.sequence import SequenceBatcher
 
 if TYPE_CHECKING:
@@ -72,6 +74,7 @@ class Build:
         self._members = members
         self._gpus = {gpu.index: gpu for gpu in engine.gpus}
         self._shared = SharedObjects()
+        self._names = Names()
         self._instances: list[Instance] = []
 
     async def run(self) -> Served:
@@ -110,16 +113,8 @@ class Build:
 
     async def _blueprint(self, config: Config, acted_on: tuple[str, ...]) -> Blueprint:
         check_config(self._engine, self._file, config, acted_on)
-        labels = {}
-        for index, entry in enumerate(config["output"]):
-            if entry["label_filename"]:
-                try:
-                    labels[entry["name"]] = await asyncio.to_thread(
-                        read_labels, self._source.folder / entry["label_filename"]
-                    )
-                except Error as error:
-                    raise ConfigError(error.message, f"output[{index}].label_filename") from None
-        return Blueprint(self._source, self._version, config, labels, self._statistics)
+        names, labels = await asyncio.to_thread(gather_names, config, self._names, self._source.folder, self._folder)
+        return Blueprint(self._source, self._version, config, names, labels, self._statistics)
 
     def _warn_of_unread_settings(self, backend: str) -> None:
         if (known := self._backend.settings) is None:
@@ -204,6 +199,7 @@ class Build:
         described = await self._instances[0].host.describe(spec)
         if not described["gpu"]:
             log.info("model '%s' runs on the CPU: the installed runtime of its backend has no GPU support", spec.name)
+        self._names = from_properties(described["names"])
         self._auto_gpu = described["gpu"] if spec.gpu_optional else None
         return self._fill(normalise(described["config"]), described["gpu"])
 

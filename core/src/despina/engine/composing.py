@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from despina.backend.names import Names
 from despina.base.errors import ConfigError, Error
 from despina.engine.catalog import Catalog
 from despina.engine.ensemble import Ensemble
@@ -31,12 +32,17 @@ def compose(blueprint: Blueprint, keys: Sequence[str], catalog: Catalog) -> Ense
         config["model_transaction_policy"] = {"decoupled": True}
     elif "model_transaction_policy" in config:
         config["model_transaction_policy"] = {"decoupled": False}
-    # An output without labels of its own has those of the step that makes it.
-    labels = {
-        tensor: members[step.index].labels[name]
-        for step in wiring.steps
-        for name, tensor in step.outputs.items()
-        if name in members[step.index].labels
-    }
-    blueprint = dataclasses.replace(blueprint, labels={**labels, **blueprint.labels})
+    # Inputs have the features of the steps that take them, and unlabelled outputs the labels of those that make them.
+    inputs, outputs = ({entry["name"] for entry in config[side]} for side in ("input", "output"))
+    features, own, labels = {}, dict(blueprint.names.labels), dict(blueprint.labels)
+    for step, member in zip(steps, members, strict=True):
+        for name, tensor in step["input_map"].items():
+            if tensor in inputs and name in member.names.features:
+                features[tensor] = member.names.features[name]
+        for name, tensor in step["output_map"].items():
+            if tensor in outputs and tensor not in labels and name in member.labels:
+                labels[tensor] = member.labels[name]
+                if name in member.names.labels:
+                    own[tensor] = member.names.labels[name]
+    blueprint = dataclasses.replace(blueprint, names=Names(features=features, labels=own), labels=labels)
     return Ensemble(blueprint, wiring, catalog.route, catalog.find)

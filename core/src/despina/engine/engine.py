@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from despina.backend.names import as_properties
 from despina.base.datatypes import BY_CONFIG_NAME
 from despina.base.errors import Error, InvalidArgument, NotFound, Unavailable, error_for, quote, suggest
 from despina.base.records import Callback, Request
@@ -137,6 +138,7 @@ class Engine:
         model, entry = await self._find(name, version), self.catalog.entry(name)
         assert entry is not None
         config = model.config
+        properties = copy.deepcopy(model.properties) | as_properties(model.names)
 
         def tensor(entry: Mapping[str, Any]) -> dict[str, Any]:
             shape = client_shape(entry, config["max_batch_size"] > 0)
@@ -148,7 +150,7 @@ class Engine:
             "platform": config["platform"] or config["backend"],
             "inputs": list(map(tensor, config["input"])),
             "outputs": list(map(tensor, config["output"])),
-            **({"properties": copy.deepcopy(model.properties)} if model.properties else {}),
+            **({"properties": properties} if properties else {}),
         }
 
     async def config(self, name: str, version: str = "") -> dict[str, Any]:

@@ -10,6 +10,7 @@ from despina.engine.demand import Demand
 from despina.engine.lifecycle import Lifecycle
 from despina.engine.operation import Operation
 from despina.engine.reading import Move
+from despina.engine.traffic import renaming
 from despina.repository.rollout import Rollout, check_version
 
 Status = dict[str, Any]
@@ -29,13 +30,16 @@ class Rollouts:
         entry = await self._entry(name)
         assert entry.live is not None
         kept = "none" if entry.rollout is None else "repository" if entry.choice is None else "memory"
-        return {
+        status = {
             "name": entry.name,
             **dataclasses.asdict(entry.rollout or Rollout(entry.live)),
             "versions": sorted(entry.serving),
             "kept": kept,
             "mirrored": dict(entry.trial.mirrored) if entry.trial else {"sent": 0, "failed": 0, "skipped": 0},
         }
+        if entry.trial and (change := renaming(entry.serving[entry.live], entry.trial.staged)):
+            status["warning"] = f"version {entry.trial.staged.version} differs from the live one: {change}"
+        return status
 
     async def stage(self, name: str, version: int, share: float, mirror: float, persist: bool | None) -> Status:
         return await self._move(name, version, lambda now: now.stage(version, share, mirror), persist)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from time import monotonic_ns
 from typing import Any
 
+from despina.backend.names import Names
 from despina.base.errors import Code, Error, Unsupported
 from despina.base.records import Callback, Request, Response
 from despina.engine.admission import Admission
@@ -31,7 +32,10 @@ class Blueprint:
     source: ModelSource
     version: int
     config: dict[str, Any]
+    names: Names
+    """Its own feature names and labels, which its metadata shows."""
     labels: Mapping[str, Sequence[bytes]]
+    """Those labels, and the ones in label files that all versions share."""
     statistics: Statistics
 
 
@@ -45,6 +49,7 @@ class Served(abc.ABC):
         self.name: str = config["name"]
         self.version = str(blueprint.version)
         self.statistics = blueprint.statistics
+        self.names = blueprint.names
         self.labels = blueprint.labels
         self.decoupled: bool = config.get("model_transaction_policy", {}).get("decoupled", False)
         self.serial = next(_serials)

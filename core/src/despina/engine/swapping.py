@@ -16,7 +16,7 @@ from despina.engine.reading import Reading
 from despina.engine.resizing import Resize
 from despina.engine.served import Served
 from despina.engine.statistics import Statistics
-from despina.engine.traffic import check_trial
+from despina.engine.traffic import check_trial, renaming
 from despina.repository.checksums import checked_versions, verify_checksums
 from despina.repository.files import Stamp, fingerprint
 from despina.repository.plan import Plan, Recipe, plan
@@ -163,7 +163,12 @@ class Swap:
         entry.namespace = reading.stored.namespace or entry.namespace
         entry.copies = {version: Copy(self._recipes[version], self._builds[version]) for version in serving}
         entry.others = {version: row for version, row in entry.others.items() if version not in serving}
+        was_live = None if entry.live is None else old.get(entry.live)
         self._engine.catalog.publish(entry, serving)
+        for version, model in serving.items():
+            arrives = version in self._built or version == entry.live
+            if was_live is not None and arrives and (change := renaming(was_live, model)):
+                log.warning("model '%s' version %d differs from what was live: %s", entry.name, version, change)
         for version in self._built:
             log.info("loaded '%s' version %d", entry.name, version)
         asked = set(policy.get("specific", {}).get("versions", ()))

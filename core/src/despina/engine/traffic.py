@@ -13,6 +13,7 @@ from despina.base.records import Callback, Request, Response
 from despina.base.shapes import client_shape, compatible
 from despina.base.tensors import on_host
 from despina.engine.calls import cancel
+from despina.engine.names import names_difference, with_labels
 from despina.engine.served import Served
 from despina.repository.rollout import Rollout
 
@@ -117,7 +118,12 @@ def _difference(live: Served, staged: Served) -> str:
         for name, other in theirs.items():
             if side == "input" and not other["optional"]:
                 return f"it also needs input '{name}'"
-    return ""
+    return renaming(live, staged)
+
+
+def renaming(old: Served, new: Served) -> str:
+    """How a version's features or labels differ from those of the version that clients know, if they do."""
+    return names_difference(with_labels(old.names, old.labels), with_labels(new.names, new.labels))
 
 
 def _shape(model: Served, entry: Mapping[str, Any]) -> tuple[int, ...]:

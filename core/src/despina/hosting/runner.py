@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from despina.backend import Context, Device, Metrics, Model, TensorModel
 from despina.backend.context import SharedObjects
+from despina.backend.names import as_properties
 from despina.base.client import Client, Transport
 from despina.base.cuda import device as gpus
 from despina.base.errors import Error, as_error
@@ -90,11 +91,12 @@ class Runner:
         self._adapter: TensorModel | None = None
 
     def describe(self, spec: InstanceSpec) -> dict[str, Any]:
-        """The config as the backend completes it, and whether `KIND_AUTO` may mean a GPU."""
+        """The config as the backend completes it, whether `KIND_AUTO` may mean a GPU, and the names in the file."""
         model_class = load_target(spec.target)
         gpu = not spec.gpu_optional or model_class.can_use_gpu()
         context = self._context(spec, Device(spec.kind, spec.device) if gpu else Device())
-        return {"config": model_class.describe(context), "gpu": gpu}
+        config = model_class.describe(context)
+        return {"config": config, "gpu": gpu, "names": as_properties(model_class.describe_names(context))}
 
     def start(self, spec: InstanceSpec) -> dict[str, Any]:
         """Build the model. Returns its metadata, and whether it wants readiness probes and device tensors."""

@@ -1,5 +1,6 @@
 """The methods of the inference service that are not inference. Each maps a message to its answer's fields."""
 
+import json
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -31,7 +32,11 @@ def methods(gate: Gate) -> dict[str, tuple[str, Answer]]:
 
     async def model_metadata(message: Any) -> Fields:
         metadata = await call("metadata", message.name, message.version)
-        return {key: value for key, value in metadata.items() if key != "properties"}
+        properties = {
+            key: value if isinstance(value, str) else json.dumps(value)
+            for key, value in metadata.get("properties", {}).items()
+        }
+        return {**metadata, "properties": properties}
 
     async def model_config(message: Any) -> Fields:
         return {"config": to_message(await call("config", message.name, message.version))}

@@ -12,6 +12,7 @@ from typing import Any
 from despina.base.errors import InvalidArgument, NotFound, quote, suggest
 from despina.cli.check_loading import Checked, examine
 from despina.config import check_file_names, read_config
+from despina.engine.names import names_difference
 from despina.plugins.discovery import discover
 from despina.repository import read_labels, scan, wanted_versions
 from despina.repository.source import CONFIG, ROLLOUT, entries, is_version, version_folders
@@ -37,8 +38,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--backend", default="", metavar="NAME", help="by default the one that reads such files")
     add("--file", default="", metavar="PATH", help="the file to take from Hugging Face, such as onnx/model.onnx")
     add("--backend-config", action="append", default=[], metavar="BACKEND,KEY=VALUE", help="as for `serve`")
-    add = parser.add_argument_group("a new model's config").add_argument
     add("--labels", type=Path, metavar="FILE", help="the names of the classes, one to a line")
+    add(
+        "--allow-other-names",
+        action="store_true",
+        help="add a version whose features or labels differ from the live version's",
+    )
+    add = parser.add_argument_group("a new model's config").add_argument
     add("--max-batch-size", type=bounded(int, 0, 2**31 - 1), metavar="N", help=f"(default: {_BATCH} if it can batch)")
     for side in ("input", "output"):
         text = "where the file does not say; with --max-batch-size, DIMS leaves out the batch"
@@ -99,8 +105,11 @@ class _Loader:
     def load(self, config: str | None = None) -> Checked:
         if config is not None:
             (self.staged / CONFIG).write_text(config, encoding="utf-8")
+        return self.examine(self.staged)
+
+    def examine(self, folder: Path) -> Checked:
         settings = {"backend_config": [f"default-max-batch-size={_BATCH}", *self.backend_config]}
-        return examine([str(self.staged)], settings).models[0]
+        return examine([str(folder)], settings).models[0]
 
     def require(self, checked: Checked, hint: str = "") -> dict[str, Any]:
         if checked.config is None:
@@ -109,8 +118,16 @@ class _Loader:
         return checked.config
 
 
+def _labels(parts: Parts, flags: argparse.Namespace) -> list[str]:
+    return [label.decode() for label in read_labels(flags.labels)] if flags.labels else parts.labels
+
+
+def _label_text(labels: list[str]) -> str:
+    return "".join(f"{label}\n" for label in labels)
+
+
 def _add_model(parts: Parts, loader: _Loader, flags: argparse.Namespace) -> int:
-    labels = [label.decode() for label in read_labels(flags.labels)] if flags.labels else parts.labels
+    labels = _labels(parts, flags)
     if parts.backend == "vllm":
         parts.config = 'backend: "vllm"\n'
     if parts.config and (flags.input or flags.output or flags.max_batch_size is not None or flags.labels):
@@ -118,7 +135,7 @@ def _add_model(parts: Parts, loader: _Loader, flags: argparse.Namespace) -> int:
     loader.staged.mkdir()
     copy_in(parts.files, loader.staged / "1")
     if labels:
-        (loader.staged / LABELS).write_text("".join(f"{label}\n" for label in labels), encoding="utf-8")
+        (loader.staged / LABELS).write_text(_label_text(labels), encoding="utf-8")
     if parts.backend == "vllm":
         note("The model was not loaded: vLLM downloads its weights when the server first starts it.")
         (loader.staged / CONFIG).write_text(parts.config, encoding="utf-8")
@@ -157,20 +174,17 @@ def _write_config(parts: Parts, loader: _Loader, flags: argparse.Namespace, labe
 
 def _add_version(parts: Parts, loader: _Loader, flags: argparse.Namespace) -> int:
     folder = loader.final
-    if flags.labels or flags.input or flags.output or flags.max_batch_size is not None:
+    if flags.input or flags.output or flags.max_batch_size is not None:
         raise InvalidArgument(
             f"{folder} exists, and a new version shares its config; edit that, or choose a new --name"
         )
     config, versions = read_config(folder / CONFIG).config, version_folders(folder)
     if "ensemble_scheduling" in config:
         raise InvalidArgument(f"{folder} is an ensemble; choose another --name")
-    # A vLLM model is not loaded, and no load would notice other labels.
+    # A vLLM model is not loaded, so nothing else would notice.
     is_vllm = config["backend"] == "vllm" or (not config["backend"] and any(folder.glob("*/model.json")))
     if parts.backend == "vllm" and not is_vllm:
         raise InvalidArgument(f"{folder} is not a vLLM model; choose another --name")
-    for name in filter(None, (entry["label_filename"] for entry in config["output"])):
-        if parts.labels and name == LABELS and [it.decode() for it in read_labels(folder / name)] != parts.labels:
-            note(f"The new version names its classes differently from {folder / name}, which all versions share.")
     number = max((int(each.name) for each in entries(folder) if is_version(each.name)), default=0) + 1
     selected = number in wanted_versions(config.get("version_policy"), [*versions, number])
     for fault in check_file_names(config):
@@ -182,6 +196,11 @@ def _add_version(parts: Parts, loader: _Loader, flags: argparse.Namespace) -> in
         and Path(wanted).suffix == Path(first).suffix
     ):
         files[wanted] = files.pop(first)
+    label_files = {entry["label_filename"] for entry in config["output"]} - {""}
+    if flags.labels and len(label_files) != 1:
+        raise InvalidArgument(f"--labels needs one label_filename in {folder / CONFIG}, which has {len(label_files)}")
+    if (labels := _labels(parts, flags)) and len(label_files) == 1:
+        files[label_files.pop()] = _label_text(labels)
     # The rest of the model is seen through links. A pinned version is tried under the pinned number.
     loader.staged.mkdir()
     for path in entries(folder):
@@ -191,10 +210,25 @@ def _add_version(parts: Parts, loader: _Loader, flags: argparse.Namespace) -> in
     trial = loader.staged / str(number if selected else pinned[0])
     copy_in(files, trial)
     if parts.backend != "vllm":
-        loader.require(loader.load(), "\nA new version shares the model's config; for another model, use --name.")
+        checked = loader.load()
+        loader.require(checked, "\nA new version shares the model's config; for another model, use --name.")
+        _compare_names(checked, loader, flags.allow_other_names)
     publish(trial, folder / str(number))
     if (folder / ROLLOUT).exists():
         note(f"This model has a rollout, so version {number} is served once it is staged or promoted.")
     elif not selected:
         note(f"The version_policy in {folder / CONFIG} does not select version {number}, so it is not served yet.")
     return number
+
+
+def _compare_names(new: Checked, loader: _Loader, allowed: bool) -> None:
+    """Clients send and read tensors by position, so the live version's names are what they rely on."""
+    if new.backend == "python" and not new.names.labels:
+        return  # A script has no names to compare, and loading one may have side effects.
+    if change := names_difference(loader.examine(loader.final).names, new.names):
+        if not allowed:
+            raise InvalidArgument(
+                f"nothing was added, because the new version differs from the live one: {change}. Clients that go by "
+                "position would get wrong answers. Use another --name or, once they are ready, --allow-other-names"
+            )
+        note(f"The new version differs from the live one: {change}.")
