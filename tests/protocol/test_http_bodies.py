@@ -182,7 +182,7 @@ def test_generate_takes_and_gives_flat_objects(web):
         "stop": ["a", "b"],
     }
     assert "3 values do not fill [-1,4]" in error_of(web.post("/v2/models/add_sub/generate", json={"a": [1] * 3}))
-    assert error_of(web.post("/v2/models/probe/generate", json={"fail": "INTERNAL"})) == "as asked"
+    assert error_of(web.post("/v2/models/probe/generate", json={"fail": "INTERNAL"}), 500) == "as asked"
 
 
 def test_generate_needs_exactly_one_response(web):
@@ -198,7 +198,7 @@ def test_generate_stream_sends_an_event_for_each_response(web):
     assert ([json.loads(event.removeprefix("data: "))["number"] for event in events], rest) == (list(range(300)), "")
     assert "missing required input" in error_of(web.post("/v2/models/count/generate_stream", json={}))
     failed = web.post("/v2/models/probe/generate_stream", json={"fail": "INTERNAL"})
-    assert (failed.status_code, failed.text) == (400, 'data: {"error":"as asked"}\n\n')
+    assert (failed.status_code, failed.text) == (500, 'data: {"error":"as asked"}\n\n')
 
 
 def test_unknown_routes_and_methods(web):

@@ -129,6 +129,7 @@ def unknown_option(words):
 WRAPPED = Differs("A value that does not fit its type", _success(), _answer(REFUSED, error=re.compile("' holds ")))
 NOT_UTF8 = refused("A BYTES output that is not UTF-8, as JSON", "output 'BYTES' holds", body=holding(r"\xff"))
 SURPLUS_RAW = refused("More `raw_input_contents` than inputs", "raw_input_contents has 3")
+REPEATED_KEY = refused("A parameter that `generate` is given twice", "key 'word' already exists in request")
 RESERVED_KEY = refused("A `triton_*` key in `generate`", "parameter keys starting with 'triton_'")
 
 # What Despina accepts
@@ -192,7 +193,10 @@ def sequence_in_generate(key):
 
 
 def code_in_generate(status):
-    row = "A model's `UNAVAILABLE` or `NOT_FOUND` on `generate`"
+    row = "A model's error on `generate`"
+    if status != 503:
+        return other_status(row, REFUSED, (status,))
+    # Overload is refused before a stream begins, so its error is no event.
     return Differs(row, _answer(REFUSED, **{"content-type": anything}), _answer((status,), "as it was asked"))
 
 

@@ -56,15 +56,18 @@ def test_parameters(both, generate, route):
     both(generate("probe", id=7), 400, known.mistake("Unable to parse 'id'", "'id' is 7"))
 
 
-def test_failing_models(both, generate, route):
-    kept = {"UNAVAILABLE": 503} | ({"NOT_FOUND": 404} if route == "generate" else {})
-    for code in CODES:
-        both(
-            generate("probe", fail=code),
-            kept.get(code, 400),
-            known.code_in_generate(kept[code]) if code in kept else None,
-        )
-    both(generate("probe", {"raise": "out of luck"}), 400)
+def test_repeated_keys(both, generate):
+    both(generate("pairs", b'{"X": [1, 2], "X": [3, 4]}'), 400)
+    both(generate("pairs", parameters={"X": FOUR}), 200)
+    both(generate("probe", b'{"word": "a", "word": "b"}'), 400, known.REPEATED_KEY)
+    both(generate("probe", b'{"parameters": {"word": "a", "word": "b"}}'), 400, known.REPEATED_KEY)
+    both(generate("probe", word="a", parameters={"word": "b"}), 400, known.REPEATED_KEY)
+
+
+def test_failing_models(both, generate):
+    for code, (status, _) in CODES.items():
+        both(generate("probe", fail=code), status, None if status == 400 else known.code_in_generate(status))
+    both(generate("probe", {"raise": "out of luck"}), 500, known.code_in_generate(500))
 
 
 def test_decoupled_models(both, generate, route):
@@ -73,5 +76,5 @@ def test_decoupled_models(both, generate, route):
     both(generate("count", COUNT=0, last=True), 200)
     both(generate("count", COUNT=0), *several)
     both(generate("count", COUNT=3), *several)
-    both(generate("count", COUNT=0, fail="INTERNAL"), 400)
+    both(generate("count", COUNT=0, fail="INTERNAL"), 500, known.code_in_generate(500))
     both(generate("count", COUNT=2, fail="INTERNAL"), *several)

@@ -5,7 +5,7 @@ DIFFERENT = {
         ("t = pb.Tensor(name='a', array=np.ones(1)); t.shape()", "TypeError", "[1]"),
         ("pb.Tensor('a', np.ones(1, '>f4')).shape()", "TritonModelException: NumPy dtype is not", "[1]"),
         ("pb.Tensor('a', np.array(['é'])).shape()", "TritonModelException: NumPy dtype is not", "[1]"),
-        ("pb.Tensor('a', np.ma.array([1, 2], mask=[0, 1])).shape()", "AttributeError", "[2]"),
+        ("pb.Tensor('a', np.ma.array([1, 2])).shape()", "AttributeError", "[2]"),
         (
             "pb.Tensor.from_dlpack('a', np.ones((2, 3)).T.__dlpack__()).shape()",
             "TritonModelException: DLPack tensor is not",
@@ -110,6 +110,7 @@ DIFFERENT = {
         ),
     ],
     "An error from inside Triton's own code": [
+        ("pb.Tensor('a', np.ma.array([1, 2], mask=[0, 1]))", "AttributeError", "TypeError"),
         ("call('m', correlation_id=2**64)", "RuntimeError: Unable to cast Python", "TypeError"),
         ("call('m', correlation_id=-1)", "RuntimeError: Unable to cast Python", "TypeError"),
         (
@@ -133,21 +134,6 @@ DIFFERENT = {
             "error: unpack_from requires a buffer",
             "TritonModelException: the serialized tensor ends",
         ),
-    ],
-    "A faulty `MetricFamily`": [
-        (
-            "pb.MetricFamily('not a name', '', pb.MetricFamily.GAUGE).Metric(labels={})",
-            "TritonModelException: Error when creating MetricFamily:",
-            "TritonModelException: Error when creating Metric:",
-        ),
-        (
-            "n, F = fresh(), pb.MetricFamily; a = F(n, '', F.GAUGE); m = a.Metric(); F(n, '', F.COUNTER).Metric()",
-            "TritonModelException: Error when creating MetricFamily:",
-            "TritonModelException: Error when creating Metric:",
-        ),
-    ],
-    "A metric whose last object is gone": [
-        ("f = family('GAUGE'); m = f.Metric(labels={}); m.set(3); del m; f.Metric(labels={}).value()", "3.0", "0.0"),
     ],
     "The JSON of `parameters()` on a request that the model built": [
         ("call('m', parameters={'é': 'é'}).parameters()", '\'{"\\\\u00e9": "\\\\u00e9"}\'', '\'{"é":"é"}\''),
@@ -189,7 +175,7 @@ DIFFERENT = {
         (
             "stream = call('counting', [2, 0]).exec(decoupled=True); len(list(stream)), len(list(stream))",
             "(3, 3)",
-            "(3, 0)",
+            "TritonModelException: the responses of a",
         ),
     ],
 }

@@ -9,6 +9,7 @@ import tritonclient.grpc as grpc
 from prometheus_client.parser import text_string_to_metric_families
 from side_by_side.python_api.models import DATATYPES, MEASURING, evaluate, send_code
 from support.python_models import TENSORS, floats, grpc_floats, post, source, stream
+from support.reshapes import RESHAPES, RETURN_SHAPE, SHAPES, returned_shape
 from support.triton import wait_until
 
 from despina.testing import write_model
@@ -51,6 +52,14 @@ def test_a_failed_batch_opens_the_same_way(both, code, opening):
         assert reply.json()["error"].startswith(
             f"Failed to process the request(s) for model 'probe_0', message: {opening}"
         )
+
+
+def test_reshaped_outputs_have_the_same_shape(both, repository):
+    name = f"reshaping_{both[1].process.pid}"
+    write_model(repository, name, RESHAPES, {"1/model.py": source(RETURN_SHAPE)})
+    for server in both:
+        assert post(server, f"repository/models/{name}/load").status_code == 200
+        assert [returned_shape(server, name, *case[:2]) for case in SHAPES] == [case[2] for case in SHAPES]
 
 
 def test_request_id_parameters_and_wanted_outputs_reach_the_model(both):

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Generator
 
 from despina.backend import Call, Response
+from despina_python.errors import TritonModelException
 from despina_python.janitor import janitor
 from despina_python.response import InferenceResponse, from_server
 
@@ -20,6 +21,11 @@ class ResponseIterator:
         janitor.watch(self)
 
     def __iter__(self) -> "ResponseIterator":
+        if self._ended:
+            # Triton would give them again, and a loop that silently found nothing would compute a wrong answer.
+            raise TritonModelException(
+                "the responses of a decoupled call can be read only once; to read them again, keep list(responses)"
+            )
         return self
 
     def __next__(self) -> InferenceResponse:

@@ -1,11 +1,13 @@
 """Imports a model's files.
 
-A worker process has one instance, so its folders simply join `sys.path`, as on Triton. Where instances share an
-interpreter, each gets a private package, and an `__import__` that sends its siblings' names there.
+A worker process has one instance, so its folders and the server's working directory simply join `sys.path`, as on
+Triton. Where instances share an interpreter, each gets a private package, and an `__import__` that sends its siblings'
+names there.
 """
 
 import builtins
 import codecs
+import contextlib
 import importlib
 import importlib.util
 import itertools
@@ -23,6 +25,14 @@ _numbers = itertools.count(1)
 _refreshing = threading.Lock()  # Two calls of `invalidate_caches` at once raise KeyError.
 # Taken before any model can add its own folders.
 _INSTALLED = [os.path.abspath(entry) for entry in sys.path]
+
+
+def _working_directory() -> list[str]:
+    """Nothing if it has been deleted, or if this interpreter imports from it already."""
+    with contextlib.suppress(FileNotFoundError):
+        if os.getcwd() not in _INSTALLED:
+            return [os.getcwd()]
+    return []
 
 
 class _Loader(SourceFileLoader):
@@ -55,7 +65,8 @@ class Importer:
         # Triton's name, `1.model`, is one that a child process can import too.
         plain = self._alone and self._file.parent == version
         self._package = version.name if plain else f"_despina_model_{next(_numbers)}"
-        self._path = list(self._folders)
+        # The working directory comes last, so that a stray file there replaces no package and none of the model's own.
+        self._path = list(dict.fromkeys([*self._folders, *_working_directory()]))
         self._siblings: dict[str, bool] = {}
         self._builtins = None if self._alone else {**vars(builtins), "__import__": self._import, MARK: scope}
 
@@ -65,7 +76,7 @@ class Importer:
             importlib.invalidate_caches()
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
         if self._alone:
-            sys.path += self._folders
+            sys.path += self._path
         package = sys.modules[self._package] = importlib.util.module_from_spec(
             ModuleSpec(self._package, None, is_package=True)
         )
@@ -91,7 +102,9 @@ class Importer:
         if not self._alone and name.partition(".")[0] != self._package:
             return None
         spec = PathFinder.find_spec(name, path, target)
-        if spec is not None and isinstance(spec.loader, SourceFileLoader) and self._holds(spec.loader.path):
+        if spec is None or not isinstance(spec.loader, SourceFileLoader):
+            return spec
+        if not self._alone or self._holds(spec.loader.path):
             spec.loader = _Loader(name, spec.loader.path, self._builtins)
         return spec
 

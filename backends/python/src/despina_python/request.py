@@ -188,7 +188,10 @@ class InferenceRequest:
     async def async_exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         """The same as `exec`, without blocking the event loop. Cancelling the task cancels the call."""
         if switch(decoupled, "decoupled"):
-            return self.exec(decoupled=True)
+            responses = self.exec(decoupled=True)
+            # Iterating blocks the loop, so the wait for the first response, usually the longest, happens here.
+            await responses._call.started()
+            return responses
         try:
             return self._result(await self._submit(streaming=False, copy=True))
         except Error as error:

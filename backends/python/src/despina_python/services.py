@@ -3,7 +3,7 @@
 import enum
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Literal
 
 from despina import backend
 from despina_python.arguments import member, real, switch
@@ -64,8 +64,11 @@ class MetricKind(enum.IntEnum):
     HISTOGRAM = 2
 
 
+_KINDS: tuple[Literal["counter", "gauge", "histogram"], ...] = ("counter", "gauge", "histogram")
+
+
 class Metric:
-    """One series. All objects with the same name and labels share it, and it goes away with the last of them."""
+    """One series. All objects with the same name and labels share it, and it lasts as long as its family."""
 
     def __init__(self, series: backend.Metric) -> None:
         self._series = series
@@ -103,8 +106,12 @@ class MetricFamily:
     def __init__(self, name: str, description: str, kind: MetricKind) -> None:
         self._name = text(name, "a metric's name")
         self._description = text(description, "a metric's description")
-        self._kind: Any = member(kind, "kind", MetricKind).name.lower()
+        self._kind = _KINDS[member(kind, "kind", MetricKind)]
         self._scope = need_scope("MetricFamily")
+        # Kept, so that `family.Metric(labels).increment(1)` counts on, though the model drops the object each time.
+        self._metrics: dict[object, _Metric] = {}
+        with as_model_exception("Error when creating MetricFamily: "):
+            self._scope.context.metrics.declare(self._kind, self._name, self._description)
 
     def Metric(self, labels: Mapping[str, str] | None = None, buckets: Sequence[float] | None = None) -> _Metric:
         """The series with these labels. A histogram, and only a histogram, needs `buckets` in ascending order."""
@@ -115,10 +122,14 @@ class MetricFamily:
             raise TritonModelException("Failed to create metric. Labels must be a dictionary.")
         if buckets is not None and not isinstance(buckets, Iterable):
             raise TritonModelException("Failed to create metric. Buckets must be a list.")
-        metrics = self._scope.context.metrics
-        with as_model_exception("Error when creating Metric: "):
-            edges = () if buckets is None else [real(edge, "a bucket") for edge in buckets]
-            return _Metric(metrics.series(self._kind, self._name, self._description, labels=labels, buckets=edges))
+        edges = () if buckets is None else tuple(real(edge, "a bucket") for edge in buckets)
+        key = (frozenset((str(name), str(value)) for name, value in (labels or {}).items()), edges)
+        if key not in self._metrics:
+            metrics = self._scope.context.metrics
+            with as_model_exception("Error when creating Metric: "):
+                series = metrics.series(self._kind, self._name, self._description, labels=labels, buckets=edges)
+            self._metrics[key] = _Metric(series)
+        return self._metrics[key]
 
 
 def get_model_dir() -> str:

@@ -15,6 +15,7 @@ from despina.backend import (
     numpy_dtype,
     suggest,
 )
+from despina.testing import output_shape
 
 Target = Callable[[dict[str, Any]], Mapping[str, Any] | Iterable[Mapping[str, Any]]]
 Series = tuple[str, frozenset[tuple[str, str]]]
@@ -56,7 +57,7 @@ class OpenRequest:
 
     def respond(self, response: Response) -> None:
         response.outputs = {
-            entry["name"]: _reshaped(response.outputs[entry["name"]], entry, self._config, inwards=False)
+            entry["name"]: _reshaped_output(response.outputs[entry["name"]], entry, self._config)
             for entry in self._config["output"]
             if entry["name"] in self.outputs and entry["name"] in response.outputs
         }
@@ -86,7 +87,7 @@ def _checked_inputs(inputs: Mapping[str, Any], config: Mapping[str, Any]) -> dic
             raise InvalidArgument(f"input '{name}' has shape {list(array.shape)} but needs {pattern}")
         if (limit := config["max_batch_size"]) and not 1 <= len(array) <= limit:
             raise InvalidArgument(f"input '{name}' has {len(array)} rows but needs 1 to {limit}")
-        checked[name] = _reshaped(array, entry, config, inwards=True)
+        checked[name] = _reshaped_input(array, entry, config)
     return checked
 
 
@@ -98,15 +99,18 @@ def _fits(shape: tuple[int, ...], pattern: list[int]) -> bool:
     return len(shape) == len(pattern) and all(want in (-1, size) for size, want in zip(shape, pattern, strict=True))
 
 
-def _reshaped(array: Any, entry: Mapping[str, Any], config: Mapping[str, Any], *, inwards: bool) -> Any:
+def _reshaped_input(array: Any, entry: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
     if "reshape" not in entry:
         return array
-    outer, inner = _pattern(entry["dims"], config), _pattern(entry["reshape"]["shape"], config)
-    source, target = (outer, inner) if inwards else (inner, outer)
-    if not _fits(array.shape, source):
-        return array
+    source, target = _pattern(entry["dims"], config), _pattern(entry["reshape"]["shape"], config)
     free = (size for size, want in zip(array.shape, source, strict=True) if want == -1)
     return array.reshape([next(free) if want == -1 else want for want in target])
+
+
+def _reshaped_output(array: Any, entry: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
+    if "reshape" not in entry:
+        return array
+    return array.reshape(output_shape(entry, config["max_batch_size"] > 0, array.shape))
 
 
 class Transport:
@@ -134,6 +138,7 @@ class Surroundings(Transport):
         self._targets = targets
         self._unloaded: set[str] = set()
         self._handles: dict[int, Series] = {}
+        self._kinds: dict[str, str] = {}
         self._lock = threading.RLock()
         self.values: dict[Series, Any] = {}
 
@@ -170,6 +175,10 @@ class Surroundings(Transport):
 
     def _unload(self, model: str, *_: object) -> None:
         self._unloaded.add(model)
+
+    def _metric_declare(self, kind: str, name: str, _: str) -> None:
+        if self._kinds.setdefault(name, kind) != kind:
+            raise InvalidArgument(f"metric '{name}' already exists as a {self._kinds[name]}, so it cannot be a {kind}")
 
     def _metric_open(self, handle: int, kind: str, name: str, _: str, labels: dict[str, str], *rest: object) -> None:
         self._handles[handle] = series = (name, frozenset(labels.items()))

@@ -35,8 +35,8 @@ class Tensor:
     _data: Any
 
     def __init__(self, name: str, array: Array) -> None:
-        if not isinstance(array, np.ndarray):
-            raise TypeError(f"tensor '{name}' needs a numpy array, not {type(array).__name__}; use numpy.asarray")
+        if type(array) is not np.ndarray:
+            _check_array(name, array)
         if array.dtype not in _NUMERIC:
             try:
                 datatype_of(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype)
@@ -120,6 +120,13 @@ def wrap(name: str, data: Any) -> Tensor:
     tensor._name = name
     tensor._data = data
     return tensor
+
+
+def _check_array(name: str, array: Any) -> None:
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"tensor '{name}' needs a numpy array, not {type(array).__name__}; use numpy.asarray")
+    if isinstance(array, np.ma.MaskedArray) and np.any(array.mask):
+        raise TypeError(f"tensor '{name}' has masked values, which a tensor cannot mark; use array.filled(VALUE)")
 
 
 def _checked_name(name: object) -> str:

@@ -109,7 +109,10 @@ class LocalModel:
             responses = [Response(error=error) for _ in requests]
         for request, response in zip(requests, responses, strict=True):
             if response is not None and not request.ended:
-                request.respond(response)
+                try:
+                    request.respond(response)
+                except Error as error:
+                    request.fail(error)
         if again := [request for request in requests if request.rescheduled and not request.ended]:
             for request in again:
                 request.rescheduled = False

@@ -51,6 +51,10 @@ class Metrics:
         self._transport = transport
         self._handles = itertools.count()
 
+    def declare(self, kind: Kind, name: str, description: str = "") -> None:
+        """Reserve a name for this kind of metric until the instance ends. Opening a series needs no such call."""
+        self._transport.call("metric_declare", kind, name, description)
+
     def series(
         self,
         kind: Kind,

@@ -84,6 +84,18 @@ class Call:
         finally:
             self.cancel()
 
+    async def started(self) -> None:
+        """Wait until a response has arrived, and leave it to be read."""
+        with self._lock:
+            if self._responses or self._ended:
+                return
+            waiter = self._waiter = concurrent.futures.Future()
+        try:
+            await asyncio.wrap_future(waiter)
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+
     def responses(self) -> Generator[Response, None, None]:
         """Every response as it was sent: errors are not raised, and the flag that ends a stream is included."""
         try:

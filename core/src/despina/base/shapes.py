@@ -1,7 +1,10 @@
 """What a config's `dims` and `reshape` mean for a tensor's shape. A dimension of -1 stands for any size."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from despina.base.errors import Error
 
 Shape = tuple[int, ...]
 
@@ -29,3 +32,24 @@ def convert(shape: Sequence[int], source: Sequence[int], target: Sequence[int]) 
     """Carry a shape that fits `source` over to `target`: variable sizes keep their order."""
     variable = iter([size for size, want in zip(shape, source, strict=True) if want == -1])
     return tuple(next(variable) if want == -1 else want for want in target)
+
+
+def output_shape(entry: Mapping[str, Any], batched: bool, shape: Sequence[int]) -> Shape:
+    """The shape that a client gets for an output that has a `reshape`, given the shape that the model returned.
+
+    As on Triton, any shape will do that has its variable sizes in the configured places and the right number of
+    elements. A scalar has no batch dimension, and gains none.
+    """
+    batched = batched and len(shape) > 0
+    source, target = model_shape(entry, batched), client_shape(entry, batched)
+    if -1 not in source[len(shape) :]:
+        variable = iter([size for size, want in zip(shape, source, strict=False) if want == -1])
+        converted = tuple(next(variable) if want == -1 else want for want in target)
+        if math.prod(converted) == math.prod(shape):
+            return converted
+    if fits(shape, target):
+        return tuple(shape)
+    raise Error(
+        f"output tensor shape does not match size of output for '{entry['name']}': the model returned {list(shape)}, "
+        f"and its config's reshape expects {list(source)}"
+    )

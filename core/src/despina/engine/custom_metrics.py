@@ -30,6 +30,8 @@ class Family:
     kind: str
     description: str
     series: dict[Labels, Series] = field(default_factory=dict)
+    declarations: int = 0
+    """How many instances have reserved the name. It stays taken while one has, even with no series."""
 
 
 class Handles:
@@ -38,15 +40,20 @@ class Handles:
     def __init__(self, families: dict[str, Family]) -> None:
         self._families = families
         self._open: dict[int, tuple[str, Labels, Series]] = {}
+        self._declared: set[str] = set()
+
+    def metric_declare(self, kind: str, name: str, description: str) -> None:
+        _check(kind, name, {}, ())
+        family = self._family(kind, name, description)
+        if name not in self._declared:
+            self._declared.add(name)
+            family.declarations += 1
 
     def metric_open(
         self, handle: int, kind: str, name: str, description: str, labels: Mapping[str, str], buckets: Sequence[float]
     ) -> None:
         _check(kind, name, labels, buckets)
-        self._check_no_clash(kind, name)
-        family = self._families.setdefault(name, Family(kind, description))
-        if family.kind != kind:
-            raise InvalidArgument(f"metric '{name}' already exists as a {family.kind}")
+        family = self._family(kind, name, description)
         key = tuple(sorted(labels.items()))
         series = family.series.setdefault(key, Series(buckets, [0] * (len(buckets) + 1)))
         if series.buckets != buckets:
@@ -54,6 +61,13 @@ class Handles:
             series.buckets, series.counts, series.value = buckets, [0] * (len(buckets) + 1), 0.0
         series.handles += 1
         self._open[handle] = (name, key, series)
+
+    def _family(self, kind: str, name: str, description: str) -> Family:
+        self._check_no_clash(kind, name)
+        family = self._families.setdefault(name, Family(kind, description))
+        if family.kind != kind:
+            raise InvalidArgument(f"metric '{name}' already exists as a {family.kind}, so it cannot be a {kind}")
+        return family
 
     def _check_no_clash(self, kind: str, name: str) -> None:
         """A histogram's lines are named with suffixes, and Prometheus drops or refuses lines that come twice."""
@@ -82,12 +96,20 @@ class Handles:
             series.handles -= 1
             if not series.handles:
                 del self._families[name].series[key]
-                if not self._families[name].series:
-                    del self._families[name]
+                self._drop_if_unused(name)
 
     def close_all(self) -> None:
         for handle in list(self._open):
             self.metric_close(handle)
+        while self._declared:
+            name = self._declared.pop()
+            self._families[name].declarations -= 1
+            self._drop_if_unused(name)
+
+    def _drop_if_unused(self, name: str) -> None:
+        family = self._families[name]
+        if not family.series and not family.declarations:
+            del self._families[name]
 
 
 def _check(kind: str, name: str, labels: Mapping[str, str], buckets: Sequence[float]) -> None:

@@ -8,21 +8,20 @@ import numpy as np
 from despina.base.datatypes import NAME_OF
 from despina.base.errors import Error, quote
 from despina.base.records import NO_PARAMETERS, Parameters, Request, Response
-from despina.base.shapes import client_shape, convert, fits, model_shape
+from despina.base.shapes import client_shape, convert, fits, model_shape, output_shape
 from despina.base.tensors import as_tensor, on_host
 
 _NUMERIC = frozenset(dtype for dtype in NAME_OF if not dtype.hasobject)
 
 
 class OutputRules:
-    """Like Triton, this does not hold a `RequestModel` to its configured types and shapes."""
+    """Like Triton, this does not hold a `RequestModel` to its configured types and shapes, but for a `reshape`."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        batched = config["max_batch_size"] > 0
+        self._batched = batched = config["max_batch_size"] > 0
+        self._reshaped = [entry for entry in config["output"] if "reshape" in entry]
         self._reshapes = {
-            entry["name"]: (model_shape(entry, batched), client_shape(entry, batched))
-            for entry in config["output"]
-            if "reshape" in entry
+            entry["name"]: (model_shape(entry, batched), client_shape(entry, batched)) for entry in self._reshaped
         }
         self.states_on_device: frozenset[str] = frozenset()
 
@@ -44,8 +43,9 @@ class OutputRules:
         result = Response(outputs, NO_PARAMETERS, response.final, response.error)
         if response.parameters:
             result.parameters = _scalars(response.parameters)
-        if self._reshapes:
-            self.reshape_all((result,))
+        for entry in self._reshaped:
+            if (name := entry["name"]) in outputs:
+                outputs[name] = outputs[name].reshape(output_shape(entry, self._batched, outputs[name].shape))
         return result
 
     def reshape_all(self, responses: Sequence[Response | None]) -> None:

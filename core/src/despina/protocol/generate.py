@@ -1,13 +1,15 @@
 """The generate extension: one flat JSON object in, and one for each response out."""
 
+import collections
+import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from despina.base.errors import InvalidArgument, quote, suggest
 from despina.base.records import Request, Response
 from despina.base.tensors import show_shape
-from despina.protocol.json_values import UNPARSABLE, dumps, flatten, parse, read_values, write_values
+from despina.protocol.json_values import TOO_DEEP, UNPARSABLE, dumps, flatten, parse, read_values, write_values
 from despina.protocol.parameters import check_options, read_parameters
 
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
@@ -21,12 +23,11 @@ def decode(model: str, version: str, body: bytes, tensors: Sequence[Mapping[str,
     request = Request(model, version, {})
     request.streaming = True
     declared = {tensor["name"]: tensor for tensor in tensors}
-    own, loose = {}, {}
+    _refuse_repeated_keys(body, document, declared)
+    inputs, own, loose = {}, {}, {}
     for key, value in document.items():
         if key in declared:
-            items = flatten([value])
-            shape = _shape(key, declared[key]["shape"], len(items))
-            request.inputs[key] = read_values(key, declared[key]["datatype"], shape, items)
+            inputs[key] = value
         elif key == "id":
             if not isinstance(value, str):
                 raise InvalidArgument(f"'id' is {quote(value)} but must be a string")
@@ -38,14 +39,51 @@ def decode(model: str, version: str, body: bytes, tensors: Sequence[Mapping[str,
         elif isinstance(value, dict):
             hint = suggest(key, [*declared, "parameters"])
             raise InvalidArgument(f"parameter {quote(key)} has invalid type: it is an object, and names no input{hint}")
-        else:
+        elif value is not None:
             loose[key] = value
     # Only a sequence, and only in `parameters`, is the server's business. Every other key is the model's.
     for field, value in read_parameters({key: own.pop(key) for key in _SEQUENCE if key in own}).items():
         setattr(request, field, value)
-    request.parameters = {key: value for key, value in (loose | own).items() if value is not None}
+    for key, value in own.items():
+        if value is None:
+            continue
+        if key in inputs:
+            raise _repeated(key, declared)
+        if key in declared:
+            inputs[key] = value
+        elif key in loose and loose[key] != value:
+            raise _repeated(key, declared)
+        else:
+            loose[key] = value
+    for name, value in inputs.items():
+        items = flatten([value])
+        shape = _shape(name, declared[name]["shape"], len(items))
+        request.inputs[name] = read_values(name, declared[name]["datatype"], shape, items)
+    request.parameters = loose
     check_options(request)
     return request
+
+
+def _refuse_repeated_keys(body: bytes, document: Mapping[str, Any], inputs: Collection[str]) -> None:
+    """The fast parser keeps a key's last value and says nothing, so a body that could repeat one is parsed again."""
+    keys = len(document) + sum(len(value) for value in document.values() if isinstance(value, dict))
+    if body.count(b":") <= keys:
+        return
+
+    def check(members: list[tuple[str, Any]]) -> None:
+        for key, count in collections.Counter(key for key, _ in members).items():
+            if count > 1:
+                raise _repeated(key, inputs)
+
+    try:
+        json.loads(body, object_pairs_hook=check)
+    except RecursionError:
+        raise InvalidArgument(TOO_DEEP) from None
+
+
+def _repeated(key: str, inputs: Collection[str]) -> InvalidArgument:
+    kind = "input" if key in inputs else "key"
+    return InvalidArgument(f"[request id: <id_unknown>] {kind} {quote(key)} already exists in request; give it once")
 
 
 def _shape(name: str, pattern: Sequence[int], count: int) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from despina.base.shapes import output_shape
 from despina.testing.config import load_config
 from despina.testing.process import ServerProcess
 from despina.testing.repository import write_model
@@ -10,7 +11,7 @@ from despina.testing.sample import SampleModel
 if TYPE_CHECKING:
     from despina.testing.conformance import Conformance
 
-__all__ = ["Conformance", "SampleModel", "ServerProcess", "load_config", "write_model"]
+__all__ = ["Conformance", "SampleModel", "ServerProcess", "load_config", "output_shape", "write_model"]
 
 
 def __getattr__(name: str) -> Any:

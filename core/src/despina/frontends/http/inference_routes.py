@@ -12,7 +12,7 @@ from despina.base.errors import Cancelled, Code, Error, InvalidArgument
 from despina.frontends.gate import HEAVY, Gate, text_weight
 from despina.frontends.gateway import Gateway, decoding_fault
 from despina.frontends.http import inference
-from despina.frontends.http.replies import error_body
+from despina.frontends.http.replies import STATUS_OF, error_body
 from despina.frontends.http.routing import MODEL, Routes, named_model
 from despina.protocol import generate, json_infer
 from despina.protocol.compression import decompress
@@ -65,7 +65,7 @@ def add_routes(routes: Routes) -> None:
             response = await answers.next()
             surplus = response if response.final or response.error else await answers.next()
         if (error := response.error or surplus.error) is not None:
-            raise _model_error(error)
+            raise error
         if (surplus is not response and not surplus.empty) or (response.empty and answers.decoupled):
             sent = "none" if response.empty else "several; use generate_stream"
             raise InvalidArgument(f"generate expects model to produce exactly 1 response, but it sent {sent}")
@@ -93,15 +93,10 @@ def add_routes(routes: Routes) -> None:
         if first.error is not None and (not first.model or first.error.code is Code.UNAVAILABLE):
             answers.__exit__()
             raise first.error
-        status = 200 if first.error is None else 400
+        status = 200 if first.error is None else STATUS_OF[first.error.code]
         return StreamingResponse(
             events(), status, {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, "text/event-stream"
         )
-
-
-def _model_error(error: Error) -> Error:
-    """Triton answers a model's error with 400 here. Overload and an unknown model keep their status."""
-    return error if error.code in (Code.UNAVAILABLE, Code.NOT_FOUND) else InvalidArgument(error.message)
 
 
 class _Answers:
