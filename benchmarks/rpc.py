@@ -1,7 +1,6 @@
 """gRPC requests as the load generator takes them, and their answers as it gives them back."""
 
 import struct
-from collections.abc import Mapping
 from typing import Any
 
 from tritonclient.grpc import service_pb2
@@ -27,12 +26,6 @@ def grpc_call(model: str, inputs: wire.Tensors, id: str = "", **fields: Any) -> 
 
 def stream_call(model: str, inputs: wire.Tensors, id: str) -> wire.Call:
     return wire.Call(wire.GRPC_STREAM_PATH, grpc_call(model, inputs, id).body, _HEADERS, id)
-
-
-def parameters(values: Mapping[str, str | int]) -> dict[str, dict[str, str | int]]:
-    return {
-        name: {"string_param" if isinstance(value, str) else "int64_param": value} for name, value in values.items()
-    }
 
 
 def tensors(answer: bytes, protocol: wire.Protocol) -> wire.Tensors:

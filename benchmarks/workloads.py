@@ -2,10 +2,11 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import onnxruntime
@@ -21,6 +22,9 @@ ONE_INSTANCE = "instance_group [{ kind: KIND_CPU count: 1 }]\n"
 Sample = tuple[Tensors, Tensors]
 """Inputs, and the right answer to them."""
 
+# Words that come with Python, and a few that are not ASCII.
+_VOCABULARY = [*sorted(name for name in sys.stdlib_module_names if name[0] != "_"), "Zürich", "São Paulo", "東京"]
+_OPSETS = {"": 17, "ai.onnx.ml": 3}
 _MODELS = Path(__file__).parent / "models"
 
 
@@ -55,6 +59,7 @@ class Workload:
     name: str
     input_dims: Sequence[int]
     output_dims: Sequence[int]
+    input_datatype: ClassVar[str] = "FP32"
 
     def inputs(self, rows: int = 1) -> Tensors:
         return {"x": np.random.default_rng(0).standard_normal((rows, *self.input_dims), np.float32)}
@@ -72,7 +77,7 @@ class Workload:
         return [(each, self.answer(each)) for each in inputs]
 
     def signature(self, max_batch_size: int = 64) -> str:
-        tensors = tensor("input", "x", self.input_dims) + tensor("output", "y", self.output_dims)
+        tensors = tensor("input", "x", self.input_dims, self.input_datatype) + tensor("output", "y", self.output_dims)
         return f"max_batch_size: {max_batch_size}\n{tensors}"
 
     def answer(self, inputs: Tensors) -> Tensors:
@@ -96,6 +101,23 @@ class Onnx(Workload):
 
     def write(self, repository: Path, server: str, batching: str = "") -> None:
         write_onnx(repository, self.name, server, self.model, f"{self.signature()}dynamic_batching {{ {batching} }}\n")
+
+
+class VariedRows(Onnx):
+    def draw(self, random: np.random.Generator) -> NDArray[Any]:
+        return random.standard_normal((random.integers(1, 5), *self.input_dims), np.float32)
+
+
+class VariedColumns(Onnx):
+    def draw(self, random: np.random.Generator) -> NDArray[Any]:
+        return random.standard_normal((1, random.integers(1, 33)), np.float32)
+
+
+class Words(Onnx):
+    input_datatype = "STRING"
+
+    def draw(self, random: np.random.Generator) -> NDArray[Any]:
+        return random.choice(np.array(_VOCABULARY, object), (1, *self.input_dims))
 
 
 class Echo(Workload):
@@ -139,16 +161,34 @@ def dense(name: str, widths: Sequence[int]) -> Onnx:
     return _onnx(name, widths[:1], widths[-1:], nodes, weights)
 
 
-def _onnx(name: str, x: Sequence[int], y: Sequence[int], nodes: list[NodeProto], weights: list[TensorProto]) -> Onnx:
-    inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["rows", *x])]
-    outputs = [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["rows", *y])]
+def _onnx(
+    name: str,
+    x: Sequence[int],
+    y: Sequence[int],
+    nodes: list[NodeProto],
+    weights: Sequence[TensorProto] = (),
+    kind: type[Onnx] = Onnx,
+) -> Onnx:
+    x_shape, y_shape = (["rows", *("columns" if size < 0 else size for size in dims)] for dims in (x, y))
+    x_type = TensorProto.STRING if kind is Words else TensorProto.FLOAT
+    inputs = [helper.make_tensor_value_info("x", x_type, x_shape)]
+    outputs = [helper.make_tensor_value_info("y", TensorProto.FLOAT, y_shape)]
     graph = helper.make_graph(nodes, name, inputs, outputs, weights)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    return Onnx(name, x, y, model.SerializeToString())
+    opsets = [helper.make_opsetid(domain, _OPSETS[domain]) for domain in {node.domain for node in nodes}]
+    return kind(name, x, y, helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString())
+
+
+def _look_up_words() -> NodeProto:
+    numbers = [float(number) for number in range(len(_VOCABULARY))]
+    table: dict[str, Any] = {"keys_strings": _VOCABULARY, "values_floats": numbers}
+    return helper.make_node("LabelEncoder", ["x"], ["y"], domain="ai.onnx.ml", **table)
 
 
 tiny = dense("tiny", (16, 16))
 mlp = dense("mlp", MLP)
-image = _onnx("image", (3, 224, 224), (3, 1, 1), [helper.make_node("GlobalAveragePool", ["x"], ["y"])], [])
+image = _onnx("image", (3, 224, 224), (3, 1, 1), [helper.make_node("GlobalAveragePool", ["x"], ["y"])])
+rows = VariedRows("rows", tiny.input_dims, tiny.output_dims, tiny.model)
+shapes = _onnx("shapes", (-1,), (-1,), [helper.make_node("Tanh", ["x"], ["y"])], kind=VariedColumns)
+words = _onnx("words", (4,), (4,), [_look_up_words()], kind=Words)
 echo = Echo("echo", (16,), (16,))
 ensemble = EchoChain("ensemble", (16,), (16,))

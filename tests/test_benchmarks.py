@@ -7,7 +7,7 @@ from benchmarks import generator, wire
 from benchmarks.__main__ import select
 from benchmarks.method import BenchmarkError, Load, alternate, percentile, ratios
 from benchmarks.report import Figure, Table
-from benchmarks.suites import latency
+from benchmarks.suites import latency, real
 
 
 def test_a_result_is_the_median_of_ratios_within_rounds():
@@ -64,3 +64,15 @@ def test_rows_are_chosen_by_name_and_a_misspelt_one_is_refused():
     for word in ("htp", "http:tin", "delay:tiny"):
         with pytest.raises(BenchmarkError):
             select([word])
+
+
+def test_a_second_result_has_its_own_column_and_verdict():
+    figure = Figure("row", [5], "x", at_least=4, also=Figure("Of the control", [80], "%", at_least=85))
+    assert figure.verdicts() == [True, False]
+    assert Table("", [figure]).markdown().endswith("| row | 5x | ≥ 4x | yes | 80% (≥ 85%: **no**) |")
+
+
+def test_the_bare_runtime_gets_the_server_s_batch_sizes_and_equal_shapes():
+    samples = [({"x": np.zeros((1, length))}, {}) for length in (5, 7, 5, 9, 5, 7)]
+    batches = real.same_batches(samples, [1, 2, 3])
+    assert [[inputs["x"].size for inputs, _ in batch] for batch in batches] == [[5, 5, 5], [7, 7], [9]]

@@ -14,6 +14,7 @@ class TritonPythonModel:
         config = json.loads(args["model_config"])
         self.inputs = [entry["name"] for entry in config["input"]]
         (self.output,) = self.outputs = [entry["name"] for entry in config["output"]]
+        self.texts = [entry["name"] for entry in config["input"] if entry["data_type"] == "TYPE_STRING"]
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = int(config["parameters"]["intra_op_thread_count"]["string_value"])
         path = Path(args["model_repository"], args["model_version"], "model.onnx")
@@ -28,6 +29,9 @@ class TritonPythonModel:
             rows = [{entry.name(): entry.as_numpy() for entry in request.inputs()} for request in requests]
             columns = {name: [row[name] for row in rows] for name in self.inputs}
         feed = {name: arrays[0] if len(arrays) == 1 else np.concatenate(arrays) for name, arrays in columns.items()}
+        for name in self.texts:
+            # Triton gives bytes, and ONNX Runtime takes str.
+            feed[name] = np.array([text.decode() for text in feed[name].flat], object).reshape(feed[name].shape)
         (result,) = self.session.run(self.outputs, feed)
         responses = []
         start = 0
