@@ -227,6 +227,47 @@ def test_only_allowed_pages_may_call(guarded):
         assert web.options("/v2", headers=asking | {"Origin": "https://other.example"}).status_code == 403
 
 
+def test_on_loopback_a_page_that_rebinds_its_name_reads_nothing(repository):
+    flags = ("--hosting=thread", "--allowed-host=Proxy.example,despina", "--cors-origin=https://app.example")
+    with ServerProcess(repository, *flags) as server, client(server) as web:
+
+        def read(host):
+            """As a page does from its own host: with no Origin."""
+            urls = [f"http://{server.metrics}/metrics", "/v2", "/v2/models/probe/config", "/v2/models/stats", "/docs"]
+            return {web.get(url, headers={"Host": host}).status_code for url in urls}
+
+        for host in ("rebound.example:8000", "localhost.rebound.example", "proxy.example.rebound.example", "["):
+            assert read(host) == {403}, host
+        for host in (server.http, "[::1]:8000", "localhost:8000", "proxy.example:443", "despina", "app.example"):
+            assert read(host) == {200}, host
+        stranger = {"Host": "rebound.example"}
+        assert "--allowed-host" in web.get("/v2", headers=stranger).json()["error"]
+        assert web.head(f"http://{server.metrics}/metrics", headers=stranger).status_code == 403
+        # A page's POST has an Origin, and a probe tells it nothing. So a proxy needs no flag for these.
+        assert web.post("/v2/models/probe/infer", json={"inputs": []}, headers=stranger).status_code == 200
+        assert web.get("/v2/health/ready", headers=stranger).status_code == 200
+
+
+def test_a_key_counts_only_for_the_request_that_has_it(guarded):
+    """A proxy sends many clients' requests over one connection, with headers in any order and any case."""
+    key = KEYS["inference"]
+    attempts = [
+        ([("authorization", f"Bearer {key}")], 200),
+        ([], 401),
+        ([("X-Request-Id", "a"), ("AUTHORIZATION", f"Bearer {key}")], 200),
+        ([("X-Authorization", f"Bearer {key}")], 401),
+        ([("X-Note", f"authorization: Bearer {key}")], 401),
+        ([("authorization", f"Bearer {key}0")], 401),
+        ([("authorization", f"Bearer {key}"), ("authorization", f"Bearer {key}")], 401),
+        ([("authorization", f"Bearer {key}"), ("Cookie", "c" * 20_000)], 200),
+    ]
+    with client(guarded) as web:
+        for headers, status in attempts * 2:
+            assert web.post("/v2/models/probe/infer", json={"inputs": []}, headers=headers).status_code == status, (
+                headers
+            )
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_each_group_can_be_restricted_to_its_own_header(repository, mode):
     flags = [

@@ -194,8 +194,9 @@ class TritonPythonModel:
     [({}, True), ({"binary_data": True}, False), ({"shared_memory_region": "r", "shared_memory_byte_size": 1}, False)],
 )
 def test_only_an_answer_with_much_text_is_written_in_a_thread(large, heavy):
-    plan = Plan("", {})
-    plan.add_outputs([("large", large), ("small", {"binary_data": True})])
+    plan, request = Plan(), Request("m", "", {})
+    plan.read_output(request, "large", large)
+    plan.read_output(request, "small", {"binary_data": True})
     assert takes_long(Response({"large": np.zeros(10**5), "small": np.zeros(1)}), plan, "") == heavy
 
 

@@ -114,6 +114,8 @@ tests/test_access.py::test_a_flag_opens_the_metrics_and_nothing_else
     allow-anonymous-metrics
 tests/test_access.py::test_only_allowed_pages_may_call
     cors-origin
+tests/test_access.py::test_on_loopback_a_page_that_rebinds_its_name_reads_nothing
+    allowed-host
 tests/test_access.py::test_tls
     grpc-root-cert grpc-server-cert grpc-server-key grpc-use-ssl grpc-use-ssl-mutual
     http-root-cert http-server-cert http-server-key http-use-ssl http-use-ssl-mutual

@@ -34,10 +34,14 @@ class Budget:
 class Manual:
     """Leaves the answer to the test, and checks the promises of the interface."""
 
-    def __init__(self, stream, metadata):
-        self.stream, self.metadata = stream, metadata
+    def __init__(self, stream, credentials):
+        self.stream, self.credentials = stream, credentials
         self.messages, self.events = [], []
         self.held = self.ended = False
+
+    @property
+    def metadata(self):
+        return self.stream.metadata()
 
     def _note(self, event):
         assert not self.ended, f"{event} after the call had ended"
@@ -108,28 +112,30 @@ class Fail(Manual):
 class Method:
     probe = False
 
-    def __init__(self, service, path, metadata):
-        self.service, self.path, self.metadata = service, path, metadata
+    def __init__(self, service, path, credentials):
+        self.service, self.path, self.credentials = service, path, credentials
 
     def open(self, stream):
         kinds = {b"/test/Manual": Manual, b"/test/Unary": Unary, b"/test/Echo": Echo, b"/test/Fail": Fail}
         if self.path not in kinds:
             raise Refusal(Status.UNIMPLEMENTED, "no such method")
-        self.service.calls.append(handler := kinds[self.path](stream, self.metadata))
+        self.service.calls.append(handler := kinds[self.path](stream, self.credentials))
         self.service.on_open(handler)
         return handler
 
 
 class EchoService:
+    credentials = (b"authorization", b"secret-bin")
+
     def __init__(self):
         self.budget = Budget()
         self.calls = []
         self.lookups = 0
         self.on_open = lambda handler: None
 
-    def method(self, path, metadata):
+    def method(self, path, credentials):
         self.lookups += 1
-        return Method(self, path, list(metadata))
+        return Method(self, path, list(credentials))
 
 
 class EchoServer:

@@ -49,7 +49,6 @@ def test_json_tensors_survive_both_ways(array, nested, indent):
         np.testing.assert_array_equal(request.inputs["x"], array, strict=True)
         np.testing.assert_array_equal(long.inputs["x"], array, strict=True)
         text_out, _ = json_infer.encode(Response({"y": array}), plan)
-        assert json_infer.encode_plain(Response({"y": array})) in (None, text_out)
         [written] = json.loads(text_out)["outputs"]
         np.testing.assert_array_equal(np.array(written["data"], array.dtype).reshape(written["shape"]), array)
 

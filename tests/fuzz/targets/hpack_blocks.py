@@ -3,7 +3,7 @@
 import hpack
 from support.http2 import request
 
-from despina.frontends.grpc.direct.fields import Decoder
+from despina.frontends.grpc.direct.fields import Decoder, text_of
 from despina.frontends.grpc.direct.frames import Violation
 
 BETWEEN = b"\xfe\xfd\xfe"
@@ -26,10 +26,16 @@ def check(data):
         except hpack.HPACKError:
             expected = None
         try:
-            found = ours.decode(block)
+            names, values = ours.decode(block)
+            if expected is None:
+                # A value stays coded until it is read, and an entry stays in the table for longer than it must.
+                return "refused"
+            found = list(zip(names, map(text_of, values), strict=True))
         except Violation as violation:
             # RFC 7541 lets a decoder limit an integer's length, and has it refuse each size that is too large.
             assert expected is None or "too long an integer" in str(violation) or "a table of more" in str(violation)
             return "refused"
         assert found == expected
+        assert ours.suspect or not any(b"\r" in value or b"\n" in value for _, value in found)
+        assert all(32 + len(name) + len(value) <= ours.largest_field for name, value in found)
     return "accepted"

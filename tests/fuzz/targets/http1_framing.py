@@ -7,6 +7,7 @@ from fuzz.sockets import Socket
 from despina.frontends.access import Access
 from despina.frontends.gate import Gate
 from despina.frontends.http import connection
+from despina.frontends.http.head import ROUTING_HEADERS
 from despina.frontends.http.port import Port
 from despina.frontends.http.replies import Refusal
 from despina.frontends.settings import AccessSettings, LimitSettings
@@ -17,7 +18,9 @@ GATE = Gate(None, Access(AccessSettings()), LimitSettings(max_pending_bytes=1 <<
 REQUESTS = [
     b"GET /a?b=c HTTP/1.1\r\nHost: h\r\n\r\n",
     b"POST /a HTTP/1.1\r\nHost: h\r\nContent-Length: 5\r\n\r\nhello",
-    b"POST /tensor HTTP/1.1\r\nHost: h\r\nExpect: 100-continue\r\nContent-Length: 20\r\n\r\n0123456789\r\n\r\nabcdef",
+    b"POST /tensor HTTP/1.1\r\nHost: h\r\nExpect: 100-continue\r\nInference-Header-Content-Length: 3\r\n"
+    b"Content-Length: 20\r\n\r\n0123456789\r\n\r\nabcdef",
+    b"POST /a HTTP/1.1\r\nhOST: h\r\nX-A: Content-Length: 1\r\ncontent-length:\t02 \r\nX-Content-Length: 3\r\n\r\nhi",
     b"POST /refused HTTP/1.1\r\nHost: h\r\nContent-Length: 3\r\n\r\nGET",
     b"PUT /a HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\n4;x=y\r\n\r\n\r\n\r\n1\r\nb\r\n0\r\nA: b\r\n\r\n",
     b"POST /a HTTP/1.1\r\nHost: h\r\nConnection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 2\r\n\r\nhi",
@@ -36,13 +39,17 @@ class Recorder(Port):
         super().__init__(GATE)
         self.seen = []
 
-    def route(self, head):
-        if head.path == "/refused":
+    def route(self, route):
+        if route.path == "/refused":
             raise Refusal(404, "Not Found")
-        head.action, head.header_size = self.note, 3 if head.path == "/tensor" else None
+        route.action, route.takes_tensors = self.note, True
 
     def note(self, connection, head, body):
-        self.seen.append((head.method.encode(), head.target, bytes(body)))
+        # What the regular expression picked must be what llhttp finds in the whole head.
+        route, fields = head.route, head.fields
+        assert route.headers == {name: fields.headers[name] for name in ROUTING_HEADERS if name in fields.headers}
+        assert (route.method, route.target, route.keep_alive) == (fields.method, fields.target, fields.keep_alive)
+        self.seen.append((route.method.encode(), route.target, bytes(body)))
         connection.reply(200, b"", b"")
 
     def error_body(self, head, refusal):

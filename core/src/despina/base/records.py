@@ -66,39 +66,25 @@ class Outlet(Protocol):
 class Request:
     """An inference request. Backends see it through `despina.backend.Request`.
 
-    Rare fields default at class level, so that a plain request pays only for what it sets.
+    Rare fields default at class level, so that a plain request pays only for what it sets. Those that every request
+    uses have no default there, since Python reads a field that has one several times more slowly.
     """
 
     # Set by the caller.
-    id = ""
-    outputs: tuple[str, ...] = ()
     parameters: Parameters = NO_PARAMETERS
-    priority = 0
     timeout_us = 0
-    sequence_id: int | str = 0
     sequence_start = False
     sequence_end = False
     streaming = False  # The caller takes any number of responses.
-    announce = False
     inner = False  # Made by an ensemble or a model, so it is accepted while the server drains.
     keep_on_device = False  # The caller takes outputs in GPU memory as they are.
-    top_classes: Mapping[str, int] = NO_PARAMETERS  # Outputs to return as their best k classes.
-    shared_memory: Any = None  # A `protocol.regions.Placement`, if some tensors live in the client's regions.
     trace = ""  # The W3C `traceparent` that this request's spans and inner calls go under.
-    wire = ""  # "HTTP" or "GRPC", if a frontend received it.
-    received = 0  # When the frontend began to.
     paused = False  # The caller cannot take more responses for now.
 
     # Set by the engine.
     callback: Callback
-    owner: Owner | None = None  # None before admission and after the final response.
-    rows = 1
-    key: Hashable = None  # Requests with equal keys can share a batch.
     length = 0  # For padded batching.
-    arrived = 0
     cancelled = False
-    failed = False
-    instance: Any = None  # Where it was dispatched.
     ticket = 0  # Its name in a worker process.
     owed = 0  # The cost of delivered responses that the model has not yet been told of.
 
@@ -112,6 +98,25 @@ class Request:
         self.model = model
         self.version = version
         self.inputs = inputs
+
+        # Set by the caller.
+        self.id = ""
+        self.outputs: tuple[str, ...] = ()
+        self.priority = 0
+        self.sequence_id: int | str = 0
+        self.announce = False
+        self.top_classes: Mapping[str, int] = NO_PARAMETERS  # Outputs to return as their best k classes.
+        self.shared_memory: Any = None  # A `protocol.regions.Placement`, if some tensors live in the client's regions.
+        self.wire = ""  # "HTTP" or "GRPC", if a frontend received it.
+        self.received = 0  # When the frontend began to.
+
+        # Set by the engine.
+        self.owner: Owner | None = None  # None before admission and after the final response.
+        self.rows = 1
+        self.key: Hashable = None  # Requests with equal keys can share a batch.
+        self.arrived = 0
+        self.failed = False
+        self.instance: Any = None  # Where it was dispatched.
 
     def send(self, outputs: Mapping[str, Any], parameters: Parameters | None = None, *, final: bool = False) -> None:
         self.outlet.send(self, Response(dict(outputs), parameters or NO_PARAMETERS, final))

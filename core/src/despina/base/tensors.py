@@ -92,7 +92,11 @@ def bytes_array(items: Sequence[bytes], shape: Sequence[int]) -> Array:
 def to_raw(array: Array) -> bytes | memoryview:
     """Little-endian, row-major bytes, without a copy where the array already has that layout."""
     if array.dtype.hasobject:
-        return b"".join([part for item in array.ravel().tolist() for part in (_LENGTH.pack(len(item)), item)])
+        parts = []
+        for item in array.ravel().tolist():
+            parts.append(_LENGTH.pack(len(item)))
+            parts.append(item)
+        return b"".join(parts)
     if array.nbytes < 4096:
         return array.tobytes()
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
@@ -108,7 +112,8 @@ def from_raw(raw: bytes | bytearray | memoryview, dtype: np.dtype[Any], shape: S
             f"shape {show_shape(shape)} of {NAME_OF[dtype]} needs {count * dtype.itemsize} bytes, got {len(raw)}"
         )
     array: Array = np.ndarray(shape, dtype, raw)
-    return array if array.flags.aligned else array.copy()
+    # Python aligns what it allocates.
+    return array if type(raw) is bytes or array.flags.aligned else array.copy()
 
 
 def _split_elements(raw: bytes | bytearray | memoryview, count: int) -> list[bytes]:

@@ -1,6 +1,7 @@
-"""Checks a request against a model's config. The verdict on a set of names, types and shapes is remembered."""
+"""Checks a request against a model's config. Nothing is remembered, so shapes that vary cost no more than one."""
 
-from collections.abc import Hashable, Mapping
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from despina.base.datatypes import BY_CONFIG_NAME, NAME_OF
@@ -11,11 +12,26 @@ from despina.base.tensors import on_host, show_shape
 from despina.scheduling.padding import Padding
 from despina.scheduling.scheduler import tagged
 
-_REMEMBERED = 1024
 
+class _InputRule:
+    """What the config says of one input, in the form that is quickest to check."""
 
-_Verdict = tuple[int, Hashable, int, dict[str, Shape]]
-"""A request's rows, its batching key, its length for padding, and the new shapes of its reshaped inputs."""
+    __slots__ = ("batched", "dtype", "fixed_sizes", "is_special", "name", "optional", "pick_fixed", "rank")
+
+    def __init__(self, entry: Mapping[str, Any], *, batched: bool, padded: bool) -> None:
+        pattern = client_shape(entry, batched)
+        self.name: str = entry["name"]
+        self.dtype = BY_CONFIG_NAME[entry["data_type"]].dtype
+        self.optional = bool(entry.get("optional"))
+        self.batched = batched
+        self.rank = len(pattern)
+        fixed = [axis for axis, size in enumerate(pattern) if size != -1]
+        self.pick_fixed: Callable[[Shape], object] = operator.itemgetter(*fixed) if fixed else len
+        self.fixed_sizes = self.pick_fixed(pattern)
+        self.is_special = (
+            padded or "reshape" in entry or entry.get("allow_ragged_batch") or entry.get("is_shape_tensor")
+        )
+        """Whether more than its shape decides which requests can share a batch, or the model sees another shape."""
 
 
 class Admission:
@@ -24,35 +40,78 @@ class Admission:
         self._max_rows = config["max_batch_size"]
         self._inputs = {entry["name"]: entry for entry in config["input"]}
         self._outputs = tuple(dict.fromkeys(entry["name"] for entry in config["output"]))
-        self._shape_tensors = [name for name, entry in self._inputs.items() if entry.get("is_shape_tensor")]
         padding = Padding.from_config(config)
         self._padded = {} if padding is None else padding.input_axes
-        self._verdicts: dict[Hashable, _Verdict] = {}
+        self._rules = [
+            _InputRule(entry, batched=self._batched(name), padded=name in self._padded)
+            for name, entry in self._inputs.items()
+        ]
 
     def check(self, request: Request) -> None:
         """Raise, or complete the request with its rows, its batching key, its reshaped inputs and its outputs."""
         inputs = request.inputs
-        signature: tuple[Any, ...] = ()
-        for name, tensor in inputs.items():
-            signature += (name, tensor.dtype, tensor.shape)
-        verdict = self._verdicts.get(signature)
-        if verdict is None:
-            verdict = self._judge(request)
-            if len(self._verdicts) >= _REMEMBERED:
-                self._verdicts.clear()
-            self._verdicts[signature] = verdict
-        request.rows, request.key, length, reshapes = verdict
-        if length:
-            request.length = length
-        if reshapes:
-            request.inputs = inputs | {name: inputs[name].reshape(shape) for name, shape in reshapes.items()}
-        if self._shape_tensors:
-            values = [on_host(inputs[name]).tobytes() for name in self._shape_tensors if name in inputs]
-            request.key = (request.key, *values)
+        rows = found = 0
+        key: list[object] = []
+        special = False
+        for rule in self._rules:
+            tensor = inputs.get(rule.name)
+            if tensor is None:
+                if not rule.optional:
+                    raise self._explain(request)
+                key.append(None)
+                continue
+            found += 1
+            shape = tensor.shape
+            if tensor.dtype != rule.dtype or len(shape) != rule.rank or rule.pick_fixed(shape) != rule.fixed_sizes:
+                raise self._explain(request)
+            if rule.batched:
+                if shape[0] != rows:
+                    if rows:
+                        raise self._explain(request)
+                    rows = shape[0]
+                if not 0 < rows <= self._max_rows:
+                    raise self._explain(request)
+                shape = shape[1:]
+            key.append(shape)
+            if rule.is_special:
+                special = True
+        if found != len(inputs):
+            raise self._explain(request)
+        if special:
+            self._adjust(request, key)
+        request.rows = rows or 1
+        request.key = tuple(key)
         if not request.outputs:
             request.outputs = self._outputs
         elif request.outputs != self._outputs:
             request.outputs = self._wanted(request.outputs)
+
+    def _adjust(self, request: Request, key: list[object]) -> None:
+        """Reshape the special inputs, and replace their parts of the key."""
+        inputs = dict(request.inputs)
+        lengths = []
+        for index, rule in enumerate(self._rules):
+            if not rule.is_special or rule.name not in inputs:
+                continue
+            name, entry = rule.name, self._inputs[rule.name]
+            shape = inputs[name].shape
+            if "reshape" in entry:
+                shape = convert(shape, client_shape(entry, rule.batched), model_shape(entry, rule.batched))
+                inputs[name] = inputs[name].reshape(shape)
+            if name in self._padded:
+                axis = self._padded[name]
+                lengths.append(shape[axis])
+                # An empty input is not padded: alone, the model might refuse it.
+                key[index] = (shape[1:axis], shape[axis] > 0, shape[axis + 1 :])
+            if entry.get("allow_ragged_batch"):
+                key[index] = "ragged"
+            if entry.get("is_shape_tensor"):
+                key[index] = (shape, on_host(inputs[name]).tobytes())
+        if lengths:
+            # Inputs whose lengths disagree must fail as they would alone, so padding may not even them out.
+            key.extend(map(lengths.index, lengths))
+            request.length = max(lengths)
+        request.inputs = inputs
 
     def _wanted(self, names: tuple[str, ...]) -> tuple[str, ...]:
         for name in names:
@@ -61,40 +120,23 @@ class Admission:
                 raise InvalidArgument(f"unexpected inference output {quote(name)} for model '{self._model}'{hint}")
         return tuple(dict.fromkeys(names))
 
-    def _judge(self, request: Request) -> _Verdict:
+    def _explain(self, request: Request) -> InvalidArgument:
+        """The first fault of a request that has one, in the order in which Triton looks for them."""
         inputs = request.inputs
-        self._check_names(request)
-        if fault := next(filter(None, map(self._fault, inputs, inputs.values())), ""):
-            raise refusal(request, fault)
+        if (error := self._wrong_names(request)) is not None:
+            return error
+        for name, tensor in inputs.items():
+            if fault := self._fault(name, tensor):
+                return refusal(request, fault)
         rows = {name: tensor.shape[0] for name, tensor in inputs.items() if self._batched(name)}
-        if len(set(rows.values())) > 1:
-            sizes = ", ".join(f"'{name}' has {size}" for name, size in rows.items())
-            first = next(iter(rows))
-            raise refusal(
-                request, f"input '{first}' batch size does not match other inputs for '{self._model}': {sizes}"
-            )
-        shapes = {name: self._seen_by_model(name, tensor.shape) for name, tensor in sorted(inputs.items())}
-        lengths = [shapes[name][axis] for name, axis in self._padded.items()]
-        # Inputs whose lengths disagree must fail as they would alone, so padding may not even them out.
-        key = (*[self._key(name, shape) for name, shape in shapes.items()], *map(lengths.index, lengths))
-        reshapes = {name: shape for name, shape in shapes.items() if shape != inputs[name].shape}
-        return (next(iter(rows.values()), 1), repr(key), max(lengths, default=0), reshapes)
+        sizes = ", ".join(f"'{name}' has {size}" for name, size in rows.items())
+        first = next(iter(rows))
+        return refusal(request, f"input '{first}' batch size does not match other inputs for '{self._model}': {sizes}")
 
     def _batched(self, name: str) -> bool:
-        return self._max_rows > 0 and name not in self._shape_tensors
+        return self._max_rows > 0 and not self._inputs[name].get("is_shape_tensor")
 
-    def _seen_by_model(self, name: str, shape: Shape) -> Shape:
-        entry, batched = self._inputs[name], self._batched(name)
-        return convert(shape, client_shape(entry, batched), model_shape(entry, batched))
-
-    def _key(self, name: str, shape: Shape) -> object:
-        if self._inputs[name].get("allow_ragged_batch"):
-            return name
-        # An empty input is not padded: alone, the model might refuse it.
-        free = self._padded.get(name)
-        return name, [-1 if axis == free and size else size for axis, size in enumerate(shape)][self._batched(name) :]
-
-    def _check_names(self, request: Request) -> None:
+    def _wrong_names(self, request: Request) -> InvalidArgument | None:
         """As on Triton, a wrong number of inputs is reported before a wrong name."""
         inputs, total = request.inputs, len(self._inputs)
         required = [name for name, entry in self._inputs.items() if not entry.get("optional")]
@@ -102,15 +144,15 @@ class Admission:
             hint = suggest(unknown[0], self._inputs) or f"; it takes {', '.join(self._inputs) or 'none'}"
             cause = f"unexpected inference input {quote(unknown[0])} for model '{self._model}'{hint}"
             if len(required) <= len(inputs) <= total:
-                raise InvalidArgument(cause)
+                return InvalidArgument(cause)
         elif missing := [name for name in required if name not in inputs]:
             cause = f"input(s) {list(inputs)}, but missing required input(s) {missing}"
         else:
-            return
+            return None
         expected = (
             f"{total} inputs" if len(required) == total else f"number of inputs between {len(required)} and {total}"
         )
-        raise refusal(
+        return refusal(
             request, f"expected {expected} but got {len(inputs)} inputs for model '{self._model}'. Got {cause}"
         )
 

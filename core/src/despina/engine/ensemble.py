@@ -46,15 +46,11 @@ class Ensemble(Served):
         """What waits for a place under the limit, in order, each under a key by which its run can withdraw it."""
         self.runs: dict[Request, _Run] = {}
         self.precedence: Precedence[_Run] = Precedence()
-        self._plans: dict[tuple[str, ...], Plan] = {}
+        self._plan_for = functools.lru_cache(_PLANS)(functools.partial(Plan, wiring))
         self._call_soon = asyncio.get_running_loop().call_soon
 
     def start(self, request: Request) -> None:
-        plan = self._plans.get(request.outputs)
-        if plan is None:
-            if len(self._plans) >= _PLANS:
-                self._plans.clear()
-            plan = self._plans[request.outputs] = Plan(self.wiring, request.outputs)
+        plan = self._plan_for(request.outputs)
         try:
             members = {step: self.member(step, request) for step in plan.outputs}
         except Error as error:

@@ -8,6 +8,7 @@ from time import monotonic_ns
 from typing import Any
 
 from despina.backend.context import SharedObjects
+from despina.backend.cores import usable_cores
 from despina.base.errors import Code, Error, Unavailable
 from despina.base.records import Request, Response
 from despina.engine.clock import Clock
@@ -17,7 +18,7 @@ from despina.engine.memory import release
 from despina.engine.served import READY, Blueprint, Served
 from despina.engine.turns import Turns
 from despina.hosting.runner import Times
-from despina.scheduling.dynamic import Fifo
+from despina.scheduling.dynamic import DynamicBatcher, Fifo
 from despina.scheduling.ordering import Ordering
 from despina.scheduling.scheduler import Scheduler
 from despina.scheduling.sequence import SequenceBatcher
@@ -41,6 +42,9 @@ class HostedModel(Served):
         self.passive: list[Instance] = []
         self.turns = turns
         self._in_order = isinstance(scheduler, Fifo) and turns is None
+        self._reads_first = isinstance(scheduler, DynamicBatcher) and _has_one_core()
+        """Whether the loop reads its sockets between two batches. On one core that would take its time from the next
+        batch anyway, and this way the requests that it finds can join that batch."""
         self._shared = shared
         self._sequences = scheduler if isinstance(scheduler, SequenceBatcher) else None
         batching = self.config.get("dynamic_batching") or self.config.get("sequence_batching", {}).get("oldest", {})
@@ -170,7 +174,12 @@ class HostedModel(Served):
             self._idle.append(instance)
         if self.turns is not None:
             self.turns.give_back(instance, ask_again=instance.working and len(scheduler) > 0)
-        if not self._planned and (scheduler.follows or len(scheduler)):
+        if self._planned or not (scheduler.follows or len(scheduler)):
+            return
+        if self._reads_first and instance.spec.kind == "CPU" and len(scheduler):
+            self._planned = True
+            self._call_soon(self._dispatch_arrivals)
+        else:
             self.dispatch()
 
     def responded(self, request: Request, response: Response) -> None:
@@ -316,6 +325,11 @@ class HostedModel(Served):
         self.instances, self.passive = [], []
         # Freeing weights can take long.
         await asyncio.to_thread(release, self._shared.clear)
+
+
+@functools.cache
+def _has_one_core() -> bool:
+    return usable_cores() == 1
 
 
 def _passive(instance: Instance) -> bool:

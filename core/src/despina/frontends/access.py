@@ -73,6 +73,11 @@ class Access:
         self.generation = 0
         """Goes up when the keys change, so that remembered verdicts are checked again."""
 
+    def credentials(self, wire: str) -> set[bytes]:
+        """The names of the headers that `check` reads."""
+        names = {name for name, _ in self._restricted[wire].values()}
+        return names if self._keys is None else names | {b"authorization"}
+
     def bequest(self) -> dict[str, list[str]]:
         """The digests of the keys in force, and their rights."""
         return {digest.hex(): sorted(rights) for digest, rights in (self._keys or {}).items()}

@@ -87,6 +87,7 @@ class Forwarder:
         flags = re.NOFLAG if pattern.startswith("(?-i)") else re.IGNORECASE
         self._pattern = re.compile(pattern.removeprefix("(?-i)"), flags) if pattern else None
         self._secret = access.secret_headers
+        self.active = self._pattern is not None
 
     def parameters(self, headers: Headers) -> dict[str, str]:
         """The names in `headers` are as the client wrote them."""

@@ -35,7 +35,8 @@ class PortsSpec:
     grpc: GrpcSettings
     access: AccessSettings
     limits: LimitSettings
-    loopback: bool
+    loopback: tuple[str, ...]
+    """The ports that listen on loopback, of `http`, `grpc` and `metrics`."""
     log_access: bool
     keys: dict[str, list[str]] | None = field(default=None, repr=False)
     tls_files: dict[str, bytes] = field(default_factory=dict, repr=False)
@@ -49,7 +50,10 @@ class Ports:
         self._loop = asyncio.get_running_loop()
         access = Access(spec.access, spec.keys)
         self.gate = Gate(gateway, access, spec.limits, name=spec.name, log_access=spec.log_access)
-        self._origins = Origins(spec.access.cors_origin, loopback=spec.loopback)
+        self._origins = {
+            wire: Origins(spec.access.cors_origin, spec.access.allowed_host, loopback=wire in spec.loopback)
+            for wire in ("http", "metrics")
+        }
         self._tls = {
             "http": load_tls("http", spec.http, spec.tls_files),
             "grpc": load_tls("grpc", spec.grpc, spec.tls_files),
@@ -83,10 +87,10 @@ class Ports:
         from despina.frontends.http.extensions import load_extensions
 
         client = Client(LoopTransport(self._loop, ClientPort(self.gate.gateway)))
-        self._add("http", ApiPort(self.gate, self._spec.http, self._origins, load_extensions(client)))
+        self._add("http", ApiPort(self.gate, self._spec.http, self._origins["http"], load_extensions(client)))
 
     def serve_metrics(self, content_type: str, render: Callable[[], Awaitable[bytes]]) -> None:
-        self._add("metrics", MetricsPort(self.gate, content_type, render))
+        self._add("metrics", MetricsPort(self.gate, self._origins["metrics"], content_type, render))
 
     def _add(self, wire: str, port: Port) -> None:
         self._http[wire] = port
@@ -160,7 +164,7 @@ class Ports:
             await asyncio.to_thread(access.refresh)
             if access.generation != generation:
                 for port in self._http.values():
-                    port.heads.clear()
+                    port.forget_routes()
 
     def discourage(self) -> None:
         """The server will stop soon. HTTP clients are told to reconnect, which may bring them to another replica."""

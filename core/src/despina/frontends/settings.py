@@ -111,3 +111,4 @@ class AccessSettings:
     http_restricted_api: tuple[str, ...] = setting((), "routes that need a header", value="GROUP,...:KEY=VALUE")
     grpc_restricted_protocol: tuple[str, ...] = setting((), "methods that need metadata", value="GROUP,...:KEY=VALUE")
     cors_origin: tuple[str, ...] = setting((), "an origin whose pages may call the server, or *", value="ORIGIN")
+    allowed_host: tuple[str, ...] = setting((), "a name by which a server on loopback may be called", value="NAME")

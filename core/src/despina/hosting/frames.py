@@ -24,16 +24,16 @@ _ALIGNMENT = 16
 _MAX_HEADER = 1 << 30
 # The two ends may be different releases of Python, and all of them read this one.
 _MARSHAL_VERSION = 2
+_TEXT, _SCALARS = frozenset((str,)), frozenset((str, bool, int, float))
+_PLAIN_REQUEST = Request("", "", {})
 _DTYPES = {name: datatype.dtype for name, datatype in BY_NAME.items()}
 
 _RARE_FIELDS = (
-    "parameters",
     "priority",
     "timeout_us",
     "sequence_id",
     "sequence_start",
     "sequence_end",
-    "trace",
     "cancelled",
 )
 
@@ -108,23 +108,23 @@ class Codec:
         """`on_device` is whether the other end takes inputs in GPU memory."""
         rare = None
         if (
-            request.parameters
-            or request.sequence_id != 0  # An empty string must not arrive as 0.
-            or request.trace
+            request.sequence_id != 0  # An empty string must not arrive as 0.
             or request.timeout_us
             or request.priority
             or request.sequence_start
             or request.sequence_end
             or request.cancelled
         ):
-            rare = _plain(
-                {name: it for name in _RARE_FIELDS if (it := getattr(request, name)) != getattr(Request, name)}
+            rare = _plain_dict(
+                {name: it for name in _RARE_FIELDS if (it := getattr(request, name)) != getattr(_PLAIN_REQUEST, name)}
             )
         # The tensors come last, so that a refusal leaves no block lent.
         return [
             str(request.model),
             str(request.version),
             str(request.id),
+            str(request.trace),
+            _plain_dict(request.parameters) if request.parameters else None,
             tuple(map(str, request.outputs)),
             request.rows,
             bool(request.streaming),
@@ -134,9 +134,13 @@ class Codec:
         ]
 
     def unpack_request(self, packed: list[Any], body: bytearray) -> Request:
-        model, version, id, outputs, rows, streaming, rare, keep_on_device, tensors = packed
+        model, version, id, trace, parameters, outputs, rows, streaming, rare, keep_on_device, tensors = packed
         request = Request(model, version, self._unpack(tensors, body))
         request.id, request.outputs, request.rows, request.streaming = id, tuple(outputs), rows, streaming
+        if trace:
+            request.trace = trace
+        if parameters:
+            request.parameters = parameters
         if keep_on_device:
             request.keep_on_device = True
         if rare:
@@ -144,7 +148,7 @@ class Codec:
         return request
 
     def pack_response(self, response: Response, body: bytearray) -> list[Any]:
-        parameters = _plain(response.parameters) if response.parameters else None
+        parameters = _plain_dict(response.parameters) if response.parameters else None
         error = response.error and pack_error(response.error)
         return [self._pack(response.outputs, body), parameters, bool(response.final), error]
 
@@ -192,6 +196,13 @@ class Codec:
             else:
                 tensors[name] = np.ndarray(shape, _DTYPES[datatype], body, offset)
         return tensors
+
+
+def _plain_dict(values: Mapping[str, Any]) -> Any:
+    """The same as `_plain`, but quick for the usual mapping of names to scalars."""
+    if _SCALARS.issuperset(map(type, values.values())) and _TEXT.issuperset(map(type, values)):
+        return dict(values)
+    return _plain(values)
 
 
 def _plain(value: Any) -> Any:

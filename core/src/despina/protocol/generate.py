@@ -10,7 +10,7 @@ from despina.base.errors import InvalidArgument, quote, suggest
 from despina.base.records import Request, Response
 from despina.base.tensors import show_shape
 from despina.protocol.json_values import TOO_DEEP, UNPARSABLE, dumps, flatten, parse, read_values, write_values
-from despina.protocol.parameters import check_options, read_parameters
+from despina.protocol.parameters import apply_parameters, check_options
 
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 
@@ -42,8 +42,7 @@ def decode(model: str, version: str, body: bytes, tensors: Sequence[Mapping[str,
         elif value is not None:
             loose[key] = value
     # Only a sequence, and only in `parameters`, is the server's business. Every other key is the model's.
-    for field, value in read_parameters({key: own.pop(key) for key in _SEQUENCE if key in own}).items():
-        setattr(request, field, value)
+    apply_parameters(request, {key: own.pop(key) for key in _SEQUENCE if key in own})
     for key, value in own.items():
         if value is None:
             continue

@@ -1,199 +1,199 @@
 """The body of an HTTP inference request and of its response: JSON, then any binary tensors."""
 
 import math
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
-import orjson
+import numpy as np
 
 from despina.base.datatypes import BY_NAME, NAME_OF
 from despina.base.errors import InvalidArgument, quote
 from despina.base.records import Request, Response
 from despina.base.tensors import bytes_array, show_shape, to_raw
-from despina.protocol import json_arrays, json_values
-from despina.protocol.json_plain import PLAIN, decode_plain
-from despina.protocol.json_values import NULL, SHORT, TOO_DEEP, UNPARSABLE, dumps, read_values, write_values
-from despina.protocol.parameters import BINARY_OUTPUT, count
-from despina.protocol.plan import MAX_REMEMBERED_SIZE, Buffer, Plan, remember
+from despina.protocol import json_arrays
+from despina.protocol.json_envelope import Input, parse, parse_around_arrays
+from despina.protocol.json_values import dumps, read_values, write_values
+from despina.protocol.parameters import count
+from despina.protocol.plan import (
+    PLAIN,
+    SMALL,
+    Buffer,
+    Plan,
+    check_tensor,
+    place_input,
+    read_raw,
+    refusal,
+    repeated_input,
+)
 
-
-class Input(msgspec.Struct, gc=False):
-    name: str
-    datatype: str
-    shape: tuple[int, ...]
-    data: Any = None
-    parameters: dict[str, Any] | None = None
-
-
-class Output(msgspec.Struct, gc=False):
-    name: str
-    parameters: dict[str, Any] | None = None
-
-
-class InferenceRequest(msgspec.Struct, gc=False):
-    inputs: list[Input]
-    id: str | None = None
-    parameters: dict[str, Any] | None = None
-    outputs: list[Output] | None = None
-
-
-_decode = msgspec.json.Decoder(InferenceRequest).decode
-_plans: dict[bytes, Plan] = {}
-_starts: dict[tuple[Any, ...], bytes] = {}
+_BINARY_SIZE = "binary_data_size"
+_NO_SPANS: Mapping[str, json_arrays.Span] = {}
 
 
 def decode(model: str, version: str, body: Buffer, header_size: int | None) -> tuple[Request, Plan]:
     """`header_size` is how much of the body is JSON, if the client said."""
     if header_size is None:
-        if len(body) <= json_arrays.LONG and (request := decode_plain(model, version, body)) is not None:
-            return request, PLAIN
-        text, header_size = bytes(body), len(body)
+        header_size = len(body)
     elif header_size > len(body):
         raise InvalidArgument(
             f"inference header size should be in range (0, {len(body)}), got: {header_size}; "
             "Inference-Header-Content-Length is past the body's end"
         )
+    text = body[:header_size]
+    if type(text) is not bytes:
+        text = bytes(text)
+    if header_size > json_arrays.LONG:
+        envelope, spans = parse_around_arrays(text)
     else:
-        text = bytes(body[:header_size])
-        if (plan := _plans.get(text) if header_size <= MAX_REMEMBERED_SIZE else None) is not None:
-            return plan.request(model, version, {}, _binary_parts(plan, body, header_size)), plan
+        envelope, spans = parse(text), _NO_SPANS
+
     inputs: dict[str, Any] = {}
-    envelope, spans = _parse_around_arrays(text) if header_size > json_arrays.LONG else (_parse(text), {})
-    plan = Plan(envelope.id or "", envelope.parameters or {})
-    for entry in envelope.inputs:
-        _add_input(plan, inputs, entry, text, spans)
-    plan.add_outputs([(output.name, output.parameters or {}) for output in envelope.outputs or ()])
-    if not inputs and header_size <= MAX_REMEMBERED_SIZE and not envelope.id:
-        remember(_plans, text, plan)
-    return plan.request(model, version, inputs, _binary_parts(plan, body, header_size)), plan
+    request, plan = Request(model, version, inputs), PLAIN
+    if envelope.id:
+        request.id = envelope.id
+    if envelope.parameters or envelope.outputs:
+        plan = Plan()
+    if envelope.parameters:
+        plan.read_parameters(request, envelope.parameters)
+    entries = envelope.inputs
+    if len(entries) > 1 and len(set(names := [entry.name for entry in entries])) < len(names):
+        raise repeated_input(request, names)
+
+    binary = []
+    for entry in entries:
+        data, parameters = entry.data, entry.parameters
+        if type(entry) is not Input:
+            # The parser has checked this one, so only its size can be wrong, or a value too large or nested.
+            if data is None:
+                if parameters and len(parameters) == 1 and _BINARY_SIZE in parameters:
+                    binary.append(entry)
+                    continue
+            elif not parameters and entry.struct_format and math.prod(entry.shape) == len(data):
+                try:
+                    # Unlike numpy, struct refuses every value that does not fit.
+                    raw = struct.pack(entry.struct_format % len(data), *data)
+                except (struct.error, OverflowError):
+                    pass
+                else:
+                    inputs[entry.name] = np.ndarray(entry.shape, entry.dtype, raw)
+                    continue
+        if not _read_input(request, entry, text, spans):
+            binary.append(entry)
+
+    if envelope.outputs:
+        names = []
+        for output in envelope.outputs:
+            names.append(output.name)
+            if output.parameters:
+                plan.read_output(request, output.name, output.parameters)
+        request.outputs = tuple(names)
+    if binary or header_size != len(body):
+        _read_binary(request, binary, body, header_size)
+    return request, plan
 
 
-def _parse(text: bytes) -> InferenceRequest:
-    try:
-        return _decode(text)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        document = json_values.loads(text)
-    except RecursionError:
-        raise InvalidArgument(TOO_DEEP) from None
-    try:
-        return msgspec.convert(document, InferenceRequest)
-    except msgspec.ValidationError as error:
-        raise InvalidArgument(f"{UNPARSABLE}: {error}") from None
-
-
-def _parse_around_arrays(text: bytes) -> tuple[InferenceRequest, Mapping[str, json_arrays.Span]]:
-    rest, spans = json_arrays.cut_arrays(text)
-    if spans:
-        try:
-            envelope = _parse(rest)
-        except InvalidArgument:
-            pass  # Its position would be wrong, and a cut may have caused it.
-        else:
-            if spans.keys() <= {entry.data for entry in envelope.inputs if type(entry.data) is str}:
-                return envelope, spans
-    return _parse(text), {}
-
-
-def _add_input(
-    plan: Plan, inputs: dict[str, Any], entry: Input, text: bytes, spans: Mapping[str, json_arrays.Span]
-) -> None:
+def _read_input(request: Request, entry: Input, text: bytes, spans: Mapping[str, json_arrays.Span]) -> bool:
+    """Check everything, and say what is wrong. Returns False if the input's values follow the JSON."""
     name, datatype, shape, data = entry.name, entry.datatype, entry.shape, entry.data
+    check_tensor(name, datatype, shape)
     parameters = entry.parameters or {}
-    placed = plan.add_input(name, datatype, shape, parameters)
-    if placed + (data is not None) + ("binary_data_size" in parameters) != 1:
+    placed = bool(parameters) and place_input(request, name, datatype, shape, parameters)
+    if placed + (data is not None) + (_BINARY_SIZE in parameters) != 1:
         raise InvalidArgument(
             f"Input must set only one of the following fields: 'data', 'binary_data_size' in 'parameters', "
             f"'shared_memory_region' in 'parameters'; input {quote(name)} does not"
         )
     if type(data) is list:
-        inputs[name] = read_values(name, datatype, shape, data)
+        request.inputs[name] = read_values(name, datatype, shape, data)
     elif type(data) is str and data in spans:
-        inputs[name] = json_arrays.read_array(text, spans[data], name, datatype, shape)
+        request.inputs[name] = json_arrays.read_array(text, spans[data], name, datatype, shape)
     elif data is not None:
         raise InvalidArgument(f"Unable to parse 'data': that of input {quote(name)} must be a list, even of one value")
-    elif not placed:
-        plan.raw.append((name, BY_NAME[datatype].dtype, shape))
-        plan.sizes.append(count("binary_data_size", parameters["binary_data_size"]))
+    return placed or data is not None
 
 
-def _binary_parts(plan: Plan, body: Buffer, start: int) -> list[Buffer]:
-    # A small slice is copied, which also aligns it.
-    source = body if len(body) < 4096 else memoryview(body)
-    parts, position = [], start
-    for size in plan.sizes:
-        parts.append(source[position : (position := position + size)])
-    if position != len(body):
-        sizes = ", ".join(f"{size} for {quote(name)}" for (name, *_), size in zip(plan.raw, plan.sizes, strict=True))
-        what = "unexpected size for input" if position > len(body) else "unexpected additional input data"
+def _read_binary(request: Request, entries: list[Any], body: Buffer, start: int) -> None:
+    end = start
+    for entry in entries:
+        end += count(_BINARY_SIZE, entry.parameters[_BINARY_SIZE])
+    if end != len(body):
+        sizes = ", ".join(f"{entry.parameters[_BINARY_SIZE]} for {quote(entry.name)}" for entry in entries)
+        what = "unexpected size for input" if end > len(body) else "unexpected additional input data"
         raise InvalidArgument(
             f"{what}: {len(body) - start} bytes follow the JSON, but binary_data_size says {sizes[:1000] or 'none do'}"
         )
-    return parts
+    source = body if end < SMALL else memoryview(body)
+    for entry in entries:
+        end = start + entry.parameters[_BINARY_SIZE]
+        dtype = BY_NAME[entry.datatype].dtype
+        request.inputs[entry.name] = read_raw(request, entry.name, dtype, entry.shape, source[start:end])
+        start = end
 
 
 def decode_raw(model: str, version: str, body: Buffer, config: Mapping[str, Any]) -> tuple[Request, Plan]:
     """A body that is nothing but the model's only input."""
-    plan = Plan("", {BINARY_OUTPUT: True})
+    request, plan = Request(model, version, {}), Plan()
+    plan.all_binary = True
     if len(config["input"]) != 1:
-        raise plan.refusal(
+        raise refusal(
+            request,
             f"Raw request must only have 1 input (found {len(config['input'])}) to be deduced; "
-            "send JSON that names the inputs"
+            "send JSON that names the inputs",
         )
     [entry] = config["input"]
-    name, dims, lead = entry["name"], entry["dims"], (1,) * (config["max_batch_size"] > 0)
+    name, dims = entry["name"], entry["dims"]
+    lead = (1,) if config["max_batch_size"] > 0 else ()
     if entry["data_type"] == "TYPE_STRING":
         if dims != [1]:
-            raise plan.refusal(f"For BYTES datatype raw input '{name}', the model must have input shape [1]")
-        return plan.request(model, version, {name: bytes_array([bytes(body)], (*lead, 1))}, ()), plan
+            raise refusal(request, f"For BYTES datatype raw input '{name}', the model must have input shape [1]")
+        request.inputs[name] = bytes_array([bytes(body)], (*lead, 1))
+        return request, plan
     if dims.count(-1) > 1:
-        raise plan.refusal(f"The shape of the raw input '{name}' can not be deduced: it is {show_shape(dims)}")
+        raise refusal(request, f"The shape of the raw input '{name}' can not be deduced: it is {show_shape(dims)}")
     dtype = BY_NAME[entry["data_type"].removeprefix("TYPE_")].dtype
     rest = len(body) // (dtype.itemsize * abs(math.prod(dims)))
-    plan.raw.append((name, dtype, (*lead, *(rest if size == -1 else size for size in dims))))
-    return plan.request(model, version, {}, (body,)), plan
+    shape = (*lead, *(rest if size == -1 else size for size in dims))
+    request.inputs[name] = read_raw(request, name, dtype, shape, body)
+    return request, plan
+
+
+class _Output(msgspec.Struct, gc=False, omit_defaults=True):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Any = None
+    parameters: Any = None
+
+
+class _Response(msgspec.Struct, gc=False):
+    """A field that is `UNSET` is left out."""
+
+    id: Any
+    model_name: str
+    model_version: str
+    parameters: Any
+    outputs: list[_Output]
+
+
+# A model may name its outputs with a subclass of `str`.
+_encode = msgspec.json.Encoder(enc_hook=str.__str__).encode
 
 
 def encode(response: Response, plan: Plan) -> tuple[bytes, Sequence[Buffer]]:
     """The JSON, and the binary tensors that follow it."""
     outputs, parts = [], []
     for name, tensor in response.outputs.items():
-        start = _starts.get((name, tensor.dtype, tensor.shape)) or _output_start(name, tensor)
-        if plan is PLAIN or not (name in plan.placed or plan.binary.get(name, plan.all_binary)):
-            outputs.append(b'%b,"data":%b}' % (start, write_values(name, tensor)))
-        elif name in plan.placed:
-            outputs.append(start + b"}")
-        else:
+        output = _Output(name, NAME_OF[tensor.dtype], tensor.shape)
+        outputs.append(output)
+        if name in plan.placed:
+            continue
+        if plan.binary.get(name, plan.all_binary):
             parts.append(raw := to_raw(tensor))
-            outputs.append(b'%b,"parameters":{"binary_data_size":%d}}' % (start, len(raw)))
-    start = _starts.get((response.model, response.version)) or _response_start(response)
-    if response.id:
-        start = b'"id":%b,%b' % (dumps(response.id), start)
-    if response.parameters:
-        start = b'%b,"parameters":%b' % (start, dumps(dict(response.parameters)))
-    return b'{%b,"outputs":[%b]}' % (start, b",".join(outputs)), parts
-
-
-def encode_plain(response: Response) -> bytes | None:
-    """The short way out for a `PLAIN` request, which takes a response that is just one short tensor of numbers."""
-    if len(response.outputs) != 1 or response.id or response.parameters or response.error is not None:
-        return None
-    [(name, tensor)] = response.outputs.items()
-    key = (response.model, response.version, name, tensor.dtype, tensor.shape)
-    if (start := _starts.get(key)) is None:
-        if tensor.size > SHORT or tensor.dtype.kind in "OV":
-            return None
-        pieces = (_response_start(response), _output_start(name, tensor))
-        start = remember(_starts, key, b'{%b,"outputs":[%b,"data":' % pieces)
-    values = orjson.dumps(tensor.ravel().tolist())
-    return None if NULL in values else start + values + b"}]}"
-
-
-def _output_start(name: str, tensor: Any) -> bytes:
-    text = dumps({"name": name, "datatype": NAME_OF[tensor.dtype], "shape": tensor.shape})
-    return remember(_starts, (name, tensor.dtype, tensor.shape), text[:-1])
-
-
-def _response_start(response: Response) -> bytes:
-    text = dumps({"model_name": response.model, "model_version": response.version})
-    return remember(_starts, (response.model, response.version), text[1:-1])
+            output.parameters = {_BINARY_SIZE: len(raw)}
+        else:
+            output.data = msgspec.Raw(write_values(name, tensor))
+    parameters = msgspec.Raw(dumps(dict(response.parameters))) if response.parameters else msgspec.UNSET
+    text = _encode(_Response(response.id or msgspec.UNSET, response.model, response.version, parameters, outputs))
+    return text, parts

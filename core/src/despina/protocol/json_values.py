@@ -1,5 +1,6 @@
 """Tensors as JSON values. Bare `NaN` and `Infinity` pass both ways, as Triton's clients expect."""
 
+import itertools
 import json
 import math
 import struct
@@ -23,8 +24,8 @@ VALUE_TYPES: dict[str, set[type]] = {"BOOL": {bool}, "BYTES": {str}, **{name: {i
 _NUMBERS: set[type] = {int, float}
 _WANTED = {"BOOL": "true or false", "BYTES": "strings", **dict.fromkeys(_INTEGERS, "whole numbers")}
 
-NULL = ord("n")  # orjson writes null for NaN and infinities, and no number or boolean has this letter.
-SHORT = 256  # Elements up to which a Python list is the faster way out.
+_NULL = ord("n")  # orjson writes null for NaN and infinities, and no number or boolean has this letter.
+_SHORT = 256  # Elements up to which a Python list is the faster way out.
 _PIECE = 8192  # Elements that are written before other threads get a turn.
 
 
@@ -70,9 +71,12 @@ def _finite(token: str) -> float:
 
 def flatten(items: list[Any]) -> list[Any]:
     for _ in range(MAX_DEPTH):
-        if list not in map(type, items):
+        types = set(map(type, items))
+        if list not in types:
             return items
-        items = [leaf for item in items for leaf in (item if type(item) is list else (item,))]
+        if len(types) > 1:
+            items = [item if type(item) is list else [item] for item in items]
+        items = list(itertools.chain.from_iterable(items))
     raise InvalidArgument(TOO_DEEP)
 
 
@@ -137,9 +141,9 @@ def write_values(name: str, tensor: Array, errors: str = "strict") -> bytes:
         if flat.dtype.kind == "O":
             return _write_texts(name, flat, errors)
         flat = from_bfloat16(flat)
-    if len(flat) <= SHORT:
+    if len(flat) <= _SHORT:
         text = orjson.dumps(values := flat.tolist())
-        return _with_bare_tokens(values) if NULL in text else text
+        return _with_bare_tokens(values) if _NULL in text else text
     pieces = (_write_piece(flat[start : start + _PIECE])[1:-1] for start in range(0, len(flat), _PIECE))
     return b"[%b]" % b",".join(pieces)
 
@@ -155,7 +159,7 @@ def _write_texts(name: str, flat: Array, errors: str) -> bytes:
 def _write_piece(values: Array) -> bytes:
     wide = np.ascontiguousarray(values, np.float64 if values.dtype.kind == "f" else None)
     text = orjson.dumps(wide, option=orjson.OPT_SERIALIZE_NUMPY)
-    return _with_bare_tokens(values.tolist()) if NULL in text else text
+    return _with_bare_tokens(values.tolist()) if _NULL in text else text
 
 
 def dumps(document: Any) -> bytes:

@@ -10,42 +10,38 @@ from despina.base.records import Request
 EMPTY_FINAL = "triton_enable_empty_final_response"
 BINARY_OUTPUT = "binary_data_output"
 
-Fields = dict[str, Any]
-"""Attributes to set on a `Request`."""
-
 _COUNTS = {"priority": "priority", "timeout": "timeout_us"}
 _FLAGS = ("sequence_start", "sequence_end")
 _FOR_FRONTENDS = (EMPTY_FINAL, BINARY_OUTPUT)
-_RESERVED = frozenset(("sequence_id", "headers", *_COUNTS, *_FLAGS, *_FOR_FRONTENDS))
+_FOR_SERVER = frozenset(("sequence_id", *_COUNTS, *_FLAGS, *_FOR_FRONTENDS))
 
 
 def is_reserved(key: str) -> bool:
-    return key in _RESERVED or key.startswith("triton_")
+    return key in _FOR_SERVER or key == "headers" or key.startswith("triton_")
 
 
-def read_parameters(parameters: Mapping[str, Any]) -> Fields:
-    fields: Fields = {}
-    others = {}
+def apply_parameters(request: Request, parameters: Mapping[str, Any]) -> None:
+    for_model = {}
     for key, value in parameters.items():
-        if key in _COUNTS:
-            fields[_COUNTS[key]] = count(key, value)
-        elif key in _FLAGS:
-            fields[key] = flag(key, value)
-        elif key == "sequence_id":
-            fields[key] = _sequence_id(value)
+        if key not in _FOR_SERVER:
+            if type(value) is not str or key.startswith("triton_"):
+                _check_for_model(key, value, lists=False)
+            for_model[key] = value
         elif key in _FOR_FRONTENDS:
             flag(key, value)
+        elif key in _COUNTS:
+            setattr(request, _COUNTS[key], count(key, value))
+        elif key in _FLAGS:
+            setattr(request, key, flag(key, value))
         else:
-            _check_for_model(key, value, lists=False)
-            others[key] = value
-    if others:
-        # Read-only, since requests with the same plan share it.
-        fields["parameters"] = MappingProxyType(others)
-    return fields
+            request.sequence_id = _sequence_id(value)
+    if for_model:
+        # Read-only, since the steps of an ensemble share it.
+        request.parameters = MappingProxyType(for_model)
 
 
 def check_options(request: Request) -> None:
-    """For a request whose fields were not read by `read_parameters`. Its parameters may also be lists."""
+    """For a request whose fields were not read by `apply_parameters`. Its parameters may also be lists."""
     count("priority", request.priority)
     count("timeout", request.timeout_us)
     _sequence_id(request.sequence_id)

@@ -1,33 +1,65 @@
-"""All of a request but its tensors' values, checked. Clients repeat that part, so codecs remember its plan."""
+"""What the JSON and protobuf codecs share: checks of a request's tensors, and the form that its response must take."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from despina.base.datatypes import BY_NAME
+from despina.base.datatypes import BY_NAME, Array
 from despina.base.errors import InvalidArgument, quote, suggest
 from despina.base.records import Request
 from despina.base.tensors import from_raw, show_shape
-from despina.protocol.parameters import BINARY_OUTPUT, EMPTY_FINAL, count, flag, read_parameters
+from despina.protocol.parameters import BINARY_OUTPUT, EMPTY_FINAL, apply_parameters, count, flag
 from despina.protocol.regions import Placement, read_span
 
 Buffer = bytes | memoryview
-T = TypeVar("T")
 
 MAX_RANK = 32
-MAX_REMEMBERED_SIZE = 4096
-_MAX_ELEMENTS = 2**40
-_MAX_REMEMBERED = 2048
+MAX_ELEMENTS = 2**40
+SMALL = 4096
+"""Below this many bytes a slice is copied, which is quicker than a view and also aligns it."""
 
 
-def remember(memory: dict[Any, T], key: Any, value: T) -> T:
-    """Starting afresh when full costs a hit nothing, unlike keeping an order of use."""
-    if len(memory) >= _MAX_REMEMBERED:
-        memory.clear()
-    memory[key] = value
-    return value
+class Plan:
+    """How a client wants its response written."""
+
+    __slots__ = ("all_binary", "binary", "empty_final", "placed")
+
+    def __init__(self) -> None:
+        self.empty_final = self.all_binary = False
+        self.binary: dict[str, bool] = {}
+        self.placed: Mapping[str, object] = {}
+        """The outputs that go to shared memory."""
+
+    def read_parameters(self, request: Request, parameters: Mapping[str, Any]) -> None:
+        apply_parameters(request, parameters)
+        if BINARY_OUTPUT in parameters:
+            self.all_binary = parameters[BINARY_OUTPUT]
+        if EMPTY_FINAL in parameters:
+            self.empty_final = parameters[EMPTY_FINAL]
+
+    def read_output(self, request: Request, name: str, parameters: Mapping[str, Any]) -> None:
+        """Take the parameters of an output that the request lists."""
+        if "binary_data" in parameters:
+            self.binary[name] = flag("binary_data", parameters["binary_data"])
+            if len(parameters) == 1:
+                return
+        if classes := count("classification", parameters.get("classification", 0)):
+            if not request.top_classes:
+                request.top_classes = {}
+            request.top_classes[name] = classes  # type: ignore[index]
+        if (span := read_span(name, parameters)) is not None:
+            if classes:
+                raise InvalidArgument(
+                    f"output {quote(name)} can't set both 'shared_memory_region' and 'classification'"
+                )
+            self.placed = placed = _placement(request).outputs
+            placed[name] = span
+
+
+PLAIN = Plan()
+"""Shared by the requests that have neither parameters nor listed outputs. Never change it."""
 
 
 def check_tensor(name: str, datatype: str, shape: Sequence[int]) -> np.dtype[Any]:
@@ -40,73 +72,45 @@ def check_tensor(name: str, datatype: str, shape: Sequence[int]) -> np.dtype[Any
         raise InvalidArgument(f"input {quote(name)} has {len(shape)} dimensions, and the limit is {MAX_RANK}")
     if shape and min(shape) < 0:
         raise InvalidArgument(f"input {quote(name)} has shape {show_shape(shape)}; give each dimension's actual size")
-    if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
         raise InvalidArgument(f"input {quote(name)} has shape {quote(list(shape), 200)}, which is too large")
     return BY_NAME[datatype].dtype
 
 
-class Plan:
-    def __init__(self, id: str, parameters: Mapping[str, Any]) -> None:
-        self.fields = read_parameters(parameters)
-        if id:
-            self.fields["id"] = id
-        self.raw: list[tuple[str, np.dtype[Any], tuple[int, ...]]] = []
-        """The inputs that come as raw bytes, in order."""
-        self.sizes: list[int] = []
-        """Their sizes, where the protocol declares them."""
-        self.empty_final: bool = parameters.get(EMPTY_FINAL, False)
-        self.all_binary: bool = parameters.get(BINARY_OUTPUT, False)
-        self.binary: dict[str, bool] = {}
-        self.placed: Mapping[str, object] = {}
-        """The outputs that go to shared memory."""
-        self._names: set[str] = set()
+def place_input(
+    request: Request, name: str, datatype: str, shape: tuple[int, ...], parameters: Mapping[str, Any]
+) -> bool:
+    """Note where an input is in shared memory, if its parameters say so. Returns whether they do."""
+    if (span := read_span(name, parameters)) is None:
+        return False
+    _placement(request).inputs[name] = (datatype, shape, span)
+    return True
 
-    def refusal(self, text: str) -> InvalidArgument:
-        return InvalidArgument(f"[request id: {self.fields.get('id', '<id_unknown>')[:200]}] {text}")
 
-    def add_input(self, name: str, datatype: str, shape: tuple[int, ...], parameters: Mapping[str, Any]) -> bool:
-        """Returns whether it is in shared memory."""
-        check_tensor(name, datatype, shape)
-        if name in self._names:
-            raise self.refusal(f"input {quote(name)} already exists in request")
-        self._names.add(name)
-        if not parameters or (span := read_span(name, parameters)) is None:
-            return False
-        self._placement().inputs[name] = (datatype, shape, span)
-        return True
+def read_raw(request: Request, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], raw: Buffer) -> Array:
+    try:
+        return from_raw(raw, dtype, shape)
+    except InvalidArgument as error:
+        check_tensor(name, "BYTES", shape)  # An absurd shape is the better explanation.
+        raise refusal(
+            request,
+            f"input byte size mismatch for input {quote(name)} for model {quote(request.model)}: {error.message}",
+        ) from None
 
-    def add_outputs(self, outputs: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
-        if outputs:
-            self.fields["outputs"] = tuple([name for name, _ in outputs])
-        for name, parameters in outputs:
-            if not parameters:
-                continue
-            if "binary_data" in parameters:
-                self.binary[name] = flag("binary_data", parameters["binary_data"])
-            if classes := count("classification", parameters.get("classification", 0)):
-                self.fields.setdefault("top_classes", {})[name] = classes
-            if (span := read_span(name, parameters)) is not None:
-                if classes:
-                    raise InvalidArgument(
-                        f"output {quote(name)} can't set both 'shared_memory_region' and 'classification'"
-                    )
-                self.placed = placed = self._placement().outputs
-                placed[name] = span
 
-    def _placement(self) -> Placement:
-        placement: Placement = self.fields.setdefault("shared_memory", Placement({}, {}))
-        return placement
+def repeated_input(request: Request, names: Sequence[str]) -> InvalidArgument:
+    """The error for `names`, of which some occur twice."""
+    last = {name: index for index, name in enumerate(names)}
+    name = next(name for index, name in enumerate(names) if last[name] != index)
+    return refusal(request, f"input {quote(name)} already exists in request")
 
-    def request(self, model: str, version: str, inputs: dict[str, Any], raws: Sequence[Buffer]) -> Request:
-        """`inputs` holds the tensors that are decoded already, and `raws` the bytes of the others."""
-        for index, (name, dtype, shape) in enumerate(self.raw):
-            try:
-                inputs[name] = from_raw(raws[index], dtype, shape)
-            except InvalidArgument as error:
-                raise self.refusal(
-                    f"input byte size mismatch for input {quote(name)} for model {quote(model)}: {error.message}"
-                ) from None
-        request = Request(model, version, inputs)
-        for field, value in self.fields.items():
-            setattr(request, field, value)
-        return request
+
+def refusal(request: Request, text: str) -> InvalidArgument:
+    return InvalidArgument(f"[request id: {request.id[:200] or '<id_unknown>'}] {text}")
+
+
+def _placement(request: Request) -> Placement:
+    if request.shared_memory is None:
+        request.shared_memory = Placement({}, {})
+    placement: Placement = request.shared_memory
+    return placement

@@ -1,30 +1,47 @@
 """gRPC's inference messages.
 
-Raw tensors come last in both. They are cut off or appended here, so that protobuf never copies them, and what comes
-before them is remembered.
+Their top-level fields are cut apart and put together here, so that protobuf never copies a raw tensor. Reading a field
+of a protobuf object from Python also costs more than finding it in the bytes. The small messages within, such as an
+input's name, type and shape, are left to protobuf, and the most recent ones are remembered one by one.
 """
 
+import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from despina.base.datatypes import BY_NAME, NAME_OF, Array
+from despina.base.datatypes import NAME_OF, Array
 from despina.base.errors import InvalidArgument, quote
-from despina.base.records import Parameters, Request, Response
+from despina.base.records import Request, Response
 from despina.base.tensors import bytes_array, show_shape, to_raw
-from despina.protocol.plan import MAX_REMEMBERED_SIZE, Buffer, Plan, remember
+from despina.protocol.plan import (
+    PLAIN,
+    SMALL,
+    Buffer,
+    Plan,
+    check_tensor,
+    place_input,
+    read_raw,
+    refusal,
+    repeated_input,
+)
 from despina.schema import message_class
+
+T = TypeVar("T")
 
 _Request = message_class("ModelInferRequest")
 _Response = message_class("ModelInferResponse")
 _StreamResponse = message_class("ModelStreamInferResponse")
 
 # A field's first byte: its number, then 2 for "has a length".
-_ID, _RAW_OUTPUT, _RAW_INPUT, _INFER_RESPONSE = (number << 3 | 2 for number in (3, 6, 7, 2))
-_MAX_FIELDS = 4096
+_MODEL, _VERSION, _ID, _PARAMETER, _INPUT, _OUTPUT, _RAW_INPUT = (number << 3 | 2 for number in range(1, 8))
+_RAW_OUTPUT, _INFER_RESPONSE = 6 << 3 | 2, 2 << 3 | 2
+
+_REMEMBERED = 4096  # Fields of each kind.
+_LONGEST_REMEMBERED = 512
 _JOINED = 32 << 10  # Below this many bytes, copying beats sending in parts.
 
 _CONTENTS = {
@@ -34,106 +51,186 @@ _CONTENTS = {
     **{name: f"{name.lower()}_contents" for name in ("INT64", "UINT64", "FP32", "FP64", "BYTES")},
 }
 
-_plans: dict[bytes, tuple[str, str, Plan]] = {}
-_repeats: dict[int, tuple[str, str, Plan, list[Any]]] = {}
-_heads: dict[Any, bytes] = {}
-_leads: dict[Any, bytes] = {}
+
+class _Unusual(Exception):
+    """A message that has a field which this version does not know, or is damaged."""
+
+
+class _Input(NamedTuple):
+    name: str
+    datatype: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    parameters: Mapping[str, Any]
+    contents: list[tuple[Any, Any]]
+    """The fields of `contents` that have values."""
 
 
 def decode(message: Buffer) -> tuple[Request, Plan]:
-    if (repeat := _repeats.get(len(message))) is None:
-        return _decode(message)
-    model, version, plan, tensors = repeat
-    inputs = {}
-    for name, dtype, shape, lead, position, start, end in tensors:
-        if message[position:start] != lead:
+    try:
+        try:
             return _decode(message)
-        inputs[name] = np.ndarray(shape, dtype, bytes(message[start:end]))
-    request = Request(model, version, inputs)
-    for field, value in plan.fields.items():
-        setattr(request, field, value)
-    return request, plan
+        except _Unusual:
+            # protobuf knows whether it is valid, and writes it again without what is unusual.
+            parsed = _Request.FromString(bytes(message))
+            parsed.DiscardUnknownFields()
+            return _decode(parsed.SerializeToString())
+    except (DecodeError, UnicodeDecodeError, _Unusual):
+        raise InvalidArgument("the message is not a ModelInferRequest: it cannot be parsed") from None
 
 
-def _remember_layout(message: Buffer, head: bytes, model: str, version: str, plan: Plan, raws: list[Buffer]) -> None:
-    """A small message of this size probably differs from this one only inside its tensors."""
-    tensors, position, lead = [], 0, head
-    for (name, dtype, shape), raw in zip(plan.raw, raws, strict=True):
-        lead += _prefix(_RAW_INPUT, len(raw))
-        start = position + len(lead)
-        tensors.append((name, dtype, shape, lead, position, start, position := start + len(raw)))
-        lead = b""
-    if position == len(message) and not any(dtype.hasobject for _, dtype, _ in plan.raw):
-        remember(_repeats, len(message), (model, version, plan, tensors))
-
-
-def _decode(message: Buffer) -> tuple[Request, Plan]:
-    head, id, raws = _split(message)
-    known = _plans.get(head) if len(head) <= MAX_REMEMBERED_SIZE else None
-    inputs: dict[str, Any] = {}
-    fresh = known is None or len(raws) != len(known[2].raw)
-    if known is None or fresh:
-        parsed = _parse(head)
-        raws += parsed.raw_input_contents
-        known = (parsed.model_name, parsed.model_version, _plan(parsed, id or parsed.id, inputs, len(raws)))
-        known[2].fields.pop("id", None)
-        id = id or parsed.id
-        if not (inputs or parsed.raw_input_contents or parsed.id) and len(head) <= MAX_REMEMBERED_SIZE:
-            remember(_plans, head, known)
-    model, version, plan = known
-    request = plan.request(model, version, inputs, raws)
-    if id:
-        request.id = id
-    elif not fresh and raws and len(message) <= MAX_REMEMBERED_SIZE and len(message) not in _repeats:
-        _remember_layout(message, head, model, version, plan, raws)
-    return request, plan
-
-
-def identify(message: Buffer) -> tuple[str, str, str]:
-    """The model, version and id of a request that may be faulty."""
-    try:
-        head, id, _ = _split(message)
-        parsed = _parse(head)
-    except InvalidArgument:
-        return "", "", ""
-    return parsed.model_name, parsed.model_version, id or parsed.id
-
-
-def _split(message: Buffer) -> tuple[bytes, str, list[Buffer]]:
-    """The message without its id and raw tensors, and those. Whatever is unusual is all left to protobuf."""
+def _decode(message: Any) -> tuple[Request, Plan]:
     size = len(message)
-    source = message if size < 4096 else memoryview(message)
-    raws: list[Buffer] = []
-    position = head_end = id_start = id_end = 0
-    id = ""
+    if size >= SMALL:
+        message = memoryview(message)
+    elif type(message) is not bytes:
+        message = bytes(message)
+    inputs: dict[str, Any] = {}
+    request = Request("", "", inputs)
+    entries, outputs, raws = [], [], []
+    parameters: dict[str, Any] = {}
+    position = 0
     try:
-        for _ in range(_MAX_FIELDS):
-            if position >= size:
-                break
+        while position < size:
             tag, length, start = message[position], message[position + 1], position + 2
             if length > 127:
                 length, start = _varint(message, position + 1)
-            if tag == _RAW_INPUT:
-                raws.append(source[start : start + length])
-            elif raws or tag & 0x87 != 2 or (tag == _ID and id_end):
-                break
-            else:
-                head_end = start + length
-                if tag == _ID:
-                    id, id_start, id_end = str(message[start:head_end], "utf-8"), position, head_end
+            field = position
             position = start + length
-    except (IndexError, UnicodeDecodeError):
-        position = -1
-    if position != size:
-        return bytes(message), "", []
-    if id_end:
-        return b"".join((message[:id_start], message[id_end:head_end])), id, raws
-    return bytes(message[:head_end]), id, raws
+            if position > size:
+                raise _Unusual
+            if tag == _RAW_INPUT:
+                raws.append(message[start:position])
+                continue
+            value = message[start:position] if size < SMALL else bytes(message[start:position])
+            if tag == _INPUT:
+                entries.append(value)
+            elif tag == _MODEL:
+                request.model = value.decode()
+            elif tag == _ID:
+                request.id = value.decode()
+            elif tag == _OUTPUT:
+                outputs.append(value)
+            elif tag == _PARAMETER:
+                read = _recall_parameter if length <= _LONGEST_REMEMBERED else _read_parameter
+                parameters.update(read(bytes(message[field:position])))
+            elif tag == _VERSION:
+                request.version = value.decode()
+            else:
+                raise _Unusual
+    except IndexError:
+        raise _Unusual from None
+
+    plan = Plan() if parameters or outputs else PLAIN
+    if parameters:
+        plan.read_parameters(request, parameters)
+    names, used = [], 0
+    for entry in entries:
+        # With no raw tensors, the values are inside the entries, so those never come twice.
+        read_input = _recall_input if raws and len(entry) <= _LONGEST_REMEMBERED else _read_input
+        name, datatype, dtype, shape, own, contents = read_input(entry)
+        names.append(name)
+        if own and place_input(request, name, datatype, shape, own):
+            if contents:
+                raise InvalidArgument(f"unexpected 'content' provided when using shared memory for {quote(name)}")
+        elif not raws:
+            inputs[name] = _from_contents(request, name, dtype, shape, contents)
+        elif contents:
+            raise InvalidArgument(
+                f"contents field must not be specified when using raw_input_contents for {quote(name)}"
+            )
+        else:
+            inputs[name] = dtype, shape
+            used += 1
+    if len(names) > 1 and len(set(names)) < len(names):
+        raise repeated_input(request, names)
+    if used != len(raws):
+        raise refusal(request, f"raw_input_contents has {len(raws)} entries, but {used} inputs each need one")
+
+    if outputs:
+        names = []
+        for entry in outputs:
+            name, own = _recall_output(entry) if len(entry) <= _LONGEST_REMEMBERED else _read_output(entry)
+            names.append(name)
+            if own:
+                plan.read_output(request, name, own)
+        request.outputs = tuple(names)
+    if raws:
+        raws.reverse()
+        for name, (dtype, shape) in inputs.items():
+            inputs[name] = read_raw(request, name, dtype, shape, raws.pop())
+    return request, plan
+
+
+def _read_input(entry: bytes) -> _Input:
+    parsed = _Request.InferInputTensor.FromString(entry)
+    name, datatype, shape = parsed.name, parsed.datatype, tuple(parsed.shape)
+    contents = parsed.contents.ListFields() if parsed.HasField("contents") else []
+    return _Input(name, datatype, check_tensor(name, datatype, shape), shape, read_values(parsed.parameters), contents)
+
+
+def _read_output(entry: bytes) -> tuple[str, Mapping[str, Any]]:
+    parsed = _Request.InferRequestedOutputTensor.FromString(entry)
+    return parsed.name, read_values(parsed.parameters)
+
+
+def _read_parameter(field: bytes) -> Mapping[str, Any]:
+    """A whole field is a request of its own, with one parameter and nothing else."""
+    return read_values(_Request.FromString(field).parameters)
+
+
+def _remembering(function: Callable[..., T]) -> Callable[..., T]:
+    return functools.lru_cache(_REMEMBERED)(function)
+
+
+_recall_input = _remembering(_read_input)
+_recall_output = _remembering(_read_output)
+_recall_parameter = _remembering(_read_parameter)
+
+
+def read_values(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """A map of one-of messages, as plain values."""
+    values = {}
+    for key in parameters:
+        parameter = parameters[key]
+        choice = parameter.WhichOneof("parameter_choice")
+        values[key] = getattr(parameter, choice) if choice else None
+    return values
+
+
+def _from_contents(
+    request: Request, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], contents: list[tuple[Any, Any]]
+) -> Array:
+    datatype = NAME_OF[dtype]
+    field = _CONTENTS.get(datatype)
+    for filled, _ in contents:
+        if filled.name != field:
+            raise InvalidArgument(
+                f"unexpected explicit tensor data for input {quote(name)}: {datatype} goes in "
+                f"{field or 'raw_input_contents'}, not in {filled.name}"
+            )
+    values = contents[0][1][:] if contents else []
+    if len(values) != math.prod(shape):
+        raise refusal(
+            request,
+            f"input byte size mismatch for input {quote(name)}: shape {show_shape(shape)} needs {math.prod(shape)} "
+            f"values, but {field or 'raw_input_contents'} has {len(values)}",
+        )
+    if dtype.hasobject:
+        return bytes_array(values, shape)
+    if dtype.kind in "iu" and values:
+        limits = np.iinfo(dtype)
+        for value in (min(values), max(values)):
+            if not limits.min <= value <= limits.max:
+                raise refusal(
+                    request, f"input {quote(name)} holds {value}, but {datatype} goes from {limits.min} to {limits.max}"
+                )
+    return np.array(values, dtype).reshape(shape)
 
 
 def _varint(message: Buffer, position: int) -> tuple[int, int]:
     value = 0
-    for shift in range(0, 35, 7):
+    for shift in (0, 7, 14, 21, 28):
         byte = message[position]
         position += 1
         value |= (byte & 127) << shift
@@ -142,83 +239,63 @@ def _varint(message: Buffer, position: int) -> tuple[int, int]:
     raise IndexError("no length is that long")
 
 
-def _parse(head: bytes) -> Any:
+def _fields(message: Buffer) -> Iterator[tuple[int, memoryview]]:
+    """The first byte and the value of the first few thousand fields. What is left after those comes last, under 0."""
+    view, position = memoryview(message), 0
+    for _ in range(4096):
+        try:
+            tag = view[position]
+            length, start = _varint(view, position + 1)
+        except IndexError:
+            break
+        if tag & 0x87 != 2 or start + length > len(view):
+            break
+        position = start + length
+        yield tag, view[start:position]
+    yield 0, view[position:]
+
+
+def identify(message: Buffer) -> tuple[str, str, str]:
+    """The model, version and id of a request that may be faulty."""
+    found = {tag: value for tag, value in _fields(message) if tag in (_MODEL, _VERSION, _ID, 0)}
     try:
-        return _Request.FromString(head)
-    except DecodeError:
-        raise InvalidArgument("the message is not a ModelInferRequest: it cannot be parsed") from None
+        rest = _Request.FromString(bytes(found[0]))
+        model, version, id = (str(found.get(tag, b""), "utf-8") for tag in (_MODEL, _VERSION, _ID))
+    except (DecodeError, UnicodeDecodeError):
+        return "", "", ""
+    return rest.model_name or model, rest.model_version or version, rest.id or id
 
 
-def read_values(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """A map of one-of messages, as plain values."""
-    choices = {key: parameters[key].WhichOneof("parameter_choice") for key in parameters}
-    return {key: choice and getattr(parameters[key], choice) for key, choice in choices.items()}
+def is_heavy(message: Buffer) -> bool:
+    """Whether a large message takes long to decode. Raw numbers take no time at all."""
+    others = [value for tag, value in _fields(message) if tag != _RAW_INPUT]
+    return sum(map(len, others)) > SMALL or b"BYTES" in b"".join(others)
 
 
-def _plan(parsed: Any, id: str, inputs: dict[str, Any], raws: int) -> Plan:
-    plan = Plan(id, read_values(parsed.parameters))
-    for entry in parsed.inputs:
-        name, datatype, shape = entry.name, entry.datatype, tuple(entry.shape)
-        placed = plan.add_input(name, datatype, shape, read_values(entry.parameters))
-        if entry.HasField("contents") and entry.contents.ListFields() and (raws or placed):
-            if placed:
-                raise InvalidArgument(f"unexpected 'content' provided when using shared memory for {quote(name)}")
-            raise InvalidArgument(
-                f"contents field must not be specified when using raw_input_contents for {quote(name)}"
-            )
-        if raws and not placed:
-            plan.raw.append((name, BY_NAME[datatype].dtype, shape))
-        elif not placed:
-            inputs[name] = _from_contents(plan, name, datatype, shape, entry.contents)
-    if len(plan.raw) != raws:
-        raise plan.refusal(f"raw_input_contents has {raws} entries, but {len(plan.raw)} inputs each need one")
-    plan.add_outputs([(output.name, read_values(output.parameters)) for output in parsed.outputs])
-    return plan
-
-
-def _from_contents(plan: Plan, name: str, datatype: str, shape: tuple[int, ...], contents: Any) -> Array:
-    dtype, field = BY_NAME[datatype].dtype, _CONTENTS.get(datatype)
-    for filled, _ in contents.ListFields():
-        if filled.name != field:
-            raise InvalidArgument(
-                f"unexpected explicit tensor data for input {quote(name)}: {datatype} goes in "
-                f"{field or 'raw_input_contents'}, not in {filled.name}"
-            )
-    values = list(getattr(contents, field)) if field else []
-    if len(values) != math.prod(shape):
-        raise plan.refusal(
-            f"input byte size mismatch for input {quote(name)}: shape {show_shape(shape)} needs {math.prod(shape)} "
-            f"values, but {field or 'raw_input_contents'} has {len(values)}"
-        )
-    if dtype.hasobject:
-        return bytes_array(values, shape)
-    if dtype.kind in "iu" and values:
-        limits = np.iinfo(dtype)
-        for value in (min(values), max(values)):
-            if not limits.min <= value <= limits.max:
-                raise plan.refusal(
-                    f"input {quote(name)} holds {value}, but {datatype} goes from {limits.min} to {limits.max}"
-                )
-    return np.array(values, dtype).reshape(shape)
-
-
-def encode(response: Response, plan: Plan) -> bytes | list[Buffer]:
-    if len(response.outputs) == 1 and not (response.id or response.parameters or plan.placed):
-        [(name, tensor)] = response.outputs.items()
-        key = (response.model, response.version, name, tensor.dtype, tensor.shape)
-        if (lead := _leads.get(key)) is not None:
-            whole: bytes = lead + tensor.tobytes()
-            return whole
-        if tensor.nbytes < _JOINED and not tensor.dtype.hasobject:
-            remember(_leads, key, _head(response, {}) + _prefix(_RAW_OUTPUT, tensor.nbytes))
-    parts, size = _parts(response, plan, response.parameters)
+def encode(response: Response, plan: Plan, last: bytes = b"") -> bytes | list[Buffer]:
+    """`last` is a parameter that follows the response's own, encoded already."""
+    head = _model_fields(response.model, response.version)
+    if response.id:
+        id = response.id.encode()
+        head += _prefix(_ID, len(id)) + id
+    if response.parameters:
+        head += _parameter_fields(response.parameters)
+    parts: list[Buffer] = [b""]
+    size = 0
+    for name, tensor in response.outputs.items():
+        raw = b"" if name in plan.placed else to_raw(tensor)
+        head += _output_field(name, tensor.dtype, tensor.shape)
+        parts += (_prefix(_RAW_OUTPUT, len(raw)), raw)
+        size += len(raw)
+    parts[0] = head + last
     return b"".join(parts) if size < _JOINED else parts
 
 
 def encode_for_stream(response: Response, plan: Plan) -> bytes | list[Buffer]:
-    parts, size = _parts(response, plan, {**response.parameters, "triton_final_response": response.final})
-    parts.insert(0, _prefix(_INFER_RESPONSE, size))
-    return b"".join(parts) if size < _JOINED else parts
+    message = encode(response, plan, _FINAL if response.final else _NOT_FINAL)
+    if isinstance(message, bytes):
+        return _prefix(_INFER_RESPONSE, len(message)) + message
+    return [_prefix(_INFER_RESPONSE, sum(map(len, message))), *message]
 
 
 def encode_stream_error(message: str, id: str, final: bool, model: str = "") -> bytes:
@@ -230,40 +307,41 @@ def encode_stream_error(message: str, id: str, final: bool, model: str = "") -> 
     return encoded
 
 
-def _parts(response: Response, plan: Plan, parameters: Parameters) -> tuple[list[Buffer], int]:
-    parts: list[Buffer] = [b""]
-    key: list[Any] = [response.model, response.version]
-    if response.id:
-        id = response.id.encode()
-        parts.append(_prefix(_ID, len(id)) + id)
-    for name, tensor in response.outputs.items():
-        raw = b"" if name in plan.placed else to_raw(tensor)
-        parts += (_prefix(_RAW_OUTPUT, len(raw)), raw)
-        key += (name, tensor.dtype, tensor.shape)
-    if parameters:
-        key.append(repr(parameters))  # Unlike the values, this tells 1 from True.
-    if (head := _heads.get(signature := tuple(key))) is None:
-        head = _head(response, parameters)
-        if len(head) <= MAX_REMEMBERED_SIZE:
-            remember(_heads, signature, head)
-    parts[0] = head
-    return parts, sum(map(len, parts))
+# Messages that follow each other are one message, with the fields of both. So each field can be written alone.
 
 
-def _head(response: Response, parameters: Parameters) -> bytes:
-    message = _Response(model_name=response.model, model_version=response.version)
-    for name, tensor in response.outputs.items():
-        message.outputs.add(name=name, datatype=NAME_OF[tensor.dtype], shape=tensor.shape)
-    for key, value in parameters.items():
-        if isinstance(value, (bool, str, float)):
-            kind = "bool" if isinstance(value, bool) else "string" if isinstance(value, str) else "double"
-        else:
-            kind = "int64" if value < 2**63 else "uint64"
-        setattr(message.parameters[key], f"{kind}_param", value)
+@_remembering
+def _model_fields(model: str, version: str) -> bytes:
+    encoded: bytes = _Response(model_name=model, model_version=version).SerializeToString()
+    return encoded
+
+
+@_remembering
+def _output_field(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    message = _Response()
+    message.outputs.add(name=name, datatype=NAME_OF[dtype], shape=shape)
     encoded: bytes = message.SerializeToString()
     return encoded
 
 
+def _parameter_fields(parameters: Mapping[str, Any]) -> bytes:
+    message = _Response()
+    for key, value in parameters.items():
+        if isinstance(value, bool):
+            message.parameters[key].bool_param = value
+        elif isinstance(value, str):
+            message.parameters[key].string_param = value
+        elif isinstance(value, float):
+            message.parameters[key].double_param = value
+        elif value < 2**63:
+            message.parameters[key].int64_param = value
+        else:
+            message.parameters[key].uint64_param = value
+    encoded: bytes = message.SerializeToString()
+    return encoded
+
+
+@_remembering
 def _prefix(tag: int, length: int) -> bytes:
     prefix = [tag]
     while length > 127:
@@ -273,7 +351,4 @@ def _prefix(tag: int, length: int) -> bytes:
     return bytes(prefix)
 
 
-def is_heavy(message: Buffer) -> bool:
-    """Whether a large message takes long to decode. Raw numbers take no time at all."""
-    head, _, _ = _split(message)
-    return len(head) > MAX_REMEMBERED_SIZE or b"BYTES" in head
+_FINAL, _NOT_FINAL = (_parameter_fields({"triton_final_response": final}) for final in (True, False))

@@ -129,14 +129,14 @@ class Frontage:
 
     def _spec(self) -> PortsSpec:
         options = self._options
-        http = self._listeners.get("http")
+        loopback = [wire for wire, each in self._listeners.items() if ipaddress.ip_address(each.host).is_loopback]
         return PortsSpec(
             name=options.server.id,
             http=options.http,
             grpc=options.grpc,
             access=options.access,
             limits=_resolved(options.limits),
-            loopback=http is not None and ipaddress.ip_address(http.host).is_loopback,
+            loopback=tuple(loopback),
             log_access=options.logs.log_access,
         )
 

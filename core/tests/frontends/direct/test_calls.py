@@ -193,7 +193,7 @@ def test_the_same_bytes_mean_other_headers_once_the_table_has_changed():
         ({"grpc-timeout": "5 seconds"}, "400", Status.INTERNAL, "grpc-timeout is '5 seconds'"),
         ({"grpc-timeout": "123456789S"}, "400", Status.INTERNAL, "8 digits"),
         ({"grpc-timeout": "5x"}, "400", Status.INTERNAL, "a unit"),
-        ({"k-bin": "not base64!"}, "400", Status.INTERNAL, "'k-bin'"),
+        ({"secret-bin": "not base64!"}, "400", Status.INTERNAL, "'secret-bin'"),
         ({"grpc-encoding": "snappy"}, "200", Status.UNIMPLEMENTED, "gzip or deflate"),
     ],
 )

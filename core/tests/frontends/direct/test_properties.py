@@ -14,7 +14,7 @@ import pytest
 from h2.settings import SettingCodes
 from support.http2 import PREFACE, Machine, Peer, frame, prefixed, request, split_messages
 
-from despina.frontends.grpc.direct.fields import Decoder
+from despina.frontends.grpc.direct.fields import Decoder, text_of
 from despina.frontends.grpc.direct.frames import Violation
 
 FLAGS = {"grpc_http2_max_ping_strikes": 0, "grpc_infer_response_compression_level": "low"}
@@ -238,10 +238,15 @@ def test_the_header_decoder_agrees_with_the_hpack_library(seed):
         if block and chance.random() < 0.05:
             block[chance.randrange(len(block))] = chance.randrange(256)
         expected = found = None
-        with contextlib.suppress(hpack.HPACKError):
+        past_the_table = False
+        try:
             expected = theirs.decode(bytes(block), raw=True)
+        except hpack.HPACKError as error:
+            past_the_table = isinstance(error, hpack.InvalidTableIndex)
         with contextlib.suppress(Violation):
-            found = ours.decode(bytes(block))
-        assert found == expected
+            found_names, values = ours.decode(bytes(block))
+            found = list(zip(found_names, map(text_of, values), strict=True))
+        # Ours keeps an entry for longer than it must, so it may accept an index that is past the client's table.
+        assert found == expected or (expected is None and past_the_table)
         if expected is None:
             encoder, ours, theirs = hpack.Encoder(), Decoder(), hpack.Decoder(1 << 30)

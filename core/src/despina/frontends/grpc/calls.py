@@ -42,7 +42,7 @@ def status_of(exception: BaseException) -> tuple[Status, str]:
 
 
 class Caller:
-    """A method with one client's metadata. Access is judged once, and again when the keys change."""
+    """A method with one client's credentials. Access is judged once, and again when the keys change."""
 
     def __init__(
         self,
@@ -50,15 +50,14 @@ class Caller:
         forwarder: Forwarder,
         name: str,
         group: str,
-        metadata: Metadata,
+        credentials: Metadata,
         start: Callable[["Caller", Stream], Handler],
     ) -> None:
         self.gate = gate
         self.name = name
         self.probe = group == "health"
-        self.headers = dict(metadata)
-        self.trace = self.headers.get(b"traceparent", b"").decode("latin-1")
-        self.forwarded: dict[str, str] = {}
+        self.forwards = forwarder.active
+        self._credentials = dict(credentials)
         self._access = gate.access
         self._forwarder = forwarder
         self._group = group
@@ -67,25 +66,29 @@ class Caller:
 
     def open(self, stream: Stream) -> Handler:
         if self._generation != self._access.generation:
-            self.check()
+            self.check(stream)
         return self._start(self, stream)
 
-    def check(self) -> None:
+    def check(self, stream: Stream) -> None:
         generation = self._access.generation
         if self._generation == generation:
             return
         try:
-            self._access.check("grpc", self._group, self.headers)
-            self.forwarded = self._forwarder.parameters(self.headers)
+            self._access.check("grpc", self._group, self._credentials)
         except Denied as denied:
             self.gate.refused["grpc", "access"] += 1
-            self.record(0, "", _DENIALS[denied.reason])
+            self.record(stream, 0, "", _DENIALS[denied.reason])
             raise Refusal(_DENIALS[denied.reason], denied.message) from None
-        except Error as error:
-            raise Refusal(*status_of(error)) from None
         self._generation = generation
 
-    def record(self, started: int, request_id: str, status: Status, **fields: Any) -> None:
+    def forwarded(self, stream: Stream) -> dict[str, str]:
+        """The metadata that becomes parameters. Ask while the call is being opened."""
+        try:
+            return self._forwarder.parameters(dict(stream.metadata()))
+        except Error as error:
+            raise Refusal(*status_of(error)) from None
+
+    def record(self, stream: Stream, started: int, request_id: str, status: Status, **fields: Any) -> None:
         if self.gate.log_access:
-            request_id = request_id or self.headers.get(b"x-request-id", b"").decode("latin-1")
+            request_id = request_id or stream.header(b"x-request-id").decode("latin-1")
             self.gate.record(started, request_id, protocol="grpc", method=self.name, status=status.name, **fields)

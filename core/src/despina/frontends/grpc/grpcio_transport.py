@@ -13,7 +13,7 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 import grpc
 
 from despina.base.errors import Unavailable
-from despina.frontends.grpc.interface import Budget, Handler, Message, Method, Refusal, Status
+from despina.frontends.grpc.interface import Budget, Handler, Message, Metadata, Method, Refusal, Status
 from despina.frontends.grpc.service import INFER, Service
 from despina.frontends.settings import GrpcSettings, LimitSettings
 from despina.frontends.tls import Tls
@@ -47,7 +47,7 @@ class GrpcioServer(grpc.GenericRpcHandler):
     def service(self, details: Any) -> Any:
         metadata = [(key.encode(), value) for key, value in details.invocation_metadata]
         pairs = [(key, value.encode() if isinstance(value, str) else value) for key, value in metadata]
-        call = _Call(self._service.method(details.method.encode(), pairs), self._service.budget)
+        call = _Call(self._service.method(details.method.encode(), pairs), pairs, self._service.budget)
         # On the wire any method is a stream both ways, but grpcio's unary path is faster.
         if details.method == INFER:
             return grpc.unary_unary_rpc_method_handler(call.unary)
@@ -55,8 +55,9 @@ class GrpcioServer(grpc.GenericRpcHandler):
 
 
 class _Call:
-    def __init__(self, method: Method, budget: Budget) -> None:
+    def __init__(self, method: Method, metadata: Metadata, budget: Budget) -> None:
         self._method = method
+        self._metadata = metadata
         self._budget = budget
         self._outgoing: collections.deque[bytes] = collections.deque()
         self._unsent = self._counted = 0
@@ -65,6 +66,12 @@ class _Call:
         self._changed = asyncio.Event()
         self._free = asyncio.Event()
         self._free.set()
+
+    def header(self, name: bytes) -> bytes:
+        return dict(self._metadata).get(name, b"")
+
+    def metadata(self) -> Metadata:
+        return self._metadata
 
     @contextlib.asynccontextmanager
     async def _open(self, context: Any) -> AsyncIterator[Handler]:

@@ -22,21 +22,22 @@ _MAX_OPEN = 1024  # Requests of one stream, past which its client is made to wai
 _tasks = Tasks()
 
 
-def _prepare(request: Request, caller: Caller, received: int) -> None:
+def _prepare(request: Request, received: int, trace: bytes, forwarded: dict[str, str] | None) -> None:
     request.wire = "GRPC"
     request.received = received
-    if caller.trace:
-        request.trace = caller.trace
-    if caller.forwarded:
-        add_parameters(request, caller.forwarded)
+    if trace:
+        request.trace = trace.decode("latin-1")
+    if forwarded:
+        add_parameters(request, forwarded)
 
 
 class Infer:
-    __slots__ = ("_caller", "_gone", "_plan", "_request", "_size", "_started", "_stream")
+    __slots__ = ("_caller", "_forwarded", "_gone", "_plan", "_request", "_size", "_started", "_stream")
 
     def __init__(self, caller: Caller, stream: Stream) -> None:
         self._caller = caller
         self._stream = stream
+        self._forwarded = caller.forwarded(stream) if caller.forwards else None
         self._started = 0
         self._gone = False
         self._request: Request | None = None
@@ -50,7 +51,7 @@ class Infer:
         self._size = size = len(data)
         if overload := self._caller.gate.admit("grpc", size):
             self._stream.finish(Status.UNAVAILABLE, overload)
-            self._caller.record(self._started, "", Status.UNAVAILABLE)
+            self._caller.record(self._stream, self._started, "", Status.UNAVAILABLE)
         elif size > HEAVY and is_heavy(data):
             _tasks.spawn(self._slowly(data, None))
         else:
@@ -75,7 +76,7 @@ class Infer:
         return self._fail(await decoding_fault(gate.gateway, model, version, error))
 
     def _submit(self, request: Request, plan: Plan) -> None:
-        _prepare(request, self._caller, self._started)
+        _prepare(request, self._started, self._stream.header(b"traceparent"), self._forwarded)
         self._request, self._plan = request, plan
         try:
             self._caller.gate.gateway.submit(request, self._answer)
@@ -93,7 +94,7 @@ class Infer:
         gate = self._caller.gate
         gate.release(self._size)
         if gate.log_access:
-            self._caller.record(self._started, response.id, Status.OK, model=response.model)
+            self._caller.record(self._stream, self._started, response.id, Status.OK, model=response.model)
         self._request = None
         return None
 
@@ -102,9 +103,8 @@ class Infer:
         self._stream.finish(status, message)
         self._caller.gate.release(self._size)
         request, self._request = self._request, None
-        self._caller.record(
-            self._started, request.id if request else "", status, model=request.model if request else ""
-        )
+        request_id, model = ("", "") if request is None else (request.id, request.model)
+        self._caller.record(self._stream, self._started, request_id, status, model=model)
 
     def half_closed(self) -> None:
         if not self._started:
@@ -139,7 +139,9 @@ class StreamInfer:
         self._caller = caller
         self._gate = caller.gate
         self._stream = stream
-        self._strict = caller.headers.get(b"triton_grpc_error", b"").lower() == b"true"
+        self._strict = stream.header(b"triton_grpc_error").lower() == b"true"
+        self._trace = stream.header(b"traceparent")
+        self._forwarded = caller.forwarded(stream) if caller.forwards else None
         self._line: collections.deque[_Entry] = collections.deque()
         self._open: dict[_Entry, Request] = {}
         self._unread: collections.deque[Buffer] = collections.deque()
@@ -150,7 +152,7 @@ class StreamInfer:
             self._unread.append(data)
             return
         try:
-            self._caller.check()
+            self._caller.check(self._stream)
         except Refusal as refusal:
             self._end(refusal)
             return
@@ -182,7 +184,7 @@ class StreamInfer:
             entry.id, entry.model = request.id, request.model
             request.streaming = request.announce = True
             request.paused = self._congested
-            _prepare(request, self._caller, entry.started)
+            _prepare(request, entry.started, self._trace, self._forwarded)
             self._open[entry] = request
             self._gate.gateway.submit(request, functools.partial(self._answer, entry, plan))
         except Exception as error:
@@ -223,7 +225,7 @@ class StreamInfer:
         self._open.pop(entry, None)
         if entry.size is not None:
             self._gate.release(entry.size)
-        self._caller.record(entry.started, entry.id, entry.status, model=entry.model)
+        self._caller.record(self._stream, entry.started, entry.id, entry.status, model=entry.model)
 
     def _send(self, answer: Message | Refusal) -> None:
         if isinstance(answer, Refusal):

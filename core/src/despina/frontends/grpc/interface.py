@@ -4,7 +4,7 @@ A transport owns framing, compression, deadlines and flow control. The service s
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 Buffer = bytes | memoryview
@@ -48,6 +48,12 @@ class Stream(Protocol):
     The service may call these from inside a `Handler` method.
     """
 
+    def header(self, name: bytes) -> bytes:
+        """The call's last value for a name of text metadata, or nothing. It still works once the call has ended."""
+
+    def metadata(self) -> Metadata:
+        """All of it, which is slow. Ask only from `Method.open`, and let what it raises pass."""
+
     def reply(self, message: Message) -> None:
         """Send the only message, and end the call with OK."""
 
@@ -77,7 +83,7 @@ class Handler(Protocol):
 
 
 class Method(Protocol):
-    """A method, as called with certain metadata. A transport may keep it for every call with the same headers."""
+    """A method, as called with certain credentials. A transport may keep it for every call that has the same."""
 
     probe: bool
     """Whether it is a health probe. Those need no key, so a transport should take only `PROBE_SIZE` bytes for one."""
@@ -103,6 +109,8 @@ OVERLOADED = "the server is overloaded: it holds --max-pending-bytes already; tr
 
 class Service(Protocol):
     budget: Budget
+    credentials: Collection[bytes]
+    """The names of the metadata that decides whether a call is allowed."""
 
-    def method(self, path: bytes, metadata: Metadata) -> Method:
+    def method(self, path: bytes, credentials: Metadata) -> Method:
         """Never raises: an unknown path gives a method that refuses."""

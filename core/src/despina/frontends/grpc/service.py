@@ -3,7 +3,7 @@
 import asyncio
 import collections
 import functools
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
@@ -45,6 +45,7 @@ class Service:
     def __init__(self, gate: Gate, settings: GrpcSettings) -> None:
         self._gate = gate
         self.budget: Budget = gate
+        self.credentials: Collection[bytes] = gate.access.credentials("grpc")
         self.stopping = asyncio.Event()
         self._forwarder = Forwarder(settings.grpc_header_forward_pattern, gate.access)
         self._methods: dict[str, tuple[str, Callable[[Caller, Stream], Handler]]] = {
@@ -68,10 +69,10 @@ class Service:
     def _add(self, path: str, group: str, procedure: _Procedure) -> None:
         self._methods[path] = (group, functools.partial(_Call, procedure))
 
-    def method(self, path: bytes, metadata: Metadata) -> Method:
+    def method(self, path: bytes, credentials: Metadata) -> Method:
         name = path.decode("latin-1")
         group, start = self._methods.get(name, (PUBLIC, _unknown))
-        return Caller(self._gate, self._forwarder, name, group, metadata, start)
+        return Caller(self._gate, self._forwarder, name, group, credentials, start)
 
 
 def _unknown(caller: Caller, stream: Stream) -> Handler:
@@ -105,7 +106,7 @@ class _Call:
         except Exception as error:
             status, text = status_of(error)
         self._stream.finish(status, text)
-        self._caller.record(started, "", status)
+        self._caller.record(self._stream, started, "", status)
 
     async def _only(self) -> Buffer:
         if (data := await self._next()) is None:
@@ -131,7 +132,7 @@ class _Call:
 
     async def _answer(self, data: Buffer) -> None:
         gate, procedure = self._caller.gate, self._procedure
-        self._caller.check()
+        self._caller.check(self._stream)
         if procedure.counted and (overload := gate.admit("grpc", len(data))):
             raise Unavailable(overload)
         try:

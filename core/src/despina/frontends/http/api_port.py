@@ -1,8 +1,8 @@
 """The HTTP port. Inference and probes take the short cut, and FastAPI gets the rest."""
 
+import functools
 import re
 
-from despina.base.errors import quote
 from despina.frontends.access import Denied
 from despina.frontends.gate import Forwarder, Gate
 from despina.frontends.http import inference
@@ -10,7 +10,7 @@ from despina.frontends.http.app import build_app
 from despina.frontends.http.asgi import Application
 from despina.frontends.http.connection import Connection
 from despina.frontends.http.extensions import Extension, extension_at, refusal_body
-from despina.frontends.http.head import Head
+from despina.frontends.http.head import Head, Route
 from despina.frontends.http.origins import Origins, preflight_headers
 from despina.frontends.http.port import Port
 from despina.frontends.http.replies import Refusal
@@ -33,46 +33,49 @@ class ApiPort(Port):
         self._extensions = extensions
         self._application = Application(build_app(gate, self.max_body, extensions))
 
-    def route(self, head: Head) -> None:
-        head.reply_headers = self._origins.check(head)
-        if not 0 <= head.length <= _ANONYMOUS_BODY:
+    def route(self, route: Route) -> None:
+        route.reply_headers = self._origins.check(route)
+        try:
+            self.gate.access.rights(route.headers)
+        except Denied:
             # Some routes check the caller's rights only once the body has been read, and open ones never do.
-            try:
-                self.gate.access.rights(head.headers)
-            except Denied as denied:
-                raise denial(self.gate, denied) from None
-        if head.method == "OPTIONS" and b"access-control-request-method" in head.headers and b"origin" in head.headers:
-            head.action, head.counted = _preflight, False
-        elif head.method == "GET" and head.path in self.probes:
-            check_access(self.gate, "health", head)
-            head.action, head.counted = self.probes[head.path], False
-        elif not head.path.isprintable():
+            route.max_body = min(_ANONYMOUS_BODY, self.max_body)
+        method, path, headers = route.method, route.path, route.headers
+        if method == "OPTIONS" and b"access-control-request-method" in headers and b"origin" in headers:
+            route.action, route.counted = _preflight, False
+        elif method == "GET" and path in self.probes:
+            check_access(self.gate, "health", route)
+            route.action, route.counted = self.probes[path], False
+        elif not path.isprintable():
             raise Refusal(404, "Not Found")
         else:
-            head.action = self._application
-            head.counted = head.method != "GET" or not _READY.fullmatch(head.path)
-            head.trace = head.text(b"traceparent")
-            if head.method == "POST" and head.path.endswith(_FORWARDING):
-                head.forwarded = self._forwarder.parameters(head.written)
-            if head.method == "POST" and (match := _INFER.fullmatch(head.path)):
-                check_access(self.gate, "inference", head)
-                self._route_inference(head, match[1], match[2] or "")
-            elif (extension := extension_at(self._extensions, head.path)) is not None:
-                check_access(self.gate, extension.spec.group, head)
+            self._origins.check_host(route)
+            route.action = self._application
+            route.counted = method != "GET" or not _READY.fullmatch(path)
+            if method == "POST" and path.endswith(_FORWARDING) and self._forwarder.active:
+                route.forwards = self._forwarder.parameters
+            if method == "POST" and (match := _INFER.fullmatch(path)):
+                check_access(self.gate, "inference", route)
+                self._route_inference(route, match[1], match[2] or "")
+            elif (extension := extension_at(self._extensions, path)) is not None:
+                check_access(self.gate, extension.spec.group, route)
 
-    def _route_inference(self, head: Head, model: str, version: str) -> None:
-        head.model, head.version = model, version
-        head.coding = choose_coding(head.text(b"accept-encoding"))
-        if size := head.text(b"inference-header-content-length"):
-            if not (size.isascii() and size.isdecimal() and len(size) < 19):
-                raise Refusal(400, f"Unable to parse Inference-Header-Content-Length: {quote(size)} is not a length")
-            head.header_size = int(size)
-        # A raw request needs the model's config, and a compressed one a thread.
-        if head.length and head.header_size != 0 and head.text(b"content-encoding").lower() in ("", "identity"):
-            head.action = inference.infer
+    def _route_inference(self, route: Route, model: str, version: str) -> None:
+        route.model, route.version, route.takes_tensors = model, version, True
+        route.coding = choose_coding(route.text(b"accept-encoding"))
+        # A compressed request needs a thread.
+        if route.text(b"content-encoding").lower() in ("", "identity"):
+            route.action = functools.partial(inference.infer, self._application)
+
+    def check_long_body(self, head: Head) -> Refusal | None:
+        try:
+            self.gate.access.rights(head.route.headers)
+        except Denied as denied:
+            return denial(self.gate, denied)
+        return super().check_long_body(head)
 
     def error_body(self, head: Head | None, refusal: Refusal) -> bytes:
-        return refusal_body(self._extensions, "" if head is None else head.path, refusal)
+        return refusal_body(self._extensions, "" if head is None else head.route.path, refusal)
 
     def close(self) -> None:
         super().close()
@@ -80,4 +83,4 @@ class ApiPort(Port):
 
 
 def _preflight(connection: Connection, head: Head, body: Buffer) -> None:
-    connection.reply(200, preflight_headers(head), b"")
+    connection.reply(200, preflight_headers(head.fields), b"")

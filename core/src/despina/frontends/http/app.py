@@ -45,7 +45,7 @@ def build_app(gate: Gate, max_body: int, extensions: Sequence[Extension]) -> Fas
         else:
             refusal = exception if isinstance(exception, Refusal) else Refusal.of(explained(exception))
         headers |= ADVICE.get(refusal.status, {})
-        body = refusal_body(extensions, request.state.head.path, refusal)
+        body = refusal_body(extensions, request.state.head.route.path, refusal)
         return Response(body, refusal.status, headers, "application/json")
 
     for kind in (Error, Refusal, HTTPException, Exception):

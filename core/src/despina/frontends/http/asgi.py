@@ -29,13 +29,14 @@ class Application:
 
     def __call__(self, connection: Connection, head: Head, body: Buffer) -> None:
         state = ServerState()
-        state.default_headers = [cast(Any, line.split(b": ", 1)) for line in head.reply_headers.splitlines()]
+        state.default_headers = [cast(Any, line.split(b": ", 1)) for line in head.route.reply_headers.splitlines()]
         given = {"head": head, "body": body, "received": connection.started, "hold": connection.hold}
         exchange = _Exchange(self._config, state, given)
         exchange.begin(connection)
-        connection.last = connection.last or connection.port.closing or head.old or not head.keep_alive
-        lines = [b"%b %b HTTP/1.1" % (head.method.encode(), head.target), b"content-length: %d" % len(body)]
-        lines += [b"%b: %b" % pair for pair in head.headers.items() if pair[0] not in _HOP_BY_HOP]
+        fields = head.fields
+        connection.last = connection.last or connection.port.closing or fields.is_http10 or not fields.keep_alive
+        lines = [b"%b %b HTTP/1.1" % (fields.method.encode(), fields.target), b"content-length: %d" % len(body)]
+        lines += [b"%b: %b" % pair for pair in fields.headers.items() if pair[0] not in _HOP_BY_HOP]
         lines += [b"connection: close"] * connection.last
         exchange.data_received(b"\r\n".join((*lines, b"", b"")))
         if body:
@@ -58,8 +59,8 @@ class _Exchange(HttpToolsProtocol):
 
     def begin(self, connection: Connection) -> None:
         self._connection = connection
-        old = connection.head is not None and connection.head.old
-        self._outlet = (_UnchunkedOutlet if old else _Outlet)(connection, self)
+        is_http10 = connection.head is not None and connection.head.route.is_http10
+        self._outlet = (_UnchunkedOutlet if is_http10 else _Outlet)(connection, self)
         self.connection_made(cast(asyncio.Transport, self._outlet))
         connection.on_event = self.event
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _LARGE = 32 << 10  # From here on, bodies are not copied.
 _SLOWEST = 16 << 10  # What a request must bring in each read timeout.
+_TLS_HANDSHAKE = b"\x16"
 _LINGER = 10.0  # Seconds for a refused client to finish sending, so that it gets to read why.
 
 
@@ -35,12 +36,11 @@ class Connection(asyncio.Protocol):
         self.started = 0
         self.last = crowded
         """Whether to close after this request."""
-        self._idle = True  # No request is begun, and nothing is buffered.
         self._pending = b""
         self._body: SizedBody | None = None
         self._held = 0  # Bytes counted against the budget.
         self._unread = 0  # Those of answers that wait for the client.
-        self._admitted = self.congested = self._deaf = self._paused = self._advancing = False
+        self._admitted = self.congested = self._discard_input = self._paused = self._advancing = False
         self._progress = 0
         self._mark: Any = None
         self._mark_time = 0.0
@@ -50,27 +50,12 @@ class Connection(asyncio.Protocol):
         self.port.connections.add(self)
 
     def data_received(self, data: bytes) -> None:
-        if self._idle:
-            raw, ended, body = data.partition(b"\r\n\r\n")
-            head = self.port.heads.get(raw)
-            if head is not None and head.length == len(body) and ended:
-                self.started = monotonic_ns()
-                self._begin(head, body)
-                return
+        if self._discard_input:
+            return
+        if self.head is None and self._body is None and not self._pending:
             self.started = monotonic_ns()
-            self._idle = False
-        if not self._deaf:
-            self._pending += data
-            self._advance()
-
-    def _begin(self, head: Head, body: Buffer) -> None:
-        self.head, self._idle = head, False
-        if head.counted:
-            if overload := self.gate.crowded() if self._crowded else self.gate.admit("http", len(body)):
-                self.refuse(Refusal(503, overload))
-                return
-            self._admitted, self._held = True, len(body)
-        head.action(self, head, body)
+        self._pending += data
+        self._advance()
 
     def _advance(self) -> None:
         """Work through what is buffered, until that runs out or a request is waiting for its answer."""
@@ -78,7 +63,7 @@ class Connection(asyncio.Protocol):
             return
         self._advancing = True
         try:
-            while self._pending and not self._deaf:
+            while self._pending:
                 if self._body is not None:
                     data, self._pending = self._pending, b""
                     self._pending = self._body.feed(data)
@@ -89,48 +74,55 @@ class Connection(asyncio.Protocol):
             self._give_up(refusal)
         finally:
             self._advancing = False
-        self._idle = self.head is None and self._body is None and not (self._pending or self.congested or self._deaf)
         if self._paused != (len(self._pending) > MAX_HEAD) and not self.transport.is_closing():
             self._paused = not self._paused
             (self.transport.pause_reading if self._paused else self.transport.resume_reading)()
 
     def _read_head(self) -> bool:
-        self._pending = self._pending.lstrip(b"\r\n")
-        raw, ended, rest = self._pending.partition(b"\r\n\r\n")
-        if len(raw) > MAX_HEAD:
-            raise Refusal(431, f"the request's headers are longer than {MAX_HEAD} bytes")
-        if not ended:
-            if raw and not raw[:1].isalpha():
-                raise Refusal(400, "the request is not HTTP" + "; this port does not speak TLS" * (raw[0] == 22))
-            if b"\n\n" in raw:
-                raise Refusal(400, "the request is not valid HTTP: its lines must end with CRLF")
+        """Begin the next request, if its head is all there."""
+        pending = self._pending.lstrip(b"\r\n")
+        start = pending.find(b"\r\n\r\n") + 4
+        if not 4 <= start <= MAX_HEAD + 4:
+            self._pending = pending
+            _check_unfinished(pending)
             return False
-        self._pending = rest
-        self.head = head = self.port.heads.get(raw) or self.port.judge(raw)
+        self.head = head = self.port.parse_and_route(pending[:start])
+        end = start + head.length
+        if head.refusal is None and start <= end <= len(pending):
+            self._pending = pending[end:]
+            self._begin(head, pending[start:end])
+            return True
+        self._pending = pending[start:]
         refusal = head.refusal
-        if refusal is None and head.length > len(rest) and not self.gate.has_room(head.length):
+        if refusal is None and head.length > 0 and not self.gate.has_room(head.length):
             refusal = Refusal(503, self.gate.overloaded("http", "bytes"))
-        if refusal is not None:
-            if head.chunked or head.expects or head.length > self.port.max_body:
-                raise refusal
+        if refusal is None:
+            self._expect_body(head)
+        elif head.route.chunked or head.route.expects or head.length > self.port.max_body:
+            raise refusal
+        else:
             self._body = SkippedBody(head.length) if head.length else None
             self.refuse(refusal)
-        elif 0 <= head.length <= len(rest):
-            self._pending = rest[head.length :]
-            self._begin(head, rest[: head.length])
-        else:
-            self._expect_body(head)
         return True
 
+    def _begin(self, head: Head, body: Buffer) -> None:
+        route = head.route
+        if route.counted:
+            if overload := self.gate.crowded() if self._crowded else self.gate.admit("http", len(body)):
+                self.refuse(Refusal(503, overload))
+                return
+            self._admitted, self._held = True, len(body)
+        route.action(self, head, body)
+
     def _expect_body(self, head: Head) -> None:
-        if head.chunked:
+        if head.route.chunked:
             self._body = ChunkedBody()
         elif head.header_size is not None and head.length >= _LARGE:
             self._body = body = TensorBody(head.length, head.header_size, self)
             self.transport.set_protocol(body)
         else:
             self._body = SizedBody(head.length)
-        if head.expects and not (self._pending or head.old):
+        if head.route.expects and not (self._pending or head.route.is_http10):
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def body_grew(self, size: int) -> None:
@@ -139,7 +131,7 @@ class Connection(asyncio.Protocol):
         self._progress += size
         if head is None:
             self._body = body if body.missing else None
-        elif head.chunked and self._held + size > self.port.max_body:
+        elif head.route.chunked and self._held + size > self.port.max_body:
             self._give_up(self.port.too_large(self._held + size))
         elif not body.missing:
             self._drop_body()
@@ -163,7 +155,7 @@ class Connection(asyncio.Protocol):
     def _give_up(self, refusal: Refusal) -> None:
         """Answer a request whose end cannot be found, or is not worth waiting for."""
         self._drop_body()
-        self._deaf = self.last = True
+        self._discard_input = self.last = True
         self._pending = b""
         self.refuse(refusal)
 
@@ -176,16 +168,16 @@ class Connection(asyncio.Protocol):
         """Answer the current request. `parts` follow `body`."""
         if self.transport.is_closing():
             return self.finished(status)
-        head = self.head
-        if head is not None:
-            headers += head.reply_headers
-        if head is None or not head.keep_alive or self.last or self.port.closing:
+        route = None if self.head is None else self.head.route
+        if route is not None:
+            headers += route.reply_headers
+        if route is None or not route.keep_alive or self.last or self.port.closing:
             self.last = True
             headers += b"Connection: close\r\n"
-        elif head.old:
+        elif route.is_http10:
             headers += b"Connection: keep-alive\r\n"
         size = len(body) + sum(map(len, parts)) if parts else len(body)
-        if head is not None and head.method == "HEAD":
+        if route is not None and route.method == "HEAD":
             body, parts = b"", ()
         if size < _LARGE:
             content = b"".join((body, *parts)) if parts else body
@@ -208,20 +200,17 @@ class Connection(asyncio.Protocol):
         elif self._pending or self._body or self.congested:
             self.started = monotonic_ns()
             self._advance()
-        else:
-            self._idle = True
 
     def _record(self, head: Head, status: int) -> None:
-        request_id = (self.request and self.request.id) or head.text(b"x-request-id")
+        request_id = (self.request and self.request.id) or head.fields.text(b"x-request-id")
         peer = (self.transport.get_extra_info("peername") or ("",))[0]
-        self.gate.record(
-            self.started, request_id, protocol="http", peer=peer, method=head.method, path=head.path, status=status
-        )
+        method, path = head.route.method, head.route.path
+        self.gate.record(self.started, request_id, protocol="http", peer=peer, method=method, path=path, status=status)
 
     def _close(self) -> None:
         """Closing with input unread resets the connection, and the client may lose the answer with it."""
-        unread = self._deaf or self._body is not None
-        self._deaf, self._body, self._pending = True, None, b""
+        unread = self._discard_input or self._body is not None
+        self._discard_input, self._body, self._pending = True, None, b""
         if not unread:
             close_transport(self.transport)
         elif not self.transport.is_closing():
@@ -230,7 +219,7 @@ class Connection(asyncio.Protocol):
                 self.transport.write_eof()
 
     def pause_writing(self) -> None:
-        self.congested, self._idle = True, False
+        self.congested = True
         self._count_unread(self.transport.get_write_buffer_size())
         if self.on_event is not None:
             self.on_event("congested")
@@ -251,7 +240,8 @@ class Connection(asyncio.Protocol):
         self.port.connections.discard(self)
         self._count_unread(0)
         self._drop_body()
-        self._deaf = self.last = True
+        self._discard_input = self.last = True
+        self._pending = b""
         if self.request is not None:
             self.gate.gateway.cancel(self.request)
         if self.on_event is not None:
@@ -265,7 +255,7 @@ class Connection(asyncio.Protocol):
         reading = self._body is not None or (self.head is None and bool(self._pending))
         if unsent:
             state, limit = ("writing", unsent), limits.write_timeout_secs
-        elif self._deaf:
+        elif self._discard_input:
             state, limit = ("closing", 0), _LINGER
         elif reading:
             state, limit = ("reading", self._progress // _SLOWEST), limits.read_timeout_secs
@@ -287,8 +277,20 @@ class Connection(asyncio.Protocol):
     def shutdown(self) -> None:
         """Close now if no request is under way, else after its answer."""
         self.last = True
-        if self._deaf or (self.head is None and not self._pending):
+        if self._discard_input or (self.head is None and not self._pending):
             close_transport(self.transport)
 
     def abort(self) -> None:
         self.transport.abort()
+
+
+def _check_unfinished(head: bytes) -> None:
+    """Raise if no more bytes can make a good head of this."""
+    if len(head) > MAX_HEAD:
+        raise Refusal(431, f"the request's headers are longer than {MAX_HEAD} bytes")
+    if head.startswith(_TLS_HANDSHAKE):
+        raise Refusal(400, "the request is not HTTP; this port does not speak TLS")
+    if head and not head[:1].isalpha():
+        raise Refusal(400, "the request is not HTTP")
+    if b"\n\n" in head:
+        raise Refusal(400, "the request is not valid HTTP: its lines must end with CRLF")

@@ -1,6 +1,7 @@
 """The short cut for inference: from a body to the engine and back, by callbacks alone."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +12,7 @@ from despina.frontends.http.connection import Connection
 from despina.frontends.http.head import Head
 from despina.frontends.http.replies import JSON, Refusal
 from despina.protocol.compression import WORTHWHILE, compress
-from despina.protocol.json_infer import decode, encode, encode_plain
-from despina.protocol.json_plain import PLAIN
+from despina.protocol.json_infer import decode, encode
 from despina.protocol.plan import Buffer, Plan
 
 Reply = tuple[bytes, bytes, Sequence[Buffer]]
@@ -23,16 +23,22 @@ _COMPRESSED_AT_ONCE = 32 << 10
 _LIGHT = HEAVY // 32  # Elements that cannot make a heavy text.
 
 
-def infer(connection: Connection, head: Head, body: Buffer) -> None:
-    if len(body) > HEAVY and is_heavy(body, head.header_size):
-        _in_thread(connection, _decoded, decode, head.model, head.version, body, head.header_size)
-        return
-    try:
-        request, plan = decode(head.model, head.version, body, head.header_size)
-    except Exception as error:
-        connection.port.tasks.spawn(_undecodable(connection, head, error))
+def infer(
+    application: Callable[[Connection, Head, Buffer], None], connection: Connection, head: Head, body: Buffer
+) -> None:
+    """A route's action. A raw request needs the model's config, so that is left to `application`."""
+    route = head.route
+    if not body or head.header_size == 0:
+        application(connection, head, body)
+    elif len(body) > HEAVY and is_heavy(body, head.header_size):
+        _in_thread(connection, _decoded, decode, route.model, route.version, body, head.header_size)
     else:
-        _submit(connection, head, request, plan)
+        try:
+            request, plan = decode(route.model, route.version, body, head.header_size)
+        except Exception as error:
+            connection.port.tasks.spawn(_undecodable(connection, head, error))
+        else:
+            _submit(connection, head, request, plan)
 
 
 def is_heavy(body: Buffer, header_size: int | None) -> bool:
@@ -46,32 +52,31 @@ def prepare(request: Request, head: Head, received: int) -> None:
     request.received = received
     if head.trace:
         request.trace = head.trace
-    if head.forwarded:
-        add_parameters(request, head.forwarded)
+    if head.route.forwards is not None and (forwarded := head.route.forwards(head.fields.written)):
+        add_parameters(request, forwarded)
 
 
 def _submit(connection: Connection, head: Head, request: Request, plan: Plan) -> None:
-    def answer(response: Response) -> None:
-        if plan is PLAIN and not head.coding and (plain := encode_plain(response)) is not None:
-            connection.reply(200, JSON, plain)
-        elif response.error is not None:
-            connection.refuse(Refusal.of(response.error))
-        elif takes_long(response, plan, head.coding):
-            _in_thread(connection, _encoded, write, response, plan, head.coding)
-        else:
-            try:
-                headers, text, parts = write(response, plan, head.coding)
-            except Exception as error:
-                connection.refuse(Refusal.of(explained(error)))
-            else:
-                connection.reply(200, headers, text, parts)
-
-    prepare(request, head, connection.started)
     connection.request = request
     try:
-        connection.gate.gateway.submit(request, answer)
+        prepare(request, head, connection.started)
+        connection.gate.gateway.submit(request, functools.partial(_answer, connection, plan, head.route.coding))
     except Exception as error:
         connection.refuse(Refusal.of(explained(error)))
+
+
+def _answer(connection: Connection, plan: Plan, coding: str, response: Response) -> None:
+    if response.error is not None:
+        connection.refuse(Refusal.of(response.error))
+    elif takes_long(response, plan, coding):
+        _in_thread(connection, _encoded, write, response, plan, coding)
+    else:
+        try:
+            headers, text, parts = write(response, plan, coding)
+        except Exception as error:
+            connection.refuse(Refusal.of(explained(error)))
+        else:
+            connection.reply(200, headers, text, parts)
 
 
 def takes_long(response: Response, plan: Plan, coding: str) -> bool:
@@ -119,4 +124,5 @@ def _encoded(connection: Connection, done: asyncio.Future[Reply]) -> None:
 
 
 async def _undecodable(connection: Connection, head: Head, error: BaseException) -> None:
-    connection.refuse(Refusal.of(await decoding_fault(connection.gate.gateway, head.model, head.version, error)))
+    route = head.route
+    connection.refuse(Refusal.of(await decoding_fault(connection.gate.gateway, route.model, route.version, error)))

@@ -16,6 +16,7 @@ from despina.frontends.http.replies import STATUS_OF, error_body
 from despina.frontends.http.routing import MODEL, Routes, named_model
 from despina.protocol import generate, json_infer
 from despina.protocol.compression import decompress
+from despina.protocol.json_envelope import InferenceRequest
 from despina.protocol.plan import Buffer
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ _BACKLOG = 16  # Unsent responses at which a model is asked to wait.
 def add_routes(routes: Routes) -> None:
     gate = routes.gate
 
-    @routes.route("POST", MODEL, "inference", suffix="/infer", body=json_infer.InferenceRequest)
+    @routes.route("POST", MODEL, "inference", suffix="/infer", body=InferenceRequest)
     async def infer(request: Request) -> Response:
         """Run a model. With `Inference-Header-Content-Length: N`, binary tensors follow the first N bytes."""
         (model, version), head = named_model(request), request.state.head
@@ -43,8 +44,8 @@ def add_routes(routes: Routes) -> None:
             response = await answers.next()
         if response.error is not None:
             raise response.error
-        weight = HEAVY + inference.takes_long(response, plan, head.coding)
-        lines, text, parts = await _work(gate, weight, inference.write, response, plan, head.coding)
+        weight = HEAVY + inference.takes_long(response, plan, head.route.coding)
+        lines, text, parts = await _work(gate, weight, inference.write, response, plan, head.route.coding)
         headers = dict(line.split(": ", 1) for line in lines.decode().splitlines())
         return Response(b"".join((text, *parts)), headers=headers)
 
@@ -146,7 +147,7 @@ async def _plain_body(routes: Routes, request: Request) -> Buffer:
     """The body, decompressed. That much counts against the server's budget until the request has been answered."""
     gate = routes.gate
     body: Buffer = request.state.body
-    coding = request.state.head.text(b"content-encoding").lower()
+    coding = request.state.head.route.text(b"content-encoding").lower()
     if coding in ("", "identity"):
         return body
     # Whatever its size, it may hold the most that is allowed.

@@ -12,7 +12,7 @@ from starlette.convertors import Convertor, register_url_convertor
 from despina.base.errors import InvalidArgument
 from despina.frontends.access import Denied
 from despina.frontends.gate import Gate
-from despina.frontends.http.head import Head
+from despina.frontends.http.head import Route
 from despina.frontends.http.replies import Refusal
 from despina.protocol.json_values import UNPARSABLE, check_depth, dumps, parse
 
@@ -35,9 +35,9 @@ class _Digits(Convertor[str]):
 register_url_convertor("digits", _Digits())
 
 
-def check_access(gate: Gate, group: str, head: Head) -> None:
+def check_access(gate: Gate, group: str, route: Route) -> None:
     try:
-        gate.access.check("http", group, head.headers)
+        gate.access.check("http", group, route.headers)
     except Denied as denied:
         raise denial(gate, denied) from None
 
@@ -65,7 +65,7 @@ class Routes:
         def register(handler: Handler) -> Handler:
             @functools.wraps(handler)
             async def guarded(request: Request) -> Response:
-                check_access(self.gate, group, request.state.head)
+                check_access(self.gate, group, request.state.head.route)
                 result = await handler(request)
                 if isinstance(result, Response):
                     return result

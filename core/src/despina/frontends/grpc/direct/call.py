@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 
 from despina.frontends.grpc.direct import frames
 from despina.frontends.grpc.direct.bounds import STREAM_WINDOW
+from despina.frontends.grpc.direct.fields import Value
 from despina.frontends.grpc.direct.heads import Head
 from despina.frontends.grpc.direct.inbox import Inbox
+from despina.frontends.grpc.direct.metadata import Layout
 from despina.frontends.grpc.direct.outbox import Outbox
 from despina.frontends.grpc.direct.responses import OK, RESPONSE, trailers
-from despina.frontends.grpc.interface import Handler, Message, Status
+from despina.frontends.grpc.interface import Handler, Message, Metadata, Status
 
 if TYPE_CHECKING:
     from despina.frontends.grpc.direct.session import Session
@@ -26,14 +28,19 @@ _after_reply = Struct(f">5sI{len(OK)}s").pack
 
 class Call:
     __slots__ = (
-        "allowed", "deadline", "handler", "head", "id", "inbox", "live", "outbox", "received", "sending", "session",
-        "started", "window",
+        "_layout", "_values", "allowed", "content_length", "deadline", "handler", "head", "id", "inbox", "live",
+        "outbox", "received", "sending", "session", "started", "window",
     )  # fmt: skip
 
-    def __init__(self, session: "Session", id: int, head: Head, window: int) -> None:
+    def __init__(
+        self, session: "Session", id: int, head: Head, layout: Layout, values: list[Value], length: int, window: int
+    ) -> None:
         self.session = session
         self.id = id
         self.head = head
+        self._layout = layout
+        self._values = values
+        self.content_length = length
         self.window = window
         """How much more the client will take."""
         self.received = 0
@@ -50,6 +57,12 @@ class Call:
         """Until the client ends its side."""
         self.started = False
         """Whether the response's headers have gone."""
+
+    def header(self, name: bytes) -> bytes:
+        return self._layout.header(self._values, name) if name in self._layout.positions else b""
+
+    def metadata(self) -> Metadata:
+        return self._layout.metadata(self._values)
 
     def reply(self, message: Message) -> None:
         if not self.live:

@@ -67,8 +67,6 @@ class Content:
         return start if size else self.read(data, start, end)
 
     def read(self, data: Bytes, at: int, end: int) -> int:
-        if self.left and (after := self._run(data, at, end)) > at:
-            return after
         size = min(self.left, end - at)
         if call := self._consume(size):
             call.feed(memoryview(data)[at : at + size])
@@ -121,35 +119,6 @@ class Content:
         """Return the call of the current frame, and the unfilled part of its message."""
         call = self._session.calls.get(self._stream)
         return call, None if call is None or call.inbox is None else call.inbox.space()
-
-    def _run(self, data: Bytes, at: int, end: int) -> int:
-        """Copy frame after frame into the middle of a message."""
-        call, space = self._target()
-        if call is None or space is None or self._last or self.skip:
-            return at
-        view, room, left, stream = memoryview(data), len(space), self.left, self._stream
-        credit = granted = min(call.allowed - call.received, bounds.MAX_FRAME)
-        filled = 0
-        while filled + left < room:
-            stop = at + left
-            if stop + 9 > end:
-                size = min(left, end - at)
-                space[filled : filled + size] = view[at : at + size]
-                at, filled, left = at + size, filled + size, left - size
-                break
-            space[filled : filled + left] = view[at:stop]
-            filled += left
-            high, length, kind, id = read_header(data, stop)
-            if high or kind or id != stream or not 0 < length <= credit:
-                at, left = stop, 0
-                break
-            at, left = stop + 9, length
-            credit -= length
-            self._length = length
-        if filled:
-            self.left = left
-            self._filled(call, granted - credit, filled)
-        return at
 
     def _filled(self, call: Call, announced: int, size: int) -> None:
         """Account for frames of `announced` bytes, and for `size` bytes that are in place and end no message."""

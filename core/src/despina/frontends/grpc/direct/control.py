@@ -3,7 +3,7 @@
 from despina.frontends.grpc.direct import bounds, frames
 from despina.frontends.grpc.direct.call import Call
 from despina.frontends.grpc.direct.frames import Code, Violation
-from despina.frontends.grpc.direct.heads import are_trailers
+from despina.frontends.grpc.direct.metadata import are_trailers
 from despina.frontends.grpc.direct.session import LEAVING, Session
 from despina.frontends.grpc.direct.watch import Watch
 
@@ -38,7 +38,7 @@ class Control:
 
     def end_request(self, call: Call) -> bool:
         """Note END_STREAM, before the last bytes are fed to the call. False means that it has been reset."""
-        if call.head.content_length not in (-1, call.received):
+        if call.content_length not in (-1, call.received):
             self._session.reject(call, Code.PROTOCOL_ERROR)
             return False
         call.sending = False
@@ -75,24 +75,24 @@ class Control:
         if id <= session.last_id:
             self._trailers(flags, id, block)
         elif len(session.calls) >= session.capacity:
-            session.heads.decode(block)
+            session.heads.decoder.decode(block)
             session.refuse(id)
         else:
-            session.open(id, *(session.heads.known.get(block) or session.heads.read(block)))
+            session.open(id, block)
             if flags & frames.END_STREAM and (call := session.calls.get(id)) and self.end_request(call):
                 call.feed(_NOTHING)
 
     def _trailers(self, flags: int, id: int, block: bytes) -> None:
         session = self._session
-        fields = session.heads.decode(block)
+        names, values = session.heads.decoder.decode(block)
         if (call := session.calls.get(id)) is None:
             # Trailers may have crossed our reset, but a request cannot have.
-            if any(name == b":method" for name, _ in fields):
+            if b":method" in names:
                 raise Violation(f"a request on stream {id}, after stream {session.last_id}")
             session.charge("frames on closed streams")
         elif not call.sending:
             session.reject(call, Code.STREAM_CLOSED)
-        elif not flags & frames.END_STREAM or len(fields) > bounds.MAX_TRAILERS or not are_trailers(fields):
+        elif not flags & frames.END_STREAM or len(names) > bounds.MAX_TRAILERS or not are_trailers(names, values):
             session.reject(call, Code.PROTOCOL_ERROR)
         elif self.end_request(call):
             call.feed(_NOTHING)

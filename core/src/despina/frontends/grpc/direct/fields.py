@@ -1,23 +1,28 @@
-"""HPACK (RFC 7541), on the tables of the `hpack` library.
+"""HPACK (RFC 7541), on the tables of the `hpack` library, whose own decoder is many times slower.
 
-Its own decoder is several times slower, which matters for clients whose every header block is new: grpc-go adds each
-call's `grpc-timeout` to the dynamic table.
+Behind a proxy every call brings new values, such as its request id, and the server reads few of them. Undoing their
+Huffman code would be the greatest cost of a small call, so a value stays coded until `text_of` is asked for it.
+
+The size of such a value is unknown, so this table drops an entry later than the client's does. Indices count from the
+newest entry, so every index that a client may send means the same in both.
 """
 
 from hpack.hpack import encode_integer
-from hpack.huffman_table import HUFFMAN_COMPLETE, HUFFMAN_EMIT_SYMBOL, HUFFMAN_FAIL, HUFFMAN_TABLE
 from hpack.table import HeaderTable
 
+from despina.frontends.grpc.direct import huffman
 from despina.frontends.grpc.direct.frames import DEFAULT_TABLE, Code, Violation
 
-Field = tuple[bytes, bytes]
+Value = bytes | tuple[bytes]
+"""A field's value, or its Huffman code in a tuple."""
 
 ENTRY_OVERHEAD = 32
 EMPTY_TABLE = b"\x20"
 """Tells the client that the table for our own headers has no room."""
 
-_STATIC: list[Field] = [(b"", b""), *HeaderTable.STATIC_TABLE]
-_FIRST_DYNAMIC = len(_STATIC)
+_STATIC_COUNT = len(HeaderTable.STATIC_TABLE)
+_MOST_ENTRIES = _STATIC_COUNT + DEFAULT_TABLE // ENTRY_OVERHEAD
+_LONGEST_SHORT = 126 * 8 // 5  # A string whose length fits its first byte, in the shortest codes.
 
 
 def literal(name: bytes, value: bytes) -> bytes:
@@ -25,53 +30,100 @@ def literal(name: bytes, value: bytes) -> bytes:
     return b"".join((b"\0", encode_integer(len(name), 7), name, encode_integer(len(value), 7), value))
 
 
+def text_of(value: Value) -> bytes:
+    """Raises `Violation` if the code is faulty."""
+    return huffman.decode(value[0]) if isinstance(value, tuple) else value
+
+
 class Decoder:
     def __init__(self) -> None:
-        self._table = _STATIC.copy()
-        self._size = 0
+        self._table: list[tuple[bytes, Value]] = list(reversed(HeaderTable.STATIC_TABLE))
+        """Backwards, so that index `i` is at `-i`, and a new entry moves only the static ones."""
         self._capacity = DEFAULT_TABLE
-        self.changed = False
-        """Whether the last block changed the table, and with it the meaning of other blocks."""
+        self._has_long_entry = False
+        self.largest_field = ENTRY_OVERHEAD + 2 * _LONGEST_SHORT
+        """No field of this connection has been larger, once decoded."""
+        self.suspect = False
+        """Whether a value of this connection may have held NUL, CR or LF. The table may hold it still."""
 
-    def decode(self, block: bytes) -> list[Field]:
+    def decode(self, block: bytes) -> tuple[list[bytes], list[Value]]:
+        """A block's names, and their values."""
         table = self._table
-        fields: list[Field] = []
-        self.changed = False
+        names: list[bytes] = []
+        values: list[Value] = []
+        value: Value
         at, end = 0, len(block)
         try:
             while at < end:
                 first = block[at]
                 at += 1
-                if first > 128:
-                    index = first - 128
-                    if index == 127:
-                        index, at = _integer(block, at, 127)
-                    fields.append(table[index])
-                elif first == 128:
-                    raise _corrupt("uses index 0")
-                elif 32 <= first < 64:
-                    if fields:
-                        raise _corrupt("resizes the table after a field")
-                    at = self._resize(first - 32, block, at)
-                else:
+                if 128 < first < 255:
+                    name, value = table[128 - first]
+                elif 64 <= first < 128 or first < 32:
+                    # A literal value, after a name or the index of one. From 64 up, the field joins the table.
                     mask = 63 if first >= 64 else 15
                     index = first & mask
                     if index == mask:
-                        index, at = _integer(block, at, mask)
+                        if block[at] < 128:
+                            index += block[at]
+                            at += 1
+                        else:
+                            index, at = _integer(block, at, mask)
                     if index:
-                        name = table[index][0]
+                        name = table[-index][0]
                     else:
-                        name, at = _string(block, at)
-                    value, at = _string(block, at)
-                    field = name, value
-                    fields.append(field)
+                        name, at = self._name(block, at, first >= 64)
+                    prefix = block[at]
+                    at += 1
+                    size = prefix & 127
+                    if size == 127:
+                        size, at = self._long_size(block, at, first >= 64)
+                    value = block[at : at + size]
+                    at += size
+                    if prefix >= 128:
+                        # The codes of CR and LF are so long that each fills two bytes with ones.
+                        if 255 in value and value.find(b"\xff\xff") >= 0:
+                            self.suspect = True
+                        value = (value,)
+                    elif 10 in value or 13 in value or 0 in value:
+                        self.suspect = True
                     if first >= 64:
-                        table.insert(_FIRST_DYNAMIC, field)
-                        self._size += ENTRY_OVERHEAD + len(name) + len(value)
-                        self._evict()
+                        table.insert(-_STATIC_COUNT, (name, value))
+                elif first == 255:
+                    index, at = _integer(block, at, 127)
+                    name, value = table[-index]
+                elif first == 128:
+                    raise _corrupt("uses index 0")
+                elif names:
+                    raise _corrupt("resizes the table after a field")
+                else:
+                    at = self._resize(first - 32, block, at)
+                    continue
+                names.append(name)
+                values.append(value)
         except IndexError:
             raise _corrupt("is cut short, or uses an index that is not in the table") from None
-        return fields
+        if at > end:
+            raise _corrupt("is cut short")
+        if self._has_long_entry:
+            self._evict()
+        elif len(table) > _MOST_ENTRIES:
+            del table[:-_MOST_ENTRIES]
+        return names, values
+
+    def _name(self, block: bytes, at: int, indexed: bool) -> tuple[bytes, int]:
+        prefix = block[at]
+        size, at = prefix & 127, at + 1
+        if size == 127:
+            size, at = self._long_size(block, at, indexed)
+        name = block[at : at + size]
+        return huffman.decode(name) if prefix >= 128 else name, at + size
+
+    def _long_size(self, block: bytes, at: int, indexed: bool) -> tuple[int, int]:
+        size, at = _integer(block, at, 127)
+        self.largest_field = max(self.largest_field, ENTRY_OVERHEAD + 2 * (size * 8 // 5))
+        self._has_long_entry |= indexed
+        return size, at
 
     def _resize(self, capacity: int, block: bytes, at: int) -> int:
         if capacity == 31:
@@ -83,10 +135,15 @@ class Decoder:
         return at
 
     def _evict(self) -> None:
-        self.changed = True
-        while self._size > self._capacity:
-            name, value = self._table.pop()
-            self._size -= ENTRY_OVERHEAD + len(name) + len(value)
+        """Drop the entries that the client's table cannot hold, even if each coded value is as short as can be."""
+        self._has_long_entry = False
+        size = 0
+        for index in reversed(range(len(self._table) - _STATIC_COUNT)):
+            name, value = self._table[index]
+            size += ENTRY_OVERHEAD + len(name) + (len(value[0]) // 4 if isinstance(value, tuple) else len(value))
+            if size > self._capacity:
+                del self._table[: index + 1]
+                return
 
 
 def _corrupt(fault: str) -> Violation:
@@ -101,50 +158,3 @@ def _integer(block: bytes, at: int, value: int) -> tuple[int, int]:
             return value + (byte << shift), at
         value += (byte - 128) << shift
     raise _corrupt("holds too long an integer")
-
-
-def _string(block: bytes, at: int) -> tuple[bytes, int]:
-    first = block[at]
-    at += 1
-    size = first & 127
-    if size == 127:
-        size, at = _integer(block, at, 127)
-    end = at + size
-    if end > len(block):
-        raise IndexError
-    if first < 128:
-        return block[at:end], end
-    state = _START
-    text = b""
-    for byte in block[at:end]:
-        state, symbols = state[byte]
-        text += symbols
-    if not state.complete:
-        raise _corrupt("holds a badly padded Huffman string")
-    return text, end
-
-
-class _State(dict[int, tuple["_State", bytes]]):
-    """A state of the library's Huffman decoder, which steps by four bits. It learns its steps by eight."""
-
-    __slots__ = ("complete", "number")
-
-    def __init__(self, number: int, complete: bool) -> None:
-        self.number = number
-        self.complete = complete
-
-    def __missing__(self, byte: int) -> tuple["_State", bytes]:
-        number, symbols = self.number, b""
-        for nibble in (byte >> 4, byte & 15):
-            number, flags, symbol = HUFFMAN_TABLE[number * 16 + nibble]
-            if flags & HUFFMAN_FAIL:
-                raise _corrupt("holds a bad Huffman string")
-            if flags & HUFFMAN_EMIT_SYMBOL:
-                symbols += bytes([symbol])
-        key = number, bool(flags & HUFFMAN_COMPLETE)
-        step = self[byte] = _STATES.setdefault(key, _State(*key)), symbols
-        return step
-
-
-_START = _State(0, True)
-_STATES = {(0, True): _START}

@@ -51,6 +51,16 @@ class Inbox:
             self._count()
         self._settle()
 
+    def extend(self, chunk: memoryview) -> bool:
+        """Take bytes that carry the current message on and do not end it. Returns False for any others."""
+        buffer, start = self._buffer, self.filled
+        end = start + len(chunk)
+        if buffer is None or not start < end < len(buffer) or self.held or self._backlog:
+            return False
+        buffer[start:end] = chunk
+        self.filled = end
+        return True
+
     def space(self) -> memoryview | None:
         """Return the rest of the current message, for the caller to write to and then `advance`."""
         return None if self._buffer is None or self.stopped else self._buffer[self.filled :]

@@ -28,7 +28,6 @@ class Reader:
         self._watch = watch
         self._control = Control(session, watch)
         self._content = Content(session, self._control)
-        self._known = session.heads.known
         self.midway = True
         """Whether the next byte is anything but the start of an ordinary frame."""
         self._settled = False
@@ -49,6 +48,7 @@ class Reader:
                     data = self._rest + data[:end]
                     end, self._rest = len(data), b""
                 at = self._step(data, 0, end)
+            view = memoryview(data)
             while (start := at + 9) <= end:
                 high, length, kind, id = read_header(data, at)
                 stop = start + length
@@ -56,19 +56,21 @@ class Reader:
                     pass
                 elif kind == _OPENING:
                     if id > session.last_id and id & 1 and len(calls) < session.capacity:
-                        block = data[start:stop]
-                        head, timeout = self._known.get(block) or session.heads.read(block)
-                        session.open(id, head, timeout)
+                        session.open(id, data[start:stop])
                         at = stop
                         continue
-                elif kind <= 1:
-                    # DATA that is exactly one message, and may end the stream.
-                    call = calls.get(id)
-                    if (
-                        call is not None
-                        and (handler := call.handler) is not None
-                        and call.sending
-                        and call.inbox is None
+                elif kind <= 1 and (call := calls.get(id)) is not None and call.sending:
+                    if (inbox := call.inbox) is not None:
+                        # DATA from the middle of a large message. Those of several calls may take turns.
+                        if not kind and call.received + length <= call.allowed and inbox.extend(view[start:stop]):
+                            content.uncredited += length
+                            call.received += length
+                            call.caught_up()
+                            at = stop
+                            continue
+                    elif (
+                        # DATA that is exactly one message, and may end the stream.
+                        (handler := call.handler) is not None
                         and 0 <= (size := length - 5) <= session.max_input
                         and _prefix(data, start) == (0, size)
                     ):
@@ -78,7 +80,7 @@ class Reader:
                             handler.message(data[start + 5 : stop])
                             if call.inbox is None:
                                 call.caught_up()
-                        elif (expected := call.head.content_length) < 0 or expected == call.received:
+                        elif (expected := call.content_length) < 0 or expected == call.received:
                             call.sending = False
                             handler.message(data[start + 5 : stop])
                             if call.live:

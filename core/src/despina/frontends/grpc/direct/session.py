@@ -9,8 +9,9 @@ from despina.frontends.grpc.direct import bounds, frames
 from despina.frontends.grpc.direct.call import Call
 from despina.frontends.grpc.direct.compression import LEVELS
 from despina.frontends.grpc.direct.frames import Code, Violation
-from despina.frontends.grpc.direct.heads import Head, Heads, Malformed
+from despina.frontends.grpc.direct.heads import Heads
 from despina.frontends.grpc.direct.link import Link, Socket
+from despina.frontends.grpc.direct.metadata import Malformed
 from despina.frontends.grpc.direct.writer import Writer
 from despina.frontends.grpc.interface import Refusal, Service, Status
 from despina.frontends.settings import GrpcSettings
@@ -74,8 +75,9 @@ class Session:
         self.phase = Phase.OPEN
         self.writer.control(GREETING)
 
-    def open(self, id: int, head: Head, timeout: float) -> None:
-        call = self.calls[id] = Call(self, id, head, self._initial_window)
+    def open(self, id: int, block: bytes) -> None:
+        head, layout, values, timeout, length = self.heads.read(block)
+        call = self.calls[id] = Call(self, id, head, layout, values, length, self._initial_window)
         self.last_id = id
         if timeout:
             deadline = call.deadline = self.link.now() + timeout
