@@ -1,0 +1,95 @@
+"""Requests that all differ are routed once, and one client's variety makes no more work for another."""
+
+import uuid
+
+import pytest
+from support.http2 import Peer
+
+from despina.frontends.access import Access
+from despina.frontends.gate import Gate
+from despina.frontends.http.port import Port
+from despina.frontends.http.replies import Refusal
+from despina.frontends.settings import AccessSettings, LimitSettings
+
+
+class CountingPort(Port):
+    max_body = 1 << 20
+
+    def __init__(self):
+        super().__init__(Gate(None, Access(AccessSettings()), LimitSettings(), name="", log_access=False))
+        self.routed = []
+
+    def route(self, route):
+        self.routed.append(route.path)
+        route.takes_tensors = True
+
+    def parse(self, path, *lines):
+        return self.parse_and_route("\r\n".join([f"POST {path} HTTP/1.1", "Host: h", *lines, "", ""]).encode())
+
+
+def proxied(number):
+    return [
+        f"x-request-id: {uuid.UUID(int=number)}",
+        f"x-only-in-{number}: 1",
+        f"traceparent: 00-{number:032x}-{number:016x}-00",
+        f"Content-Length: {number}",
+        f"Inference-Header-Content-Length: {number // 2}",
+    ]
+
+
+def test_heads_that_differ_share_a_route_and_keep_their_own_values():
+    port = CountingPort()
+    for number in range(100):
+        head = port.parse("/a", *proxied(number))
+        assert (head.length, head.header_size, head.refusal) == (number, number // 2, None)
+        assert head.trace == f"00-{number:032x}-{number:016x}-00"
+        assert head.fields.text(b"x-request-id") == str(uuid.UUID(int=number))
+    assert port.routed == ["/a"]
+
+
+def test_a_flood_of_routes_leaves_one_that_is_in_use():
+    port = CountingPort()
+    for number in range(10_000):
+        port.parse(f"/flood?{number}")
+        if number % 1000 == 0:
+            port.parse("/steady")
+    assert port.routed.count("/steady") == 1
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Content-Length: 1", "content-length: 2"],
+        ["Content-Length: 1", "Transfer-Encoding: chunked"],
+        ["Content-Length : 1"],
+        ["Content-Length: +1"],
+        ["Content-Length: 1_0"],
+        ["X-A: b\nContent-Length: 1"],
+        ["X-A: b\rContent-Length: 1"],
+        ["X-A: b", " Content-Length: 1"],
+        ["X-A: \0", "Content-Length: 1"],
+        ["Inference-Header-Content-Length: 1", "inference-header-content-length: 1"],
+    ],
+)
+def test_a_head_that_two_parsers_could_read_differently_is_refused_though_its_route_is_known(lines):
+    port = CountingPort()
+    port.parse("/a")
+    port.parse("/a", "Content-Length: 1")
+    with pytest.raises(Refusal) as caught:
+        port.parse("/a", *lines)
+    assert caught.value.status == 400
+
+
+def test_grpc_calls_with_their_own_metadata_share_a_method_and_keep_their_values():
+    """So many go through HPACK's table that it turns over many times."""
+    peer = Peer()
+    for number in range(500):
+        own = [("x-request-id", str(uuid.UUID(int=number**9))), ("grpc-timeout", f"{number + 1}S")]
+        if number % 2:
+            own.append(("traceparent", f"00-{number:032x}-{number:016x}-01"))
+        assert peer.call(b"", *own, ("authorization", f"key {number % 3}")).status == 0
+        call = peer.calls[-1]
+        assert call.credentials == [(b"authorization", b"key %d" % (number % 3))]
+        for name in ("x-request-id", "traceparent"):
+            assert call.stream.header(name.encode()).decode() == dict(own).get(name, "")
+    assert peer.service.lookups == 3
