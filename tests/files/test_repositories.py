@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 KINDS = ("onnx", "external", "openvino", "torchscript", "module", "forest", "script")
 LEVELS = ("repository", "model", "version")
-ENCODINGS = ("utf-8-sig", "utf-16", "cp1252")
+ENCODINGS = ("utf-8-sig", "utf-16")
 LABELS = "café crème\r\n"
 LABELLED = 'max_batch_size: 4 output { name: "y" data_type: TYPE_FP32 dims: 1 label_filename: "étiquettes 1.txt" }'
 WARM = 'model_warmup { name: "w" batch_size: 1 inputs { key: "x" value { data_type: TYPE_FP32 dims: 1 %s } } }'
@@ -86,7 +86,7 @@ def write_faulty(root, models):
     for kind, name in itertools.product(("script", "module"), ("1/model.py", "1/helper.py")):
         config, files, _ = models[kind]
         write_model(root, f"UTF-16 {kind} {name[2:-3]}", config, {**files, name: files[name].encode("utf-16")})
-        faults[f"UTF-16 {kind} {name[2:-3]}"] = f"{name} is UTF-16"
+        faults[f"UTF-16 {kind} {name[2:-3]}"] = f"{name} holds NUL bytes, as UTF-16 does"
     write_model(root, decomposed("café"), 'name: "café"', onnx)
     write_model(root, "labels from macOS", LABELLED, {**onnx, decomposed("étiquettes 1.txt"): LABELS})
     return faults | dict.fromkeys((decomposed("café"), "labels from macOS"), "accents are encoded differently")

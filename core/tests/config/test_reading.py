@@ -83,13 +83,14 @@ def test_every_form_gives_the_same_config(read):
 @pytest.mark.parametrize(
     "content",
     [
-        *(TEXT.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")),
+        *(TEXT.encode(name) for name in ("utf-8-sig", "utf-16", "cp1252")),
+        ("\ufeff" + TEXT).encode("utf-16-be"),
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", "\r"),
         TEXT.encode().replace("Café".encode(), "Café".encode("latin-1")),
         TEXT.replace("4 ]", "4, ]").replace("  }\n]", "  }, # the last\n]"),
     ],
-    ids=["bom", "utf-16", "le", "be", "utf-32", "cp1252", "crlf", "cr", "latin-1 comment", "trailing commas"],
+    ids=["bom", "utf-16", "cp1252", "be", "crlf", "cr", "latin-1 comment", "trailing commas"],
 )
 def test_files_as_people_save_them(read, content):
     found = read(content)
@@ -112,6 +113,8 @@ def test_a_missing_file_is_an_empty_config(tmp_path):
         (lambda path: path.write_bytes(b"#" * (4 * 2**20 + 1)), "larger than the limit of 4 MiB"),
         (lambda path: path.write_bytes(bytes(range(256)) + bytes(64)), "is not text"),
         (lambda path: path.write_bytes(TEXT.encode("utf-16")[:-1]), "damaged UTF-16"),
+        (lambda path: path.write_bytes(TEXT.encode("utf-16-le")), "save it as UTF-8"),
+        (lambda path: path.write_bytes('# ü\nname: "#кошка"'.encode("cp1251", "replace")), "pbtxt:2: .* not UTF-8"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_not_taken_for_a_missing_one(tmp_path, make, message):

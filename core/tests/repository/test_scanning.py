@@ -133,12 +133,19 @@ def test_no_version_gets_one_sentence(lay_out, file, config, message):
     assert message in caught.value.message
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("ending", ["", "\n", " \n\n  \n"])
 def test_labels_as_people_save_them(tmp_path, encoding, newline, ending):
     (tmp_path / "labels").write_text("café \n\ntabby,\x0ccat" + ending, encoding=encoding, newline=newline)
     assert read_labels(tmp_path / "labels") == ["café".encode(), b"", b"tabby,\x0ccat"]
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("кошка", "cp1251"), ("猫", "gbk"), ("# café", "cp1252")])
+def test_labels_in_a_legacy_code_page_are_refused(tmp_path, word, encoding):
+    (tmp_path / "labels").write_text(f"dog\n{word}\n", encoding=encoding)
+    with pytest.raises(Error, match="labels:2: this line is not UTF-8; save the file as UTF-8"):
+        read_labels(tmp_path / "labels")
 
 
 def test_labels_that_are_not_there(lay_out):

@@ -6,7 +6,6 @@ names there.
 """
 
 import builtins
-import codecs
 import contextlib
 import importlib
 import importlib.util
@@ -43,8 +42,8 @@ class _Loader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         # Cached bytecode misses an edit within the same second, and writing it looks like a change to the repository.
         source = self.get_data(self.path)
-        if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise SyntaxError(f"{self.path} is UTF-16, which Python does not read; save it as UTF-8")
+        if b"\0" in source:
+            raise SyntaxError(f"{self.path} holds NUL bytes, as UTF-16 does; save it as UTF-8")
         return self.source_to_code(source, self.path)
 
     def exec_module(self, module: ModuleType) -> None:

@@ -1,6 +1,5 @@
 """`model.py` files that define a `torch.nn.Module`."""
 
-import codecs
 import contextlib
 import importlib
 import importlib.util
@@ -93,8 +92,8 @@ def _import(file: Path, package: str) -> Any:
 def _wide_source(folder: Path) -> str:
     """Python names neither the file nor its encoding."""
     for path in sorted(filter(Path.is_file, folder.rglob("[!.]*.py"))):
-        if path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return f"; {path} is UTF-16, so save it as UTF-8"
+        if b"\0" in path.read_bytes():
+            return f"; {path} holds NUL bytes, as UTF-16 does; save it as UTF-8"
     return ""
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from despina.backend import InvalidArgument
+from despina.backend import InvalidArgument, read_text
 
 _LIMIT = 1 << 20
 
@@ -22,11 +22,11 @@ def read_object(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _LIMIT:
         raise InvalidArgument(f"{path} is larger than the limit of 1 MiB")
     try:
-        content = json.loads(_decode(path.read_bytes()), object_pairs_hook=unique)
+        content = json.loads(read_text(path), object_pairs_hook=unique)
     except json.JSONDecodeError as error:
         fault = f"not valid JSON, which allows no comments or trailing commas: {error.msg}"
         raise InvalidArgument(f"{path}:{error.lineno}:{error.colno}: {fault}") from None
-    except (OSError, ValueError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise InvalidArgument(f"cannot read {path}: {error}") from None
     if not isinstance(content, dict):
         raise InvalidArgument(f"{path} must hold a JSON object")
@@ -36,10 +36,3 @@ def read_object(path: Path) -> dict[str, Any]:
 def locate(name: str, folder: Path) -> str:
     """A relative path means the working directory, as on Triton, or else `folder`. What is in neither is a hub's id."""
     return str(folder / name) if name and not Path(name).exists() and (folder / name).exists() else name
-
-
-def _decode(data: bytes) -> str:
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        return data.decode("cp1252")

@@ -23,6 +23,7 @@ from despina.base.errors import (
 )
 from despina.base.records import Response
 from despina.base.tensors import DeviceTensor, Tensor, as_tensor, on_host
+from despina.base.text import read_text
 
 __all__ = [
     "BFLOAT16",
@@ -59,6 +60,7 @@ __all__ = [
     "from_bfloat16",
     "numpy_dtype",
     "on_host",
+    "read_text",
     "suggest",
     "to_bfloat16",
 ]

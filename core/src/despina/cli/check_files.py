@@ -10,11 +10,11 @@ from typing import Any
 from google.protobuf import text_format
 
 from despina.base.errors import ConfigError, Error
-from despina.config import ConfigFile, fill_defaults, normalise, read_config, read_text, validate
+from despina.config import ConfigFile, fill_defaults, normalise, read_config, validate
 from despina.config.convert import to_dict
 from despina.config.diagnose import field_faults, syntax_fault
-from despina.config.file import SIZE_LIMIT
-from despina.config.outline import Node, drop_trailing_commas, outline
+from despina.config.file import config_text
+from despina.config.outline import Node, outline
 from despina.config.vocabulary import CONFIG
 from despina.engine.engine import Engine
 from despina.engine.names import label_file, read_output_labels
@@ -118,7 +118,7 @@ def _certain_faults(config: Config, gpus: list[int], doubtful: set[str]) -> Iter
 
 def _salvage(found: Inspection, path: Path) -> set[str]:
     """Note each fault in the text, and read the fields that have none. Returns the names of the others."""
-    text = drop_trailing_commas(read_text(path, SIZE_LIMIT))
+    text = config_text(path)
     tree = outline(text)
     faults = list(field_faults(tree.root, CONFIG))
     if tree.stop is not None and not tree.root.children:

@@ -4,12 +4,12 @@ A config is a plain dict in Triton's JSON form: snake_case names, enum names, ev
 unset sub-messages left out.
 """
 
+from despina.base.text import LFS_POINTER, is_lfs_pointer, read_text
 from despina.config.convert import normalise, to_message
 from despina.config.defaults import fill_defaults, is_ensemble
 from despina.config.file import ConfigFile, parse_json, read_config
 from despina.config.ignored import warnings
 from despina.config.rules import check_file_names, validate
-from despina.config.text import LFS_POINTER, is_lfs_pointer, read_text
 
 __all__ = [
     "LFS_POINTER",

@@ -8,8 +8,8 @@ from google.protobuf import message_factory, text_format
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from despina.base.errors import quote
+from despina.base.text import LFS_POINTER
 from despina.config.outline import Node, Stop, Token, outline, tokens
-from despina.config.text import LFS_POINTER
 from despina.config.vocabulary import CONFIG, clash, is_map, is_repeated, unknown_enum, unknown_field, wanted_value
 
 Fault = tuple[int, str]

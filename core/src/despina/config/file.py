@@ -9,10 +9,10 @@ from pathlib import Path
 from google.protobuf import text_format
 
 from despina.base.errors import ConfigError, InvalidArgument
+from despina.base.text import MIB, read_text, without_surrogates
 from despina.config.convert import Config, normalise, to_dict
 from despina.config.diagnose import diagnose
 from despina.config.outline import Outline, drop_trailing_commas, outline
-from despina.config.text import MIB, read_text
 from despina.schema import message_class
 
 SIZE_LIMIT = 4 * MIB
@@ -38,10 +38,15 @@ def _at(origin: str, line: int, message: str) -> str:
     return f"{origin}:{line}: {message}" if line else f"{origin}: {message}"
 
 
+def config_text(path: Path) -> str:
+    """A config.pbtxt's text, as protobuf's parser takes it."""
+    return drop_trailing_commas(without_surrogates(read_text(path, limit=SIZE_LIMIT, comments=True)))
+
+
 def read_config(path: Path) -> ConfigFile:
     """Parse a config.pbtxt. A file that does not exist is an empty config."""
     origin = str(path)
-    text = drop_trailing_commas(read_text(path, SIZE_LIMIT)) if os.path.lexists(path) else ""
+    text = config_text(path) if os.path.lexists(path) else ""
     try:
         return ConfigFile(to_dict(text_format.Parse(text, message_class("ModelConfig")())), origin, text)
     except ConfigError as error:

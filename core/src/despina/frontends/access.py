@@ -129,7 +129,7 @@ class Access:
 def read_keys(path: Path) -> Keys:
     """Each line is rights, then a key. No message quotes a line, since any part of it may be the secret."""
     keys: Keys = {}
-    for number, line in enumerate(read_text(path).splitlines(), 1):
+    for number, line in enumerate(read_text(path, comments=True).splitlines(), 1):
         words = re.split(r"(?:^|\s)#", line)[0].replace(",", " ").split()
         if not words:
             continue

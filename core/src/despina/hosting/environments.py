@@ -18,7 +18,7 @@ from pathlib import Path
 
 from despina.backend.context import cache_root
 from despina.base.errors import ConfigError, Error
-from despina.config.text import is_lfs_pointer, read_text
+from despina.base.text import is_lfs_pointer, read_text
 
 _PARAMETER = "EXECUTION_ENV_PATH"
 # Written last, so a folder without it is what an interrupted server left.
@@ -181,10 +181,10 @@ def _unpack(archive: Path, log: logging.Logger, folder: Path, lock: int) -> None
 
 
 def _requirements(file: Path, parents: tuple[Path, ...]) -> Iterator[str]:
-    """The file's lines with those that it includes, decoded here because pip reads fewer encodings."""
+    """The file's lines with those that it includes, and without comments."""
     if file.resolve() in parents:
         raise Error(f"{file} includes itself")
-    for raw in read_text(file).splitlines():
+    for raw in read_text(file, comments=True).splitlines():
         line = re.sub(r"(^|\s)#.*", "", raw).strip()
         include = _INCLUDE.fullmatch(line)
         if include is None or "://" in line:

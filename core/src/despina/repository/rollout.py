@@ -70,7 +70,7 @@ def check_version(name: str, value: Any) -> None:
 def read_rollout(path: Path) -> Rollout | None:
     if not os.path.lexists(path):
         return None
-    text = read_text(path, 1 << 20)
+    text = read_text(path, limit=1 << 20)
     try:
         return _decode(json.loads(text, parse_float=_number))
     except json.JSONDecodeError as error:

@@ -38,14 +38,15 @@ def _is_stream(path: Path) -> bool:
 
 def write_whole(path: Path, text: str) -> None:
     """Replace a file in one step. A link is followed, and a pipe or a device is written to."""
+    data = text.encode(errors="surrogateescape")  # A config's comments keep their bytes.
     draft = (target := Path(os.path.realpath(path))).with_name(f".{target.name}.{os.getpid()}")
     try:
         if _is_stream(path):
             with path.open("ab") as stream:
-                stream.write(text.encode())
+                stream.write(data)
             return
         try:
-            draft.write_bytes(text.encode())
+            draft.write_bytes(data)
             if target.exists():
                 shutil.copymode(target, draft)
             draft.replace(target)

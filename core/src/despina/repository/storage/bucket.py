@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from despina.base.errors import Error, Unavailable, Unsupported
-from despina.config import read_text
+from despina.base.text import read_text, without_surrogates
 from despina.repository.storage.credentials import settings_for
 from despina.repository.storage.location import Location
 
@@ -54,7 +54,7 @@ class Bucket:
         endpoint = settings.get("endpoint") or os.environ.get("GOOGLE_BASE_URL", "") * (location.scheme == "gs")
         client = {**_TIMEOUTS, **({"allow_http": True} if endpoint.startswith("http://") else {})}
         if bundle := settings.pop("ca_bundle", ""):
-            client["root_certificate"] = read_text(Path(bundle).expanduser())
+            client["root_certificate"] = without_surrogates(read_text(Path(bundle).expanduser(), comments=True))
         options: dict[str, Any] = {
             "prefix": location.prefix or None,
             "client_options": client,

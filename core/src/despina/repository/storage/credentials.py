@@ -134,7 +134,7 @@ def _profile(name: str, env: Mapping[str, str]) -> dict[str, str]:
         if os.path.isfile(path := os.path.expanduser(given)):
             parser = configparser.RawConfigParser(strict=False, inline_comment_prefixes=("#", ";"))
             try:
-                parser.read_string(read_text(Path(path)))
+                parser.read_string(read_text(Path(path), comments=True))
             except configparser.Error:
                 raise InvalidArgument(f"{path} is not in the form that `aws configure` writes") from None
             if parser.has_section(section):

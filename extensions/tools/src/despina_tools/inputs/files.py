@@ -12,8 +12,8 @@ import numpy as np
 from despina.base.datatypes import Array
 from despina.base.errors import InvalidArgument
 from despina.base.tensors import bytes_array
+from despina.base.text import MIB
 from despina.config import read_text
-from despina.config.text import MIB
 from despina_tools.client.model import Model, Slot, Tensors
 from despina_tools.inputs import images
 from despina_tools.inputs.documents import from_bytes, only_slot, read_json
@@ -55,18 +55,18 @@ def _read(path: Path, model: Model, slots: Sequence[Slot], reading: Reading) -> 
     if suffix in _ARRAYS:
         return [[_arrays(path, model, slots, reading)]]
     if suffix in _JSON:
-        return read_json(read_text(path, TEXT_LIMIT), model, slots, reading)
+        return read_json(read_text(path, limit=TEXT_LIMIT), model, slots, reading)
     if suffix in _TABLES:
-        return [read_table(read_text(path, TEXT_LIMIT), slots, reading)]
+        return [read_table(read_text(path, limit=TEXT_LIMIT), slots, reading)]
     takes_files = [slot for slot in slots if slot.datatype == "BYTES" or (slot.datatype, slot.dims) == ("UINT8", (-1,))]
     if suffix in images.SUFFIXES or (takes_files and sum(not slot.optional for slot in slots) <= 1):
         slot = only_slot(slots)
         if slot not in takes_files and suffix in images.SUFFIXES:
             return [[{slot.name: images.read_image(_bytes(path), slot, reading)}]]
         if slot in takes_files:
-            data = read_text(path, TEXT_LIMIT).removesuffix("\n").encode() if suffix == ".txt" else _bytes(path)
+            data = read_text(path, limit=TEXT_LIMIT).removesuffix("\n").encode() if suffix == ".txt" else _bytes(path)
             return [[{slot.name: _raw(data, slot, reading)}]]
-    text = read_text(path, TEXT_LIMIT)
+    text = read_text(path, limit=TEXT_LIMIT)
     if text.lstrip().startswith(("{", "[")):
         return read_json(text, model, slots, reading)
     return [read_table(text, slots, reading)]

@@ -8,7 +8,7 @@ import numpy as np
 from despina.base.datatypes import Array
 from despina.base.errors import InvalidArgument
 from despina.base.tensors import bytes_array
-from despina.config.text import MIB
+from despina.base.text import MIB
 from despina_tools.client.model import Model, Slot, Tensors
 from despina_tools.inputs.files import BINARY_LIMIT
 from despina_tools.inputs.values import Reading, dims_of, typed

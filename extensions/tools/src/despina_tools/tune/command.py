@@ -13,7 +13,8 @@ from typing import Any
 
 from despina.backend.cores import usable_cores
 from despina.base.errors import Error, InvalidArgument, NotFound, quote, suggest
-from despina.config import read_config, read_text
+from despina.base.text import read_text, without_surrogates
+from despina.config import read_config
 from despina.repository import scan
 from despina.testing import ServerProcess
 from despina_tools.client.endpoint import Endpoint
@@ -80,7 +81,7 @@ def main(arguments: list[str]) -> int:
     if outcome.winner.best is None:
         raise Error(f"no setting could be measured: {outcome.winner.error}")
     text = space.edited(bench.text, bench.config, outcome.winner.point)
-    before, after = ([f"{line}\n" for line in each.splitlines()] for each in (bench.text, text))
+    before, after = ([f"{line}\n" for line in without_surrogates(each).splitlines()] for each in (bench.text, text))
     diff, verdict = "".join(difflib.unified_diff(before, after, str(path), str(path))), _verdict(outcome)
     setup = (
         f"{len(outcome.trials) - 1} of {len(candidates)} settings, on {counted(usable_cores(), 'core')} shared with "
@@ -115,7 +116,7 @@ def locate(flags: argparse.Namespace) -> tuple[Path, Path]:
 @contextlib.contextmanager
 def open_bench(folder: Path, path: Path, flags: argparse.Namespace, extra: Sequence[str] = ()) -> Iterator[Bench]:
     read_config(path)
-    text = read_text(path) if path.exists() else ""
+    text = read_text(path, comments=True) if path.exists() else ""
     server_flags = ("--model-control-mode=explicit", f"--model-config-name={flags.model_config_name}", *extra)
     with contextlib.ExitStack() as stack:
         # Being told to stop must not leave the server running.
