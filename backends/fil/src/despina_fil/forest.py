@@ -31,6 +31,7 @@ class Forest:
             raise ValueError("it does not have a base score for each output")
         self._link = _link(header("postprocessor"), float(header("sigmoid_alpha")[0]), float(header("ratio_c")[0]))
         self._prepare = source.prepare
+        self.traits = source.traits
         self.trees, self._cover = pack(source.model, self.targets, self.classes)
 
     @property

@@ -8,6 +8,7 @@ import numpy as np
 import treelite
 
 from despina.backend import Array
+from despina_fil.lightgbm_names import read_traits
 from despina_fil.source import Source
 
 # LightGBM takes any value this small for zero, and puts thresholds on this very number.
@@ -20,8 +21,8 @@ _MISSING_IS_ZERO = 0b0100
 _MISSING_IS_NAN = 0b1000
 
 
-def read_lightgbm(file: Path, content: bytes) -> Source:
-    text = "\n".join(line.rstrip() for line in content.decode(errors="replace").split("\n"))
+def read_lightgbm(file: Path, content: str) -> Source:
+    text = "\n".join(line.rstrip() for line in content.split("\n"))
     trees, end, _ = text.partition("\nend of trees")
     # Treelite would serve the trees that it found. Files from before version 2.1 end with their importances.
     if not end and "\nfeature importances:" not in text:
@@ -43,13 +44,13 @@ def read_lightgbm(file: Path, content: bytes) -> Source:
     zeros = np.zeros(model.num_feature, np.float32)
     zeros[features[zero_is_missing]] = np.nan
     # Categories are rounded towards zero, so -0.5 is category 0.
-    limits = np.full(model.num_feature, _ZERO)
-    limits[features[categorical]] = np.nextafter(np.float32(1), np.float32(0))
+    limits = np.full(model.num_feature, _ZERO, np.float64)
+    limits[features[categorical]] = np.nextafter(1, 0)
 
     def prepare(rows: Array) -> Array:
         return np.where(np.abs(rows) <= limits, zeros, rows)
 
-    return Source(model, prepare)
+    return Source(model, prepare, double=True, traits=read_traits(text))
 
 
 def _zero_as_nan(line: re.Match[str]) -> str:

@@ -7,7 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from despina.backend import Array, ConfigError, Context, InvalidArgument, TensorModel, TensorSpec, complete_config
+from despina.backend import (
+    Array,
+    ConfigError,
+    Context,
+    Feature,
+    InvalidArgument,
+    Names,
+    TensorModel,
+    TensorSpec,
+    complete_config,
+)
 from despina_fil import gpu
 from despina_fil.forest import Forest, Predictor
 from despina_fil.formats import choose_file, read_model
@@ -33,15 +43,30 @@ class ForestModel(TensorModel):
         outputs = Outputs(forest, options, context.config)
         if options.threshold is not None and not outputs.uses_threshold:
             context.logger.warning("parameter 'threshold' has no effect: the output is not a choice of two classes")
+        for warning in forest.traits.warnings:
+            context.logger.warning("%s", warning)
         explained = _explained(context)
         if explained and not forest.explainable:
             raise ConfigError(
                 f"output '{SHAP}' needs to know how much data reached each node, and the file does not say", "output"
             )
         settings = {"default-max-batch-size": _DEFAULT_BATCH_SIZE, **context.settings}
-        inputs = [TensorSpec(INPUT, "FP32", (-1, forest.features))]
+        inputs = [TensorSpec(INPUT, options.datatype, (-1, forest.features))]
         config = complete_config(dataclasses.replace(context, settings=settings), inputs, outputs.specs(explained))
         return config | {"default_model_filename": str(choose_file(context.file, options).relative_to(context.path))}
+
+    @classmethod
+    def describe_names(cls, context: Context) -> Names:
+        options = read_options(context)
+        forest = _forest(context, options)
+        names, categories = forest.traits.feature_names, forest.traits.categories
+        if len(names) != forest.features:
+            names = [""] * forest.features
+        features = [Feature(name, categories.get(column, ())) for column, name in enumerate(names)]
+        return Names(
+            features={INPUT: features} if any(each.name or each.categories for each in features) else {},
+            labels={PREDICTION: Outputs(forest, options, context.config).labels},
+        )
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

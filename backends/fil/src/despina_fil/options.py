@@ -12,7 +12,7 @@ _GPU_ONLY = ("chunk_size", "layout", "transfer_threshold")
 _RETIRED = ("algo", "blocks_per_sm", "storage_type", "threads_per_tree", "use_experimental_optimizations")
 _KNOWN = (
     *("cpu_nthread", "is_classifier", "model_type", "output_class", "predict_proba", "threshold"),
-    *("xgboost_allow_unknown_field", *_GPU_ONLY, *_RETIRED),
+    *("use_best_iteration", "xgboost_allow_unknown_field", *_GPU_ONLY, *_RETIRED),
 )
 
 
@@ -21,7 +21,10 @@ class Options:
     model_type: str
     allow_pickle: bool
     allow_unknown_field: bool
-    classify: bool
+    best_iteration: bool | None
+    datatype: str
+    """The input's: FP32, unless the config says FP64."""
+    classify: bool | None
     probabilities: bool
     threshold: float | None
     threads: int
@@ -32,13 +35,18 @@ class Options:
 
 def read_options(context: Context) -> Options:
     parameter = context.parameter
+    given = context.parameters.keys()
+    wide = any(entry["data_type"] == "TYPE_FP64" for entry in context.config["input"])
+    classify = parameter("output_class", parameter("is_classifier", False))
     options = Options(
         model_type=parameter("model_type", "").strip().lower(),
         allow_pickle=_allow_pickle(context),
         allow_unknown_field=parameter("xgboost_allow_unknown_field", False),
-        classify=parameter("output_class", parameter("is_classifier", False)),
+        best_iteration=parameter("use_best_iteration", True) if "use_best_iteration" in given else None,
+        datatype="FP64" if wide else "FP32",
+        classify=classify if given & {"output_class", "is_classifier"} else None,
         probabilities=parameter("predict_proba", False),
-        threshold=parameter("threshold", 0.5) if "threshold" in context.parameters else None,
+        threshold=parameter("threshold", 0.5) if "threshold" in given else None,
         threads=parameter("cpu_nthread", 1),
         layout=parameter("layout", _LAYOUTS[0]).strip().lower(),
         chunk_size=parameter("chunk_size", 0),

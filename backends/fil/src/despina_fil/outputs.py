@@ -1,12 +1,12 @@
 """What the two outputs hold, given the forest, the parameters and the shapes in the config."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from despina.backend import Array, TensorSpec
+from despina.backend import Array, ConfigError, TensorSpec
 from despina_fil.forest import Forest
 from despina_fil.options import Options
 
@@ -18,13 +18,17 @@ Shape = tuple[int, ...]
 class Outputs:
     def __init__(self, forest: Forest, options: Options, config: Mapping[str, Any]) -> None:
         targets, classes, terms = forest.targets, forest.classes, forest.features + 1
-        self._classify = options.classify and not options.probabilities
+        lead = (targets,) if targets > 1 else ()
+        classify = options.classify
+        if classify is None and forest.traits.predicts_class:
+            # Dims with room for every class still ask for probabilities.
+            classify = _choose(config, PREDICTION, [(1,), (classes,)]) == (1,)
+        self._classify = bool(classify) and not options.probabilities
         self._binary = classes == 1 or (classes == 2 and options.threshold is not None)
-        self._threshold = np.float32(0.5 if options.threshold is None else options.threshold)
+        self._threshold = np.float32(forest.traits.threshold if options.threshold is None else options.threshold)
         self.uses_threshold = self._classify and self._binary
 
         # The shapes that a config may choose from. The first is for one that does not say.
-        lead = (targets,) if targets > 1 else ()
         predictions: list[Shape]
         if self._classify or (classes == 1 and not options.probabilities):
             predictions = [lead or (1,)]
@@ -42,6 +46,13 @@ class Outputs:
         self._per_target = math.prod(self._prediction) // targets
         self._positive_class_only = classes == 2 and self._explanation == explanations[0]
 
+        trained_on = forest.traits.classes
+        self._class_values = _as_numbers(trained_on) if self._classify else None
+        self.labels: list[str] = []
+        """The class of each score, if the prediction has one for each."""
+        if len(trained_on) == 1 and not self._classify and self._per_target == len(trained_on[0]):
+            self.labels = list(map(str, trained_on[0]))
+
     def specs(self, explained: bool) -> list[TensorSpec]:
         shapes = {PREDICTION: self._prediction} | ({SHAP: self._explanation} if explained else {})
         return [TensorSpec(name, "FP32", (-1, *shape)) for name, shape in shapes.items()]
@@ -57,6 +68,8 @@ class Outputs:
             scores = scores[..., 1]
         elif self._per_target > scores.shape[2]:
             scores = np.concatenate([1 - scores, scores], axis=2)
+        if self._class_values is not None:
+            scores = self._class_values[np.arange(scores.shape[1]), scores.astype(np.intp)]
         return scores.astype(np.float32).reshape(len(scores), *self._prediction)
 
     def explanation(self, contributions: Array) -> Array:
@@ -64,6 +77,18 @@ class Outputs:
         if self._positive_class_only:
             contributions = contributions[:, 1::2]
         return contributions.astype(np.float32).reshape(len(contributions), *self._explanation)
+
+
+def _as_numbers(classes: Sequence[Sequence[Any]]) -> Array | None:
+    """Each target's classes as the output can hold them, or None if it holds their indices, as for text."""
+    values = [value for target in classes for value in target]
+    if not values or any(isinstance(value, str) for value in values):
+        return None
+    for value in values:
+        if float(np.float32(value)) != value:
+            message = f"the class {value} does not fit an FP32 output; set parameter predict_proba, and use its labels"
+            raise ConfigError(message, "parameters")
+    return np.array(classes, np.float32)
 
 
 def _choose(config: Mapping[str, Any], name: str, choices: list[Shape]) -> Shape:

@@ -7,7 +7,7 @@ import numpy as np
 import treelite
 
 from despina.backend import Array, Unavailable
-from despina_fil.source import Source
+from despina_fil.source import Source, Traits
 
 
 def read_sklearn(file: Path) -> Source:
@@ -27,6 +27,7 @@ def read_sklearn(file: Path) -> Source:
     if hasattr(estimator, "estimators_"):
         # After early stopping there are fewer, and treelite would read past the last.
         estimator.n_estimators = len(estimator.estimators_)
+    categories = _encode_categories(estimator)
     known = _known_categories(estimator)
     # Treelite casts a category of NaN, which no split names, to an integer.
     with np.errstate(invalid="ignore"):
@@ -40,18 +41,39 @@ def read_sklearn(file: Path) -> Source:
             rows[~np.isin(rows[:, column], categories), column] = np.nan
         return rows
 
-    return Source(model, prepare if known else None)
+    classes = getattr(estimator, "classes_", [])
+    traits = Traits(
+        feature_names=list(getattr(estimator, "feature_names_in_", ())),
+        categories=categories,
+        # With several targets, it is a list of arrays.
+        classes=[each.tolist() for each in (classes if isinstance(classes, list) else [classes])],
+        # An isolation forest's `predict` calls a row an outlier from here on.
+        threshold=-getattr(estimator, "offset_", -0.5),
+    )
+    return Source(model, prepare if known else None, double=hasattr(estimator, "is_categorical_"), traits=traits)
 
 
 def _known_categories(estimator: Any) -> dict[int, Array]:
     """Histogram boosting treats a category that it did not see in training as missing."""
     if getattr(estimator, "is_categorical_", None) is None:
         return {}
-    # No public attribute has them; treelite reads the same one.
-    encoder = estimator._preprocessor.named_transformers_["encoder"]
-    known = dict(zip(np.flatnonzero(estimator.is_categorical_).tolist(), encoder.categories_, strict=True))
-    for column, categories in known.items():
-        values = categories[~np.isnan(categories)]
-        if np.any((values < 0) | (values >= 2**31) | (values % 1 != 0)):
-            raise ValueError(f"the categories of feature {column} must be whole numbers from 0 to 2147483647")
-    return known
+    return dict(zip(np.flatnonzero(estimator.is_categorical_).tolist(), _encoder(estimator).categories_, strict=True))
+
+
+def _encoder(estimator: Any) -> Any:
+    # No public attribute has the categories; treelite reads the same one.
+    return estimator._preprocessor.named_transformers_["encoder"]
+
+
+def _encode_categories(estimator: Any) -> dict[int, list[Any]]:
+    """Trees take whole numbers. Put codes in the place of other categories, and return those by column."""
+    encoded = {}
+    for index, (column, categories) in enumerate(_known_categories(estimator).items()):
+        # None and NaN, which is not equal to itself, come last.
+        values = [value for value in categories.tolist() if value is not None and value == value]
+        if all(not isinstance(value, str) and value % 1 == 0 and 0 <= value < 2**31 for value in values):
+            _encoder(estimator).categories_[index] = categories.astype(np.float64)
+        else:
+            encoded[column] = values
+            _encoder(estimator).categories_[index] = np.arange(len(categories), dtype=np.float64)
+    return encoded
