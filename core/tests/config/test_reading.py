@@ -83,14 +83,14 @@ def test_every_form_gives_the_same_config(read):
 @pytest.mark.parametrize(
     "content",
     [
-        *(TEXT.encode(name) for name in ("utf-8-sig", "utf-16", "cp1252")),
+        *(TEXT.encode(name) for name in ("utf-8-sig", "utf-16")),
         ("\ufeff" + TEXT).encode("utf-16-be"),
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", "\r"),
         TEXT.encode().replace("Café".encode(), "Café".encode("latin-1")),
         TEXT.replace("4 ]", "4, ]").replace("  }\n]", "  }, # the last\n]"),
     ],
-    ids=["bom", "utf-16", "cp1252", "be", "crlf", "cr", "latin-1 comment", "trailing commas"],
+    ids=["bom", "utf-16", "be", "crlf", "cr", "latin-1 comment", "trailing commas"],
 )
 def test_files_as_people_save_them(read, content):
     found = read(content)

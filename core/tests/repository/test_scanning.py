@@ -141,7 +141,7 @@ def test_labels_as_people_save_them(tmp_path, encoding, newline, ending):
     assert read_labels(tmp_path / "labels") == ["café".encode(), b"", b"tabby,\x0ccat"]
 
 
-@pytest.mark.parametrize(("word", "encoding"), [("кошка", "cp1251"), ("猫", "gbk"), ("# café", "cp1252")])
+@pytest.mark.parametrize(("word", "encoding"), [("кошка", "cp1251"), ("猫咪", "gbk"), ("# café", "cp1252")])
 def test_labels_in_a_legacy_code_page_are_refused(tmp_path, word, encoding):
     (tmp_path / "labels").write_text(f"dog\n{word}\n", encoding=encoding)
     with pytest.raises(Error, match="labels:2: this line is not UTF-8; save the file as UTF-8"):

@@ -7,10 +7,12 @@ import os
 import threading
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
 from despina import Error
+from despina.backend import Feature
 from despina_tools.client.model import Model, Slot
 from despina_tools.client.wire import as_list
 from despina_tools.inputs import files
@@ -46,7 +48,7 @@ def read(tmp_path):
         "1.5,-2,1234.25\n0.125,5,6",
         "a,b,c\r\n1.5,-2,1234.25\r\n0.125,5,6\r\n",
         "\ufeffa;b;c\n1,5;-2;1234,25\n0,125;5;6\n",
-        "Readings, March\n\na;b;c\n1,5;\u22122;1.234,25\n;;\n0,125;5;6\n\n",
+        "Readings, March\n\na;b;c\n1,5;\u22122;1.234,25\n\n0,125;5;6\n;;\n\n",
         "Readings;;\na;b;c\n1,5;-2;1\u00a0234,25\n0,125;5;6",
         'a,b,c\n"1,5",-2,"1234,25"\n"0,125",5,6',
         'a,b,c\n1.5,-2,"1,234.25"\n1.25E-1,+5,6.',
@@ -55,7 +57,13 @@ def read(tmp_path):
         "a, b, c,,\n 1.5, -2, 1234.25,,\n0.125, 5, 6,,",
         "a,b,c\n1.5,-2,1234.25\na,b,c\n0.125,5,6",
         "Année\tb\tc\n1.5\t-2\t1234.25\n0.125\t5\t6".encode("utf-16"),
-        "Année,b,c\r1.5,-2,1234.25\r0.125,5,6".encode("cp1252"),
+        "Année,b,c\r1.5,-2,1234.25\r0.125,5,6",
+        "# a b c\n1.500000e+00 -2.000000e+00 1.234250e+03\n1.250000e-01 5.000000e+00 6.000000e+00\n",
+        "  1.5    -2  1234.25 \n0.125     5        6\n",
+        '"a" "b" "c"\n"1" 1.5 -2 1234.25\n"2" 0.125 5 6\n',
+        "# made on Monday\n# a,b,c\n1.5,-2,1234.25\n0.125,5,6",
+        "Year,2024\n,a,b,c\n,1.5,-2,1234.25\n,0.125,5,6",
+        "1.5,-2,1234.25,\n0.125,5,6,\n",
     ],
 )
 def test_csv_as_spreadsheets_save_it(read, content):
@@ -70,15 +78,21 @@ def test_csv_as_spreadsheets_save_it(read, content):
         ("a;b;c\n1,5;2;3\n1.5;2;3", "line 2 has '1,5' but line 3 has '1.5'"),
         ("a,b,c\n1,5,2,5,3,5", "decimal commas need quotes"),
         ("1,2,x\n4,5,6", "line 1, column 3: 'x' is not a number"),
-        ("a,b,c\nNA,#N/A,#DIV/0!\n1,2,3", "line 2, column 'a': 'NA' is not a number"),
+        ("a,b,c\nNA,#N/A,#DIV/0!\n1,2,3", "line 2, column 'c': '#DIV/0!' is not a number"),
         ("a,b,c\n10%,$20,30 €\n1,2,3", "line 2, column 'a': '10%' is not a number"),
-        ("a,b,c\n1,,3", "line 2, column 'b': the cell is empty"),
+        ("x,,3\n4,5,6", "line 1, column 1: 'x' is not a number"),
+        ("a,b,c\nn.a.,n.a.,n.a.\n4,5,6", "line 2, column 'a': 'n.a.' is not a number"),
+        ("a,b,c\n1,2,3\n,,\n4,5,6", "line 3 is empty, and could be a gap or a row of missing values"),
+        (",,\n4,5,6", "line 1 is empty"),
+        ("a,b,c\n1,2,3\nTotal,2,3", "line 3 is a row of totals"),
+        ("a,b,c\n1,2,3\n4,5,6\n7,8,9\n12,15,18", "line 5 is a row of totals"),
+        ("1,2,3\n" * 60 + "1,2,3,4", "line 61 has 4 columns where the rest have 3"),
         ("a,b,c\n1,2,30%", "format the cells as plain numbers"),
         ("a,b,c\n1,2,3\n4,5\n6,7,8", "line 3 has 2 columns where the rest have 3"),
         ("id,a,b,c\n1,2,3,4", "it has 4 columns ('id', 'a', 'b', 'c'), which do not make a row"),
         ("0,1,2\n4,5,6", "could be data or numbered columns"),
         ('a,b,c\n1,"2,3\n4,5,6', "line 2 has a quote that is not closed"),
-        ("a,b,c\n", "no row of numbers follows line 1"),
+        ("a,b,c\n", "no row follows the header on line 1"),
         ("", "it has no rows"),
     ],
 )
@@ -94,6 +108,106 @@ def test_flags_settle_doubts(read):
     assert read("0,1,2\n4,5,6", header="yes") == [[4, 5, 6]]
     assert read("0,1,2\n4,5,6", header="no") == [[0, 1, 2], [4, 5, 6]]
     assert read("Sales\nid,A,b,c\nx7,1,2,3", columns=["c", "a", "3"]) == [[3, 1, 2]]
+
+
+NAN = float("nan")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "NA,,0.25\n1,2,\n"),
+        ("a.csv", ",,0.25\n1,2,\n"),
+        ("a.csv", '"","a","b","c"\n"1",NA,NA,0.25\n"2",1,2,NA\n'),
+        ("a.csv", "a;b;c\n#N/A;NULL;0,25\n1;2;<NA>\n"),
+        ("a.txt", "nan nan 0.25\n1 2 nan\n"),
+        ("a.json", '[[null, "NaN", 0.25], [1, 2, NaN]]'),
+        ("a.jsonl", '{"a": null, "b": null, "c": 0.25}\n{"c": null, "b": 2, "a": 1}'),
+    ],
+)
+def test_missing_values_become_nan(read, name, content):
+    np.testing.assert_equal(read(content, name=name), [[NAN, NAN, 0.25], [1, 2, NAN]])
+
+
+def test_no_row_is_dropped(read):
+    np.testing.assert_equal(read("NA,NA,NA\n1,2,"), [[NAN] * 3, [1, 2, NAN]])
+    np.testing.assert_equal(read("1,2,\n3,4,"), [[1, 2, NAN], [3, 4, NAN]])
+    np.testing.assert_equal(read("1,2,3\n,,\n\n4,5,6", empty_rows="missing"), [[1, 2, 3], [NAN] * 3, [4, 5, 6]])
+    assert read("1,2,3\n,,\n4,5,6", empty_rows="skip") == [[1, 2, 3], [4, 5, 6]]
+    np.testing.assert_equal(read(pd.DataFrame({"a": [NAN, 1, NAN]}).to_csv(index=False), ONE), [[NAN], [1], [NAN]])
+    with pytest.raises(Error, match="line 3 is empty"):
+        read("a\n1\n\n2\n", ONE)
+    assert read("one\ntext\nNA", TEXT) == [["one"], ["text"], ["NA"]]
+    with pytest.raises(Error, match=r"line 2, input 'age' .* cannot hold nan"):
+        read("age,city\n,Bern", MIXED)
+
+
+def test_a_row_of_totals_is_not_sent_unasked(read):
+    content = "id,a,b,c\nx,1,2,3\nGrand Total,1,2,3"
+    with pytest.raises(Error, match="line 3 is a row of totals"):
+        read(content, columns=["a", "b", "c"])
+    assert len(read(content, columns=["a", "b", "c"], totals="skip")) == 1
+    assert len(read(content, columns=["a", "b", "c"], totals="send")) == 2
+    assert len(read("1,0,0\n0,1,0\n0,0,1\n1,1,1")) == 4
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("кошка", "cp1251"), ("猫咪", "gbk"), ("café", "cp1252")])
+def test_a_legacy_code_page_must_be_named(read, word, encoding):
+    content = f"text\n{word}\n".encode(encoding)
+    with pytest.raises(Error, match=r"rows\.csv:2: this line is not UTF-8; .* --encoding"):
+        read(content, TEXT)
+    assert read(content, TEXT, encoding=encoding) == [[word]]
+
+
+FEATURES = (Feature("age"), Feature("home_town", ("Bern", "NA", "St Gallen")), Feature("size", (1, 2, 3)))
+NAMED = model(Slot("x", "FP64", (3,), True, features=FEATURES))
+PEOPLE = pd.DataFrame({"id": ["p", "q"], "size": [3, None], "home town": ["St Gallen", "NA"], "age": [41.5, 7]})
+CODED = [[41.5, 2, 2], [7, 1, NAN]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", PEOPLE.to_csv()),
+        ("a.csv", "Customers\n\n" + PEOPLE.rename(columns=str.upper).to_csv(index=False, sep=";", decimal=",")),
+        ("a.csv", "41.5,St Gallen,3\n7,NA,"),
+        ("a.jsonl", PEOPLE.to_json(orient="records", lines=True)),
+        *(("a.json", PEOPLE.to_json(orient=form)) for form in ("records", "columns", "index", "split", "table")),
+        ("a.json", json.dumps(PEOPLE.to_dict("list"))),
+        ("a.json", json.dumps({"instances": PEOPLE.to_dict("records")})),
+        ("a.json", '[[41.5, "St Gallen", 3], [7, "NA", null]]'),
+        ("a.json", '{"x": [[41.5, 2, 2], [7, 1, null]], "id": 7}'),
+    ],
+)
+def test_features_go_by_name_and_categories_by_value(read, name, content):
+    np.testing.assert_equal(read(content, NAMED, name), CODED)
+
+
+def test_typed_categories_go_by_value():
+    assert read_words(["41.5, St Gallen, 3"], NAMED, Reading())[0]["x"].tolist() == CODED[:1]
+
+
+def test_chosen_columns_go_by_name_or_stand_for_features(read):
+    assert read("size,home_town,age\n3,Bern,41", NAMED, columns=["size", "home_town", "age"]) == [[41, 0, 2]]
+    assert read("size,town,years\n3,Bern,41", NAMED, columns=["years", "town", "size"]) == [[41, 0, 2]]
+    with pytest.raises(Error, match="--columns has nothing named 'age', 'home_town'"):
+        read("size,town,years\n3,Bern,41", NAMED, columns=["size", "town", "years"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "size,home_town,agee\n3,Bern,41", "no column for the model's features 'age'; did you mean 'agee'"),
+        ("a.csv", "a,b,c\n41,Bern,3", "no column for the model's features 'age', 'home_town', 'size'"),
+        ("a.csv", "age,age,home_town,size\n1,2,Bern,3", "2 columns are named 'age'"),
+        ("a.csv", "age,home_town,size\n41,Bern,0", "line 2, column 'size': 0 is not a category .* it has 1, 2, 3"),
+        ("a.csv", "age,home_town,size\n41,bern,1", "'bern' is not a category .* did you mean 'Bern'"),
+        ("a.json", '[{"age": 1, "home_town": "Bern"}]', "no key for the model's features 'size'"),
+    ],
+)
+def test_what_does_not_match_is_named(read, name, content, message):
+    with pytest.raises(Error, match=message):
+        read(content, NAMED, name)
 
 
 def test_one_column(read):
@@ -154,7 +268,6 @@ def test_json_forms(read, document):
         ('{"x": [1, 2, 3],\n}', "line [12] is not JSON"),
         ('{"x": [1, 2, 3], "x": [4, 5, 6]}', "the key 'x' appears twice"),
         ('{"X": [1, 2, 3]}', "did you mean 'x'?"),
-        ("[1, null, 3]", "cannot hold null"),
         ('[1, "2", 3]', "cannot hold '2'"),
         ("[[1, 2, 3], [4]]", "different lengths"),
         ("[1, 2, 1e999]", "too large a number"),

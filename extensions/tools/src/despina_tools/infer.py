@@ -19,6 +19,7 @@ from despina_tools.client.model import Model, Tensors
 from despina_tools.client.remote import Remote, connect
 from despina_tools.client.wire import Query, as_list, sequence_step, widened
 from despina_tools.inputs.batches import batches_up_to
+from despina_tools.inputs.features import some
 from despina_tools.inputs.flags import add_input_flags, parameters_of, reading_of
 from despina_tools.inputs.words import read_words
 from despina_tools.terminal import bounded, plain, progress, table
@@ -80,7 +81,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _signature(model: Model) -> list[str]:
-    return table(
+    lines = table(
         (
             (side, slot.name, slot.datatype, show_shape(slot.shape), "optional" * slot.optional)
             for side, slots in (("input", model.inputs), ("output", model.outputs))
@@ -88,6 +89,11 @@ def _signature(model: Model) -> list[str]:
         ),
         left=5,
     )
+    for slot in model.inputs.values():
+        if slot.features:
+            rows = [(str(number), each.name, some(each.categories)) for number, each in enumerate(slot.features, 1)]
+            lines += ["", f"The features of {plain(slot.name)}:", *(f"  {line}" for line in table(rows, left=3))]
+    return lines
 
 
 def _outputs(remote: Remote, model: Model, asked: Sequence[str], top: int | None) -> dict[str, int]:
@@ -106,6 +112,7 @@ def _outputs(remote: Remote, model: Model, asked: Sequence[str], top: int | None
 def _labelled(remote: Remote, model: Model) -> set[str]:
     """The outputs with labels, which an ensemble's get from the steps that make them."""
     names = {entry["name"] for entry in model.config.get("output", ()) if entry.get("label_filename")}
+    names |= {name for name, slot in model.outputs.items() if slot.labelled}
     with contextlib.suppress(Error):
         for step, member in zip(model.steps, remote.members(model), strict=True):
             names |= {step["output_map"].get(name) for name in _labelled(remote, member)} & model.outputs.keys()

@@ -1,11 +1,14 @@
 """A model as its server describes it."""
 
-from collections.abc import Mapping
+import functools
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from despina.backend.names import Feature, Names, from_properties
 from despina.base.datatypes import Array, numpy_dtype
 from despina.base.errors import InvalidArgument, quote, suggest
 from despina.base.tensors import show_shape
@@ -23,6 +26,16 @@ class Slot:
     """Without the batch dimension."""
     batched: bool = False
     optional: bool = False
+    features: Sequence[Feature] = field(default=(), compare=False)
+    """An input's columns, if the server shows them."""
+    labelled: bool = False
+    """Whether the server shows labels for an output."""
+
+    @functools.cached_property
+    def feature_names(self) -> list[str]:
+        """Empty unless every feature has a name. A DataFrame's column numbers are none."""
+        names = [feature.name for feature in self.features]
+        return names if all(names) and names != [str(index) for index in range(len(names))] else []
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -49,6 +62,7 @@ class Model:
     def of(cls, name: str, version: str, metadata: Mapping[str, Any], config: Mapping[str, Any]) -> "Model":
         batched = config.get("max_batch_size", 0) > 0
         optional = {entry["name"] for entry in config.get("input", ()) if entry.get("optional")}
+        names = _names(metadata.get("properties"))
 
         def slots(side: str) -> dict[str, Slot]:
             return {
@@ -58,6 +72,8 @@ class Model:
                     tuple(map(int, each["shape"][batched:])),
                     batched,
                     side == "inputs" and each["name"] in optional,
+                    features=names.features.get(each["name"], ()) if side == "inputs" else (),
+                    labelled=side == "outputs" and each["name"] in names.labels,
                 )
                 for each in metadata.get(side) or ()
             }
@@ -90,3 +106,14 @@ class Model:
             hint = suggest(name, self.inputs) or f"; it has {', '.join(map(str, self.inputs.values())) or 'none'}"
             raise InvalidArgument(f"model {quote(self.name)} has no input {quote(name)}{hint}")
         return self.inputs[name]
+
+
+def _names(properties: Any) -> Names:
+    """Over gRPC the values are JSON text. Another server may mean something else by the same keys."""
+    try:
+        values = {key: properties[key] for key in ("features", "labels") if key in properties}
+        return from_properties(
+            {key: json.loads(each) if isinstance(each, str) else each for key, each in values.items()}
+        )
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return Names()

@@ -9,9 +9,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from despina.base.datatypes import Array
-from despina.base.errors import InvalidArgument, quote
+from despina.base.errors import InvalidArgument, quote, suggest
 from despina.base.tensors import bytes_array, from_raw, show_shape
 from despina_tools.client.model import Model, Slot, Tensors
+from despina_tools.inputs.features import with_codes
+from despina_tools.inputs.records import Records, as_records
 from despina_tools.inputs.values import Reading, one_row, shaped, typed
 
 _ENVELOPE = {"inputs", "outputs", "id", "parameters", "model_name", "model_version"}
@@ -22,6 +24,8 @@ def read_json(text: str, model: Model, slots: Sequence[Slot], reading: Reading) 
     documents = list(_documents(text))
     if not documents:
         raise InvalidArgument("it is empty")
+    if len(documents) == 1:
+        documents = [as_records(documents[0], model)]
     if len(documents) == 1 and isinstance(documents[0], dict) and _is_analyzer_data(documents[0], model):
         steps = documents[0]["data"]
         streams = steps if all(isinstance(step, list) for step in steps) else [steps]
@@ -30,9 +34,14 @@ def read_json(text: str, model: Model, slots: Sequence[Slot], reading: Reading) 
         streams = [documents[0] if listed else documents]
     if not all(streams):
         raise InvalidArgument("it holds an empty list where requests should be")
+    needed = [slot for slot in slots if not slot.optional] or slots
+    records = Records(needed[0], reading) if len(needed) == 1 else None
 
     def request(number: int, item: Any, several: bool) -> Tensors:
         try:
+            names_no_input = isinstance(item, dict) and item and not item.keys() & {*model.inputs, "inputs"}
+            if records is not None and names_no_input and records.fits(item):
+                return {needed[0].name: one_row(typed(records.row(item), needed[0]), needed[0], reading)}
             return _request(item, model, slots, reading)
         except InvalidArgument as error:
             raise InvalidArgument(f"request {number}: " * several + error.message) from None
@@ -87,11 +96,15 @@ def _is_analyzer_data(document: dict[str, Any], model: Model) -> bool:
 def _request(item: Any, model: Model, slots: Sequence[Slot], reading: Reading) -> Tensors:
     if not isinstance(item, dict):
         slot = only_slot(slots)
-        return {slot.name: shaped(typed(item, slot), slot, reading)}
+        return {slot.name: shaped(typed(with_codes(item, slot), slot), slot, reading)}
     if item.keys() <= _ENVELOPE and _all_objects(item.get("inputs")):
         if item.get("parameters"):
             raise InvalidArgument("a file gives only inputs; give the request's 'parameters' with --request-parameter")
         item = _unique([(str(entry.get("name")), entry) for entry in item["inputs"]])
+    elif item.keys() & model.inputs.keys():
+        # Other keys, such as an id, are passed over, unless one looks like a misspelling of an input that is absent.
+        absent = model.inputs.keys() - item.keys()
+        item = {name: value for name, value in item.items() if name in model.inputs or suggest(name, absent)}
     return {name: _tensor(value, model.input(name), reading) for name, value in item.items()}
 
 

@@ -12,12 +12,10 @@ import numpy as np
 from despina.base.datatypes import Array
 from despina.base.errors import InvalidArgument
 from despina.base.tensors import bytes_array
-from despina.base.text import MIB
-from despina.config import read_text
+from despina.base.text import MIB, EncodingError, read_text
 from despina_tools.client.model import Model, Slot, Tensors
 from despina_tools.inputs import images
 from despina_tools.inputs.documents import from_bytes, only_slot, read_json
-from despina_tools.inputs.tables import read_table
 from despina_tools.inputs.values import Reading, one_row, shaped, typed
 
 TEXT_LIMIT = 64 * MIB
@@ -55,21 +53,35 @@ def _read(path: Path, model: Model, slots: Sequence[Slot], reading: Reading) -> 
     if suffix in _ARRAYS:
         return [[_arrays(path, model, slots, reading)]]
     if suffix in _JSON:
-        return read_json(read_text(path, limit=TEXT_LIMIT), model, slots, reading)
+        return read_json(_text(path, reading), model, slots, reading)
     if suffix in _TABLES:
-        return [read_table(read_text(path, limit=TEXT_LIMIT), slots, reading)]
+        return [_table(_text(path, reading), slots, reading)]
     takes_files = [slot for slot in slots if slot.datatype == "BYTES" or (slot.datatype, slot.dims) == ("UINT8", (-1,))]
     if suffix in images.SUFFIXES or (takes_files and sum(not slot.optional for slot in slots) <= 1):
         slot = only_slot(slots)
         if slot not in takes_files and suffix in images.SUFFIXES:
             return [[{slot.name: images.read_image(_bytes(path), slot, reading)}]]
         if slot in takes_files:
-            data = read_text(path, limit=TEXT_LIMIT).removesuffix("\n").encode() if suffix == ".txt" else _bytes(path)
+            data = _text(path, reading).removesuffix("\n").encode() if suffix == ".txt" else _bytes(path)
             return [[{slot.name: _raw(data, slot, reading)}]]
-    text = read_text(path, limit=TEXT_LIMIT)
+    text = _text(path, reading)
     if text.lstrip().startswith(("{", "[")):
         return read_json(text, model, slots, reading)
-    return [read_table(text, slots, reading)]
+    return [_table(text, slots, reading)]
+
+
+def _text(path: Path, reading: Reading) -> str:
+    try:
+        return read_text(path, limit=TEXT_LIMIT, encoding=reading.encoding)
+    except EncodingError as error:
+        raise InvalidArgument(f"{error.message}, or name its encoding, as in --encoding=cp1252") from None
+
+
+def _table(text: str, slots: Sequence[Slot], reading: Reading) -> list[Tensors]:
+    # pandas takes half a second to import, which other kinds of input need not wait for.
+    from despina_tools.inputs.tables import read_table
+
+    return read_table(text, slots, reading)
 
 
 def _bytes(path: Path) -> bytes:

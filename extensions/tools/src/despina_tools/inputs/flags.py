@@ -40,10 +40,25 @@ def add_input_flags(parser: argparse.ArgumentParser, data_help: str = "") -> Non
         metavar="NAME=VALUE",
         help="a number, true, false or text; perf_analyzer's NAME:VALUE:TYPE works too",
     )
-    group.add_argument("--columns", default="", metavar="A,B", help="the CSV columns to use, by name or from 1")
+    group.add_argument("--columns", default="", metavar="A,B", help="the columns to use, by name or from 1")
     group.add_argument("--csv-header", choices=("auto", "yes", "no"), default="auto", help="whether a CSV file has one")
     group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="a CSV file's decimal mark, if in doubt")
+    group.add_argument(
+        "--encoding", type=_encoding, default="UTF-8", metavar="NAME", help="of text files, such as cp1252 or gbk"
+    )
+    group.add_argument(
+        "--empty-rows", choices=("skip", "missing"), help="whether a row of empty cells is a gap or missing values"
+    )
+    group.add_argument("--totals", choices=("skip", "send"), help="what to do with a row that looks like totals")
     group.add_argument("--pixels", choices=list(SCALES), help="how to scale an image's values")
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"{quote(name)} is not an encoding, such as cp1252 or gbk") from None
+    return name
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -81,7 +96,16 @@ def reading_of(flags: argparse.Namespace, model: Model, *, shared: bool = False)
             hint = "; leave out the batch dimension" * (slot.batched and fits(dims[1:], slot.dims))
             raise InvalidArgument(f"--shape {show_shape(dims)} does not fit input {slot}{hint}")
     columns = [name.strip() for name in flags.columns.split(",") if name.strip()]
-    return Reading(shapes, columns, flags.csv_header, flags.decimal or "", flags.pixels or "")
+    return Reading(
+        shapes,
+        columns,
+        header=flags.csv_header,
+        decimal=flags.decimal or "",
+        pixels=flags.pixels or "",
+        encoding=flags.encoding,
+        empty_rows=flags.empty_rows or "",
+        totals=flags.totals or "",
+    )
 
 
 def load_rows(

@@ -1,5 +1,6 @@
 """Numbers as spreadsheets write them: with either decimal mark, and perhaps with separators of thousands."""
 
+import math
 import re
 from collections.abc import Iterable
 
@@ -7,6 +8,8 @@ from despina.base.errors import InvalidArgument, quote
 
 _WORDS = {"true": True, "false": False}
 _SPECIAL = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
+# As pandas, R, spreadsheets and databases write a missing value.
+_MISSING = re.compile(r"|#?n/?a|#n/a n/a|<na>|null|none|\\N|-?1\.#(ind|qnan)", re.IGNORECASE)
 _SPACES = " \u00a0\u202f\u2009'\u2019"
 _OTHER = {".": ",", ",": "."}
 _FORMS = {
@@ -20,6 +23,10 @@ _FORMS = {
 
 def _tidy(cell: str) -> str:
     return cell.strip().replace("\u2212", "-")
+
+
+def is_missing(cell: str) -> bool:
+    return _MISSING.fullmatch(cell.strip()) is not None
 
 
 def is_number(cell: str) -> bool:
@@ -54,8 +61,8 @@ def read_number(cell: str, mark: str = ".") -> bool | int | float:
         return _WORDS[text.lower()]
     if _SPECIAL.fullmatch(text):
         return float(text)
-    if not text:
-        raise InvalidArgument("the cell is empty; write NaN for a missing value")
+    if is_missing(text):
+        return math.nan
     if len(text) > 400 or not _FORMS[mark].fullmatch(text):
         hint = f" with the decimal mark '{mark}'" if is_number(text) else ""
         if re.search(r"\d", text) and re.search(r"[%$€£¥()]", text):

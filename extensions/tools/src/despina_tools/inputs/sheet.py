@@ -1,148 +1,125 @@
-"""Finds the table in a CSV file: its delimiter, its header and its rows."""
+"""Reads the cells of a table with pandas. Only titles, repeats of the header and blank lines are left out unasked."""
 
-import collections
 import csv
 import io
-import itertools
 import re
-from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+
+import pandas
 
 from despina.base.errors import InvalidArgument, quote
+from despina_tools.inputs.layout import ONE_COLUMN, Expected, Layout, find_layout
 from despina_tools.inputs.numbers import is_number
-
-_DELIMITERS = "\t;|,"
-_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
-# What stands where a number should: a missing value, a formula's error, a percentage or a price.
-_FOR_A_NUMBER = re.compile(r"#?n/?a|null|none|[-?]|#[\w/]+[!?]|[-+(]?[$€£¥]? ?\d[\d.,\s]*[%$€£¥)]?", re.IGNORECASE)
-
-
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
+from despina_tools.terminal import note
 
 
 @dataclass
 class Sheet:
     delimiter: str
     header: list[str]
-    """Empty if there is none."""
-    rows: list[Row]
-    skipped: list[Row]
-    """Titles above the table, and repeats of its header."""
+    """A title for each column, or nothing."""
+    rows: dict[int, list[str]]
+    """By line number."""
+    used: list[int]
+    """The columns from the first to the last that has a title or a value."""
+
+    @property
+    def width(self) -> int:
+        return len(next(iter(self.rows.values())))
 
 
-def fold(name: str) -> str:
-    return " ".join(name.split()).casefold()
+def read_sheet(text: str, expected: Expected, empty_rows: str) -> Sheet:
+    layout = find_layout(text, expected)
+    for row in layout.titles:
+        note(f"Skipped line {row.line} as a title: {quote(' '.join(row.filled))}")
+    cells = _cells(text, layout)
+    filled = cells.fillna("").map(str.strip).ne("")
+    cells = cells.drop(index=_blank_rows(text, cells, filled, empty_rows))
+    if cells.empty:
+        raise InvalidArgument(f"no row follows the header on line {layout.first_line - 1}")
 
+    header = layout.header
+    titled = [column for column, title in enumerate(header) if title]
+    used = sorted({*titled, *(column for column, any_value in enumerate(filled.any()) if any_value)}) or [0]
+    length = _common_length(cells[filled.any(axis=1)[cells.index]], used[-1] + 1, layout.delimiter)
+    if header and layout.delimiter in " \t" and len(header) == length - 1:
+        header = ["", *header]  # R gives its row names no title.
+    if header and min(len(header), used[-1] + 1) != length:
+        hint = "; numbers with decimal commas need quotes, or semicolons between the columns"
+        hint = hint if layout.delimiter == "," and len(header) < length else ""
+        raise InvalidArgument(f"the header has {len(header)} columns but line {cells.index[0]} has {length}{hint}")
 
-def read_sheet(text: str, names: Collection[str], header: str, *, numeric: bool, single: bool) -> Sheet:
-    """A row that holds one of `names` is the header. `single` says that one column would do."""
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    if declared := re.match(r'"?sep=(.)"?[^\w\n]*\n', text, re.IGNORECASE):
-        text = "\n" + text[declared.end() :]
-    delimiter = declared[1] if declared else _delimiter(text, {fold(name) for name in names}, numeric, single)
-    rows = _without_margins(list(_rows(text, delimiter, strict=True)))
-    if not rows:
-        raise InvalidArgument("it has no rows")
-    start = 0 if header == "no" else _first_data_row(rows, {fold(name) for name in names}, header == "yes", numeric)
-    above, rows = rows[:start], rows[start:]
-    if not rows:
-        raise InvalidArgument(f"no row{' of numbers' * numeric} follows line {above[-1].line}")
-    width = collections.Counter(len(row.cells) for row in rows).most_common(1)[0][0]
-    titles = above.pop().cells if above and (_filled(above[-1]) > 1 or width == 1 or header == "yes") else []
-    if titles and len(titles) != width:
-        commas = delimiter == "," and len(titles) < width
-        hint = "; numbers with decimal commas need quotes, or semicolons between the columns" * commas
-        if commas or numeric:
-            raise InvalidArgument(f"the header has {len(titles)} columns but line {rows[0].line} has {width}{hint}")
-    for row in rows:
-        if len(row.cells) != width:
-            shown = quote(delimiter.join(row.cells))
-            raise InvalidArgument(f"line {row.line} has {len(row.cells)} columns where the rest have {width}: {shown}")
+    rows = dict(zip(cells.index.tolist(), cells.fillna("").to_numpy().tolist(), strict=True))
     # A row that equals a header of numbers, or of one word above text, may well be data.
-    if titles and (numeric or width > 1) and not all(map(is_number, filter(None, titles))):
-        above += [row for row in rows if row.cells == titles]
-        rows = [row for row in rows if row.cells != titles]
-    if numeric and rows and _TOTAL.fullmatch(rows[-1].cells[0].strip()):
-        raise InvalidArgument(f"line {rows[-1].line} is a row of totals; remove it")
-    return Sheet(delimiter, [title.strip() for title in titles], rows, above)
+    if (expected.numeric or length > 1) and not all(map(is_number, filter(None, header))):
+        for line in [line for line, row in rows.items() if row[:length] == header[:length]]:
+            note(f"Skipped line {line}, which repeats the header.")
+            del rows[line]
+    if not rows:
+        raise InvalidArgument("it has a header and no rows")
+    header = (header + [""] * layout.columns)[: layout.columns] if header else []
+    return Sheet(layout.delimiter, header, rows, list(range(used[0], used[-1] + 1)))
 
 
-def _rows(text: str, delimiter: str, strict: bool = False) -> Iterator[Row]:
-    # No text holds a NUL, so that stands for "one column".
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter or "\0", skipinitialspace=True, strict=strict)
-    line = 1
+def _cells(text: str, layout: Layout) -> pandas.DataFrame:
+    """The rows as text, by line number. Where a row ends early, its cells are missing."""
+    skipped = layout.first_line - 1
+    body = "".join(text.split("\n", skipped)[skipped:])
     try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield Row(line, cells)
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InvalidArgument(f"line {line} has a quote that is not closed where its cell ends ({error})") from None
+        cells = pandas.read_csv(
+            # The first row has every column, or pandas would count them in a row that may be blank.
+            io.StringIO("\n" * skipped + layout.delimiter.join("x" * layout.columns) + "\n" + body),
+            sep=layout.delimiter,
+            skiprows=skipped,
+            header=None,
+            dtype=object,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            engine="python",  # The other one cannot tell a short row from one with empty cells.
+        ).iloc[1:]
+    except (pandas.errors.ParserError, csv.Error) as error:
+        if long := re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error)):
+            line = int(long[2]) - 1
+            raise InvalidArgument(f"line {line} has {long[3]} columns where the rest have {long[1]}") from None
+        odd = (number for number, line in enumerate(body.split("\n"), layout.first_line) if line.count('"') % 2)
+        where = f"line {number}" if (number := next(odd, 0)) else "it"
+        raise InvalidArgument(f"{where} has a quote that is not closed where its cell ends ({error})") from None
+    heights = 1 + cells.fillna("").map(lambda cell: cell.count("\n")).sum(axis=1)
+    return cells.set_axis((layout.first_line + heights.cumsum() - heights).tolist())
 
 
-def _filled(row: Row) -> int:
-    return sum(bool(cell.strip()) for cell in row.cells)
-
-
-def _delimiter(text: str, names: set[str], numeric: bool, single: bool) -> str:
-    for delimiter in _DELIMITERS:
-        rows = list(itertools.islice(_rows(text, delimiter), 50))
-        # Titles come first, so the later of two equally common widths is the table's.
-        widths = collections.Counter(len(row.cells) for row in reversed(rows)).most_common(1)
-        if not widths or widths[0][0] == 1:
+def _blank_rows(text: str, cells: pandas.DataFrame, filled: pandas.DataFrame, empty_rows: str) -> list[int]:
+    """The lines to leave out. pandas writes a row of missing values just as a spreadsheet writes a gap."""
+    has_values = filled.any(axis=1)
+    last = max(cells.index[has_values], default=0)
+    lines, blank = text.split("\n"), []
+    for line in cells.index[~has_values].tolist():
+        written = lines[line - 1].strip(" ")
+        if not written and (len(cells.columns) > 1 or line > last):
+            blank.append(line)
+        elif empty_rows == "missing" or written == '""':
             continue
-        if not single:
-            return delimiter
-        # One column of sentences, or of numbers with decimal commas, holds commas too.
-        wide = [row for row in rows if len(row.cells) > 1]
-        if any(fold(cell) in names for row in wide[:5] for cell in row.cells):
-            return delimiter
-        if len(rows[0].cells) > 1 if numeric else len(wide) == len(rows) == widths[0][1] > 1:
-            return delimiter
-        if numeric and (delimiter != "," or not all(is_number(",".join(row.cells)) for row in wide)):
-            return delimiter
-    return ""
+        elif empty_rows == "skip":
+            blank.append(line)
+        elif line > last:
+            note(f"Skipped line {line}, which is empty and follows the last row.")
+            blank.append(line)
+        else:
+            raise InvalidArgument(
+                f"line {line} is empty, and could be a gap or a row of missing values; "
+                "say --empty-rows=skip or --empty-rows=missing"
+            )
+    return blank
 
 
-def _without_margins(rows: list[Row]) -> list[Row]:
-    """Drop the columns that are empty throughout, at either side."""
-    used = {index for row in rows for index, cell in enumerate(row.cells) if cell.strip()}
-    return [Row(row.line, row.cells[min(used) : max(used) + 1]) for row in rows] if used else []
-
-
-def _first_data_row(rows: list[Row], names: set[str], certain: bool, numeric: bool) -> int:
-    width = collections.Counter(len(row.cells) for row in reversed(rows[:50])).most_common(1)[0][0]
-    for index, row in enumerate(rows[:10]):
-        if numeric and _is_data(row, width):
-            break
-        if (width == 1 or _filled(row) > 1) and any(fold(cell) in names for cell in row.cells):
-            return index + 1
-    if certain:
-        return next((index + 1 for index, row in enumerate(rows) if _filled(row) > 1), 1)
-    if not numeric:
-        return 0
-    # A row with one mistyped number is a faulty row, not a header.
-    start = next((i for i, row in enumerate(rows) if _is_data(row, width)), None)
-    if start is None:
-        return len(rows)
-    first = [cell.strip() for cell in rows[start].cells if cell.strip()]
-    counts = first == [str(number) for number in range(len(first))]
-    if not start and len(rows) > 1 and len(first) > 1 and counts:
-        raise InvalidArgument(
-            f"line {rows[0].line} could be data or numbered columns; say --csv-header=yes or --csv-header=no"
-        )
-    return start
-
-
-def _is_data(row: Row, width: int) -> bool:
-    if any(map(is_number, row.cells)):
-        return not _title(row, width)
-    return _filled(row) == width and all(_FOR_A_NUMBER.fullmatch(cell.strip()) for cell in row.cells)
-
-
-def _title(row: Row, width: int) -> bool:
-    """Such as `Year, 2024` above a wider table."""
-    return _filled(row) <= 2 < width and not is_number(next(cell for cell in row.cells if cell.strip()))
+def _common_length(cells: pandas.DataFrame, most: int, delimiter: str) -> int:
+    """How many cells each row has, counting no further than `most`."""
+    lengths = cells.notna().sum(axis=1).clip(upper=most)
+    if lengths.empty:
+        return most
+    usual = int(lengths.mode().max())
+    if len(odd := lengths[lengths != usual]):
+        shown = quote(delimiter.replace(ONE_COLUMN, "").join(cells.loc[odd.index[0]].dropna()))
+        raise InvalidArgument(f"line {odd.index[0]} has {odd.iloc[0]} columns where the rest have {usual}: {shown}")
+    return usual

@@ -1,108 +1,158 @@
-"""The rows of a CSV file as requests."""
+"""The rows of a table as requests."""
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from despina.backend import Feature
 from despina.base.errors import InvalidArgument, quote, suggest
 from despina_tools.client.model import Slot, Tensors
+from despina_tools.inputs import totals
+from despina_tools.inputs.features import category_code, find_names, fold, match_features, order_chosen, some
+from despina_tools.inputs.layout import Expected
 from despina_tools.inputs.numbers import decimal_mark, read_number
-from despina_tools.inputs.sheet import Row, Sheet, fold, read_sheet
-from despina_tools.inputs.values import Reading, dims_of, one_row, typed
+from despina_tools.inputs.sheet import Sheet, read_sheet
+from despina_tools.inputs.values import Reading, dims_of, one_row, takes, typed
 from despina_tools.terminal import note
 
 
+class _Column(NamedTuple):
+    """One that is sent."""
+
+    place: int
+    slot: Slot
+    feature: Feature
+
+    @property
+    def is_text(self) -> bool:
+        return self.slot.datatype == "BYTES" or any(isinstance(each, str) for each in self.feature.categories[:1])
+
+
 def read_table(text: str, slots: Sequence[Slot], reading: Reading) -> list[Tensors]:
-    """A request for each row. Columns go to the inputs that they are named after, or all to the only input."""
+    """A request for each row. Columns go to the inputs or the features that they are named after, or else in order."""
     needed = [slot for slot in slots if not slot.optional] or list(slots[:1])
-    numeric = not reading.columns and all(slot.datatype != "BYTES" for slot in needed)
+    expected = _expected(slots, needed, reading)
+    sheet = read_sheet(text, expected, reading.empty_rows)
+    columns = [
+        _Column(place, slot, slot.features[index] if len(slot.features) == len(places) else Feature(""))
+        for slot, places in _assign(sheet, slots, needed, reading).items()
+        for index, place in enumerate(places)
+    ]
+    if expected.single and not sheet.header and needed[0].datatype == "BYTES" and reading.header == "auto":
+        note(f"Line {min(sheet.rows)} is read as data. If it is a header, add --csv-header=yes.")
+    if numbers := [column for column in columns if not column.is_text]:
+        # A category such as Total is known to the model, and any other word in its column is not.
+        as_text = [
+            column.place
+            for column in columns
+            if column.slot.datatype == "BYTES" or any(map(totals.is_label, map(str, column.feature.categories)))
+        ]
+        for line in totals.leave_out(totals.labelled_totals(sheet.rows, as_text), reading.totals):
+            del sheet.rows[line]
+    cells = ((line, row[column.place]) for line, row in sheet.rows.items() for column in numbers)
+    mark = reading.decimal or decimal_mark(cells, sheet.delimiter)
+    values = {line: [_value(sheet, line, column, mark) for column in columns] for line in sheet.rows}
+    if not values:
+        raise InvalidArgument("it has no rows but totals")
+    amounts = [index for index, column in enumerate(columns) if not column.is_text and not column.feature.categories]
+    if totals.ends_in_sums([[row[index] for row in values.values()] for index in amounts]):
+        for line in totals.leave_out([max(values)], reading.totals):
+            del values[line]
+    shares = {column.slot.name: list[int]() for column in columns}
+    for index, column in enumerate(columns):
+        shares[column.slot.name].append(index)
+
+    def request(line: int, row: list[object]) -> Tensors:
+        tensors = {}
+        for name, indices in shares.items():
+            slot = columns[indices[0]].slot
+            try:
+                tensors[name] = one_row(typed([row[index] for index in indices], slot), slot, reading)
+            except InvalidArgument as error:
+                raise InvalidArgument(f"line {line}, {error}") from None
+        return tensors
+
+    return [request(line, row) for line, row in values.items()]
+
+
+def _expected(slots: Sequence[Slot], needed: Sequence[Slot], reading: Reading) -> Expected:
     dims = dims_of(needed[0], reading)
     single = len(needed) == 1 and math.prod(map(abs, dims)) == 1 and (-1 not in dims or needed[0].datatype == "BYTES")
-    names = [name for name in reading.columns if not name.isdecimal()] + [slot.name for slot in slots]
-    numeric = numeric or (all(map(str.isdecimal, reading.columns)) and all(s.datatype != "BYTES" for s in needed))
-    sheet = read_sheet(text, names, reading.header, numeric=numeric, single=single and len(reading.columns) < 2)
-    if not sheet.rows:
-        raise InvalidArgument("it has a header and no rows")
-    columns = _assign(sheet, slots, needed, reading)
-    for row in sheet.skipped:
-        note(f"Skipped line {row.line} as a title: {quote(' '.join(row.cells).strip())}")
-    if single and not sheet.header and needed[0].datatype == "BYTES" and reading.header == "auto":
-        note(f"Line {sheet.rows[0].line} is read as data. If it is a header, add --csv-header=yes.")
-    numbers = [index for slot, indices in columns.items() if slot.datatype != "BYTES" for index in indices]
-    cells = ((row.line, row.cells[index]) for row in sheet.rows for index in numbers)
-    mark = reading.decimal or decimal_mark(cells, sheet.delimiter)
+    names = [name for name in reading.columns if not name.isdecimal()]
+    numeric = all(slot.datatype != "BYTES" for slot in needed)
+    names += [name for slot in slots for name in (slot.name, *slot.feature_names)]
+    return Expected(set(map(fold, names)), reading.header, numeric, single and len(reading.columns) < 2)
 
-    def cell(row: Row, index: int, slot: Slot) -> object:
-        try:
-            return row.cells[index] if slot.datatype == "BYTES" else read_number(row.cells[index], mark)
-        except InvalidArgument as error:
-            title = quote(sheet.header[index]) if sheet.header else index + 1
-            raise InvalidArgument(f"column {title}: {error}") from None
 
-    def request(row: Row) -> Tensors:
-        try:
-            return {
-                slot.name: one_row(typed([cell(row, index, slot) for index in indices], slot), slot, reading)
-                for slot, indices in columns.items()
-            }
-        except InvalidArgument as error:
-            raise InvalidArgument(f"line {row.line}, {error}") from None
-
-    return list(map(request, sheet.rows))
+def _value(sheet: Sheet, line: int, column: _Column, mark: str) -> object:
+    cell = sheet.rows[line][column.place]
+    try:
+        if column.slot.datatype == "BYTES":
+            return cell
+        return category_code(cell, column.feature, mark) if column.feature.categories else read_number(cell, mark)
+    except InvalidArgument as error:
+        title = quote(sheet.header[column.place]) if sheet.header else column.place + 1
+        hint = (
+            "; if that line is the header, add --csv-header=yes" if not sheet.header and line == min(sheet.rows) else ""
+        )
+        raise InvalidArgument(f"line {line}, column {title}: {error}{hint}") from None
 
 
 def _assign(sheet: Sheet, slots: Sequence[Slot], needed: Sequence[Slot], reading: Reading) -> dict[Slot, list[int]]:
-    width, titles = len(sheet.rows[0].cells), [fold(title) for title in sheet.header]
-    chosen = [_column(name, sheet) for name in reading.columns] or list(range(width))
-    # pandas writes its row numbers under no name.
-    if not reading.columns and width > 1 and titles[:1] in ([""], ["unnamed: 0"]):
-        chosen.remove(0)
-    named = {slot: [index for index in chosen if titles[index : index + 1] == [fold(slot.name)]] for slot in slots}
-    if all(named[slot] and (len(needed) > 1 or _takes(slot, len(named[slot]), reading)) for slot in needed):
+    """The columns of each input, in the order in which they are sent."""
+    chosen = [_column(name, sheet) for name in reading.columns] or _every_column(sheet, needed[0], reading)
+    titles = [sheet.header[index] for index in chosen] if sheet.header else []
+    named = {slot: [chosen[i] for i, title in enumerate(titles) if fold(title) == fold(slot.name)] for slot in slots}
+    if all(named[slot] and (len(needed) > 1 or takes(slot, len(named[slot]), reading)) for slot in needed):
         for slot, indices in named.items():
-            if len(indices) > 1 and not _takes(slot, len(indices), reading):
+            if len(indices) > 1 and not takes(slot, len(indices), reading):
                 raise InvalidArgument(f"{len(indices)} columns are named {quote(slot.name)}")
         return {slot: indices for slot, indices in named.items() if indices}
-    have = f"{len(chosen)} columns" + (f" ({_some(sheet.header[i] for i in chosen)})" if titles else "")
+    have = f"{len(chosen)} columns" + (f" ({some(titles)})" if titles else "")
     if len(needed) > 1:
         missing = ", ".join(quote(slot.name) for slot in needed if not named[slot])
         raise InvalidArgument(
             f"it has {have} and none named {missing}; name the columns after the model's inputs, "
             "or give each input a file of its own, as NAME=FILE"
         )
-    if not _takes(needed[0], len(chosen), reading):
+    slot = needed[0]
+    if titles and slot.feature_names:
+        order = order_chosen(slot, titles) if reading.columns else match_features(slot, titles, "column")
+        chosen = [chosen[index] for index in order]
+    if not takes(slot, len(chosen), reading):
         hint = "choose columns with --columns"
-        if sheet.delimiter == "," and all(re.fullmatch(r"-?\d+", cell) for cell in sheet.rows[0].cells):
+        if sheet.delimiter == "," and all(re.fullmatch(r"-?\d+", cell) for cell in sheet.rows[min(sheet.rows)]):
             hint += ", or if those are decimal commas, put the numbers in quotes"
-        raise InvalidArgument(f"it has {have}, which do not make a row of input {needed[0]}; {hint}")
-    if titles and len(chosen) > 1 and not reading.columns:
-        # A model does not know its features' names.
-        order = _some(sheet.header[index] for index in chosen)
-        note(f"The columns are sent in the file's order, unless --columns gives another: {order}")
-    return {needed[0]: chosen}
+        raise InvalidArgument(f"it has {have}, which do not make a row of input {slot}; {hint}")
+    if len(chosen) > 1 and not reading.columns:
+        if titles and not slot.feature_names:
+            note(
+                f"The model has no feature names, so the columns are sent in this order (see --columns): {some(titles)}"
+            )
+        elif slot.feature_names and not titles:
+            note(f"The file has no header, so its columns are taken to be {some(slot.feature_names)}")
+    return {slot: chosen}
 
 
-def _takes(slot: Slot, count: int, reading: Reading) -> bool:
-    dims = dims_of(slot, reading)
-    if -1 not in dims:
-        return count == math.prod(dims)
-    fixed = math.prod(size for size in dims if size != -1)
-    # Where only the first size is free, that is the model's own batch dimension.
-    return count == fixed if dims[0] == -1 not in dims[1:] and fixed > 1 else count % fixed == 0
+def _every_column(sheet: Sheet, slot: Slot, reading: Reading) -> list[int]:
+    if not sheet.header:
+        # Empty columns at either side are margins, unless the model needs them as missing values.
+        exact = -1 not in dims_of(slot, reading)[-1:] and takes(slot, sheet.width, reading)
+        return list(range(sheet.width)) if exact else sheet.used
+    # pandas and R write their row numbers under no name.
+    if len(sheet.used) > 1 and fold(sheet.header[sheet.used[0]]) in ("", "unnamed: 0"):
+        return sheet.used[1:]
+    return sheet.used
 
 
 def _column(name: str, sheet: Sheet) -> int:
-    matches = [index for index, title in enumerate(sheet.header) if fold(title) == fold(name)]
-    if len(matches) > 1:
-        raise InvalidArgument(f"{len(matches)} columns are named {quote(name)}; choose by number")
-    if matches:
-        return matches[0]
-    if name.isdecimal() and len(name) < 9 and 1 <= int(name) <= len(sheet.rows[0].cells):
+    (place,) = find_names([name], sheet.header, "column")
+    if place is not None:
+        return place
+    if name.isdecimal() and len(name) < 9 and 1 <= int(name) <= sheet.width:
         return int(name) - 1
-    known = f"; it has {_some(sheet.header)}" if sheet.header else f"; its first row is {_some(sheet.rows[0].cells)}"
+    known = (
+        f"; it has {some(sheet.header)}" if sheet.header else f"; its first row is {some(sheet.rows[min(sheet.rows)])}"
+    )
     raise InvalidArgument(f"it has no column {quote(name)}{suggest(name, sheet.header) or known}")
-
-
-def _some(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(quote(name, 30) for name in listed[:12]) + ", ..." * (len(listed) > 12)

@@ -13,6 +13,8 @@ from despina.base.shapes import fits
 from despina.base.tensors import bytes_array, show_shape
 from despina_tools.client.model import Slot
 
+_NOT_FINITE = (None, "NaN", "Infinity", "-Infinity")
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -23,6 +25,9 @@ class Reading:
     header: str = "auto"
     decimal: str = ""
     pixels: str = ""
+    encoding: str = "UTF-8"
+    empty_rows: str = ""
+    totals: str = ""
 
 
 def typed(values: Any, slot: Slot) -> Array:
@@ -37,6 +42,9 @@ def typed(values: Any, slot: Slot) -> Array:
         items = array.ravel().tolist()
     except (ValueError, RuntimeError):
         raise InvalidArgument(f"the values of input {slot} are not a rectangular array") from None
+    if dtype.kind == "f" or dtype == BFLOAT16:
+        # JSON has no NaN, so its writers put null or a word.
+        items = [float(item or "nan") if item in _NOT_FINITE else item for item in items]
     for item in items:
         if isinstance(item, list):
             raise InvalidArgument(f"the lists of input {slot} have different lengths")
@@ -44,7 +52,9 @@ def typed(values: Any, slot: Slot) -> Array:
             raise InvalidArgument(f"input {slot} cannot hold {'null' if item is None else quote(item)}")
     if dtype.hasobject:
         return bytes_array([_encoded(item, slot) for item in items], array.shape)
-    return array.astype(dtype) if dtype.kind in "iub" else _floats(array.astype(np.float64), slot)
+    if dtype.kind in "iub":
+        return array.astype(dtype)
+    return _floats(np.array(items, np.float64).reshape(array.shape), slot)
 
 
 def _suits(item: object, dtype: np.dtype[Any]) -> bool:
@@ -76,6 +86,16 @@ def _floats(values: Array, slot: Slot) -> Array:
 
 def dims_of(slot: Slot, reading: Reading) -> tuple[int, ...]:
     return reading.shapes.get(slot.name, slot.dims)
+
+
+def takes(slot: Slot, count: int, reading: Reading) -> bool:
+    """Whether that many values make one row."""
+    dims = dims_of(slot, reading)
+    if -1 not in dims:
+        return count == math.prod(dims)
+    fixed = math.prod(size for size in dims if size != -1)
+    # Where only the first size is free, that is the model's own batch dimension.
+    return count == fixed if dims[0] == -1 not in dims[1:] and fixed > 1 else count % fixed == 0
 
 
 def shaped(array: Array, slot: Slot, reading: Reading) -> Array:

@@ -9,6 +9,7 @@ from despina.base.errors import InvalidArgument, quote, suggest
 from despina_tools.client.model import Model, Slot, Tensors
 from despina_tools.inputs.batches import check_complete, rows_of
 from despina_tools.inputs.documents import only_slot, read_json
+from despina_tools.inputs.features import with_codes
 from despina_tools.inputs.files import SUFFIXES, read_file
 from despina_tools.inputs.numbers import read_number
 from despina_tools.inputs.values import Reading, one_row, shaped, typed
@@ -61,7 +62,17 @@ def _read(word: str, model: Model, slots: Sequence[Slot], reading: Reading) -> l
     try:
         if word.lstrip().startswith(("[", "{")):
             return read_json(word, model, slots, reading)[0]
-        numbers = [read_number(part) for part in re.split(r"\s*,\s*|\s+", word.strip())]
+        numbers = _numbers(word.strip(), slot)
     except InvalidArgument as error:
         raise InvalidArgument(f"{quote(word)} is neither a file nor values for input {slot}: {error}") from None
     return [{slot.name: shaped(typed(numbers, slot), slot, reading)}]
+
+
+def _numbers(word: str, slot: Slot) -> list[object]:
+    if not word:
+        raise InvalidArgument("it is empty")
+    if not any(feature.categories for feature in slot.features):
+        return [read_number(part) for part in re.split(r"\s*,\s*|\s+", word)]
+    # A category may hold a space.
+    values = with_codes(word.split(",") if "," in word or len(slot.features) == 1 else word.split(), slot)
+    return [read_number(value) if isinstance(value, str) else value for value in values]

@@ -10,6 +10,8 @@ import { graph } from "./graph.js";
 async function describe(name, version) {
   const config = await ask(`${modelPath(name, version)}/config`);
   const labelled = new Set(config.output.filter((entry) => entry.label_filename).map((entry) => entry.name));
+  const { properties } = await ask(modelPath(name, version));
+  for (const output of Object.keys(properties?.labels ?? {})) labelled.add(output);
   let stateful = "sequence_batching" in config;
   for (const step of config.ensemble_scheduling?.step ?? []) {
     const member = await describe(step.model_name, step.model_version > 0 ? step.model_version : "");
