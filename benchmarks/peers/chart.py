@@ -10,10 +10,8 @@ from benchmarks.servers import DESPINA
 
 _MARGIN, _TOP, _PANEL, _GAP = 28, 96, 420, 36
 _HEAD, _LINE, _NAME, _BAR = 48, 23, 76, 236
-_SUBTITLE = (
-    "No two requests alike; best settings. Percentages are of the bare runtime's rate. "
-    "Triton runs ONNX in its Python backend (its C++ one: 1.2 to 2.1 times)."
-)
+_SUBTITLE = "No two requests alike. Each server at its best settings. Percentages are of the bare runtime's rate."
+_TRITON = "Triton runs ONNX in its Python backend; its C++ backend is 1.2 to 2.1 times as fast."
 
 # The chart has a background of its own, so it can be read on a page whose theme is not the system's.
 _STYLE = """
@@ -31,7 +29,7 @@ text { font: 13px system-ui, "Segoe UI", Helvetica, Arial, sans-serif; fill: #1f
 def draw(results: Results) -> str:
     panel_height = _HEAD + _LINE * len(results.servers) + 18
     width = 2 * (_MARGIN + _PANEL) + _GAP
-    height = _TOP + panel_height * math.ceil(len(results.rows) / 2) + 22
+    height = _TOP + panel_height * math.ceil(len(results.rows) / 2) + 39
     title = "Requests a second on one core"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
@@ -39,6 +37,7 @@ def draw(results: Results) -> str:
         f'<rect class="card" x="0.5" y="0.5" width="{width - 1}" height="{height - 1}" rx="10"/>',
         _text(_MARGIN, 42, title, "title"),
         _text(_MARGIN, 63, _SUBTITLE, "quiet"),
+        _text(_MARGIN, height - 37, _TRITON, "quiet"),
         _text(_MARGIN, height - 20, results.setup.get("Hardware", ""), "quiet"),
     ]
     for n, row in enumerate(results.rows):
