@@ -196,6 +196,13 @@ def test_a_bucket_that_cannot_be_read_gets_one_line(minio, url, monkeypatch):
     assert refusal(url).endswith("(SignatureDoesNotMatch)")
 
 
+def test_a_store_that_is_busy_for_a_while_is_asked_again():
+    with StandIn({"models/ranker/1/model.onnx": adder(4)}) as stand_in:
+        stand_in.refusals = 7  # No pause is over two seconds, so these end well within the time allowed.
+        assert answer(f"s3://{stand_in.url}/bucket/models") == 4
+        assert stand_in.refusals == 0
+
+
 @pytest.mark.parametrize("scheme", ["gs", "as"])
 def test_google_and_azure(scheme, monkeypatch, tmp_path):
     objects = {"models/": b"", "models/ranker/": b"", "models/ranker/1/": b"", "models/ranker/1/model.onnx": adder(4)}

@@ -58,6 +58,8 @@ class StandIn(http.server.ThreadingHTTPServer):
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.objects = objects
         self.authorizations = []
+        self.refusals = 0
+        """How many more requests get a 503."""
         self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -69,6 +71,10 @@ class StandIn(http.server.ThreadingHTTPServer):
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.authorizations.append(self.headers["Authorization"])
+        if self.server.refusals:
+            self.server.refusals -= 1
+            self.send_error(503)
+            return
         url = urllib.parse.urlsplit(self.path)
         key = urllib.parse.unquote(url.path).lstrip("/").partition("/")[2]
         body = self.server.objects[key] if key else self._page(dict(urllib.parse.parse_qsl(url.query))).encode()

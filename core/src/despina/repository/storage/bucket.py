@@ -13,8 +13,13 @@ from despina.base.text import read_text, without_surrogates
 from despina.repository.storage.credentials import settings_for
 from despina.repository.storage.location import Location
 
-# obstore's own retries go on for three minutes, and a load call would hang for as long.
-_RETRIES = {"max_retries": 3, "retry_timeout": timedelta(seconds=20)}
+# obstore's own retries go on for three minutes, and a load call would hang for as long. It stops at the first limit
+# that it reaches, so the count is one that the pauses cannot reach within the time.
+_RETRIES = {
+    "retry_timeout": timedelta(seconds=20),
+    "max_retries": 1000,
+    "backoff": {"init_backoff": timedelta(milliseconds=100), "max_backoff": timedelta(seconds=2), "base": 2},
+}
 _TIMEOUTS = {"connect_timeout": "5s", "read_timeout": "30s", "timeout": "600s"}
 
 
