@@ -116,7 +116,7 @@ def test_idle_models_go_unless_they_are_pinned_busy_or_needed(tmp_path):
 def test_a_rollout_outlasts_an_eviction(tmp_path):
     write_adder(tmp_path, "cold", 1, 2)
     with serve(tmp_path, "--load-on-demand=true", "--model-idle-secs=0.2", "--model-control-mode=explicit") as api:
-        assert ok(api.rollout("cold", "promote", version=1)).json()["previous"] == 2
+        assert ok(api.rollout("cold", "promote", version=1, persist=False)).json()["previous"] == 2
         wait_until(lambda: not api.loaded())
         assert api.infer("cold") == 1
 

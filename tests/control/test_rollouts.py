@@ -1,5 +1,6 @@
 """Staging, sharing, mirroring, promoting and rolling back, through the real server."""
 
+import base64
 import collections
 import json
 import subprocess
@@ -45,7 +46,7 @@ def test_a_staged_version_answers_only_by_name_until_it_is_promoted(api, models,
     write_model(models, "cached", chain("plain") + "response_cache { enable: true }", {})
     assert ok(api.rollout("plain")).json()["kept"] == "none"
     status = ok(api.rollout("plain", "stage", version=2)).json()
-    assert (status["live"], status["staged"], status["versions"], status["kept"]) == (1, 2, [1, 2], "memory")
+    assert (status["live"], status["staged"], status["versions"], status["kept"]) == (1, 2, [1, 2], "repository")
     ok(api.load("cached"))
     with api.traffic("plain", "cached"):
         assert (api.infer("plain"), api.infer("cached"), api.infer("plain", version=2)) == (1, 1, 2)
@@ -159,6 +160,39 @@ def test_a_choice_in_the_repository_holds_for_replicas_and_restarts(tmp_path):
         assert {restarted.infer("user") for _ in range(20)} == {2}
         assert "3/model.onnx" in restarted.reason("ranker") and restarted.ready()
         assert "needs --model-control-mode" in error(restarted.rollout("ranker", "rollback"), 503)
+
+
+@pytest.mark.parametrize(
+    "moves",
+    [
+        [("promote", {"version": 1})],
+        [
+            ("promote", {"version": 1, "persist": False}),
+            ("promote", {"version": 2, "persist": False}),
+            ("rollback", {}),
+        ],
+        [("promote", {"version": 1, "persist": False}), ("stage", {"version": 2})],
+    ],
+    ids=["promote", "rollback", "stage"],
+)
+def test_a_restart_does_not_make_a_version_live_that_was_kept_from_it(api, models, moves):
+    folder = write_adder(models, name := f"restarted-{moves[-1][0]}", 1, 2)
+    ok(api.load(name))
+    for action, body in moves:
+        ok(api.rollout(name, action, **body))
+    with serve(folder) as restarted:
+        assert restarted.infer(name) == 1
+
+
+def test_where_a_choice_cannot_be_kept_the_call_says_what_to_send(tmp_path):
+    (tmp_path / "alone.onnx").write_bytes(adder(1))
+    flags = ("--model-control-mode=explicit", "--load-model=alone", "--allow-model-upload=true")
+    with serve(tmp_path / "alone.onnx", *flags) as api:
+        ok(api.load("sent", config="{}", **{"file:1/model.onnx": base64.b64encode(adder(1)).decode()}))
+        for name, cause in (("alone", "is a bare model file"), ("sent", "an uploaded model has no folder")):
+            message = error(api.rollout(name, "promote", version=1), 501)
+            assert cause in message and 'send "persist": false' in message
+            assert ok(api.rollout(name, "promote", version=1, persist=False)).json()["kept"] == "memory"
 
 
 def test_the_example_script_promotes_a_good_version_and_withdraws_a_bad_one(api, models):

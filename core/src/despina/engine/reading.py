@@ -26,8 +26,8 @@ class Move(NamedTuple):
     """A call that changes a model's rollout."""
 
     apply: Callable[[Rollout | None], Rollout | None]
-    persist: bool | None
-    """Whether to keep the result in the repository. None means: if the present rollout is kept there."""
+    persist: bool
+    """Whether to keep the result in the repository."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def read(
     persist = False
     if move is not None:
         rollout = move.apply(rollout)
-        persist = filed is not None if move.persist is None else move.persist
+        persist = move.persist
         _check_exists(source, rollout)
     try:
         folders = select_versions(source, file.config, rollout)

@@ -75,11 +75,13 @@ class Rollouts:
                 raise InvalidArgument("it has been unloaded")
             return change(rollout or Rollout(entry.live))
 
+        # Kept by default: else a restart would make the highest version live, even one that was withdrawn.
+        move = Move(apply, persist is not False)
         operation = Operation("missing")
         targets = [each for each in await self._lifecycle.targets(operation, entry.name) if each.key == entry.key]
         if not targets:
             raise InvalidArgument(f"cannot change the rollout of '{entry.name}': its folder has gone")
-        for error in (await self._lifecycle.load(operation, [targets[0]._replace(move=Move(apply, persist))])).values():
+        for error in (await self._lifecycle.load(operation, [targets[0]._replace(move=move)])).values():
             cause = error.message.removeprefix(f"failed to load '{entry.name}', ")
             raise error_for(error.code, f"cannot change the rollout of '{entry.name}': {cause}")
         return await self.status(entry.key)

@@ -40,7 +40,7 @@ def add_routes(routes: Routes) -> None:
 
     @routes.route("POST", _PATH, _GROUP, suffix="/promote", body=Change)
     async def promote(request: Request) -> Any:
-        """Make a version live: by default, the staged one. `persist` keeps the choice in the repository."""
+        """Make a version live: by default, the staged one. Unless `persist` is false, the repository keeps that."""
         body = read_body(request, Change)
         return await routes.call("rollout_promote", request.path_params["model"], body.version, body.persist)
 
