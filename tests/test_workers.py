@@ -35,9 +35,9 @@ from support.triton import wait_until
 from despina.testing import ServerProcess
 from despina.testing.protocols import PROTOCOLS, ask
 
-# A file in the model's folder makes the next start wait, or fail.
+# A file in the model's hidden folder makes the next start wait, or fail.
 GUARDED = """
-folder = os.path.dirname(os.path.dirname(__file__))
+folder = os.path.dirname(os.path.dirname(__file__)) + "/.signals"
 while os.path.exists(folder + "/wait"): time.sleep(0.005)
 if os.path.exists(folder + "/fail"): os._exit(9)
 """
@@ -47,6 +47,7 @@ if os.path.exists(folder + "/fail"): os._exit(9)
 def repository(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     write_puppet(root, "a", at_import=GUARDED)
+    (root / "a/.signals").mkdir()
     write_puppet(root, "other")
     write_puppet(root, "streaming", DECOUPLED)
     write_puppet(root, "pair", TENSORS + "instance_group { count: 2 }")
@@ -147,7 +148,7 @@ def test_sys_exit_fails_the_request_and_spares_the_worker(server):
 def test_probes_and_the_index_tell_the_truth_during_a_restart(server, repository):
     worker(server, "a")
     restarts = metric(server, "despina_worker_restarts_total", "a")
-    (repository / "a/wait").touch()
+    (repository / "a/.signals/wait").touch()
     try:
         assert infer(server, "a", a="os._exit(3)").status_code == 500
         paths = ("models/a/ready", "models/chain/ready", "health/ready", "health/live", "models/other/ready")
@@ -157,7 +158,7 @@ def test_probes_and_the_index_tell_the_truth_during_a_restart(server, repository
         waiting = later(infer, server, "a", [5])
         wait_until(lambda: pending(server, "a") == 1)
     finally:
-        (repository / "a/wait").unlink()
+        (repository / "a/.signals/wait").unlink()
     assert outputs(waiting.result()) == {"Y": [5]}
     assert state(server, "a") == ("READY", "")
     assert get(server, "health/ready").is_success
@@ -166,7 +167,7 @@ def test_probes_and_the_index_tell_the_truth_during_a_restart(server, repository
 
 def test_a_crash_loop_ends_as_unavailable_until_the_model_is_loaded_again(server, repository):
     worker(server, "a")
-    (repository / "a/fail").touch()
+    (repository / "a/.signals/fail").touch()
     try:
         infer(server, "a", a="os._exit(3)")
         refused = infer(server, "a")
@@ -176,7 +177,7 @@ def test_a_crash_loop_ends_as_unavailable_until_the_model_is_loaded_again(server
         assert "exited with status 9" in state(server, "a")[1]
         assert not get(server, "health/ready").is_success
     finally:
-        (repository / "a/fail").unlink()
+        (repository / "a/.signals/fail").unlink()
     assert post(server, "repository/models/a/load").status_code == 200
     assert outputs(infer(server, "a")) == {"Y": [1]}
 

@@ -18,6 +18,8 @@ spec:
         - despina
         - serve
         - /mnt/models
+        # KServe has downloaded these files for this pod alone.
+        - --load-in-place=*
         - --http-port=8080
         - --grpc-port=9000
         - --exit-delay-secs=5

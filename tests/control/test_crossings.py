@@ -252,25 +252,6 @@ def test_a_load_that_a_model_asks_for_passes_one_whose_warm_up_waits_for_that_mo
         assert server.ready("plain")
 
 
-def test_a_worker_that_restarts_from_edited_files_says_so_until_the_next_load(tmp_path):
-    def write(value):
-        write_model(tmp_path, "edited", PYTHON, {"1/model.py": script(value, before="x == 1 and os._exit(1)")})
-
-    write("1")
-    with serve(tmp_path, "--model-control-mode=explicit", "--load-model=edited") as api:
-        assert api.request("edited", 1).status_code == 500
-        assert api.infer("edited") == 1
-        write("22")
-        assert api.reason("edited") == ""
-        assert api.request("edited", 1).status_code == 500
-        assert api.infer("edited") == 22
-        words = "has restarted from files that changed after the model was loaded (1/model.py)"
-        wait_until(lambda: words in api.reason("edited"))
-        assert api.server.log.count(words) == 1 and api.ready("edited")
-        ok(api.load("edited"))
-        assert api.reason("edited") == ""
-
-
 def test_cancelling_held_ensemble_requests_takes_work_in_proportion_to_their_number(tmp_path):
     models = tmp_path / "models"
     write_model(models, "gate", PYTHON, {"1/model.py": script("3", before=f"wait_for('{tmp_path}/go')")})

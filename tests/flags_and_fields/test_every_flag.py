@@ -46,6 +46,8 @@ tests/control/test_explicit.py::test_the_named_config_is_preferred
     model-config-name
 tests/control/test_explicit.py::test_uploaded_files_serve_and_leave_nothing_behind
     allow-model-upload
+tests/control/test_private_copies.py::test_a_model_that_is_loaded_in_place_says_when_a_worker_restarts_from_other_files
+    load-in-place
 tests/control/test_on_demand.py::test_a_rollout_outlasts_an_eviction
     load-on-demand model-idle-secs
 tests/control/test_on_demand.py::test_the_least_recently_used_makes_room

@@ -40,7 +40,7 @@ def hold(folder, number):
 class TritonPythonModel:
     def initialize(self, args):
         self.instance = args["model_instance_name"]
-        self.gates = pathlib.Path(args["model_repository"]).parents[1]
+        self.gates = pathlib.Path(args["model_repository"]).parents[1] / "gates"
 
     def execute(self, requests):
         started = time.monotonic_ns()
@@ -154,10 +154,10 @@ class Traffic:
         number = -self.fresh()
         future = (send or self.send)(model, number, **options)
         try:
-            wait_until((self.folder / f"held{number}").exists)
+            wait_until((self.folder / f"gates/held{number}").exists)
             yield future
         finally:
-            (self.folder / f"open{number}").touch()
+            (self.folder / f"gates/open{number}").touch()
 
     @contextlib.contextmanager
     def stream(self):
@@ -196,6 +196,7 @@ def results(futures):
 @contextlib.contextmanager
 def serve(name, folder, models, *flags, **options):
     """`models` maps each name to its config and files."""
+    (folder / "gates").mkdir(parents=True, exist_ok=True)
     for model, (config, files) in models.items():
         write_model(folder / "models", model, config, files)
     with (

@@ -108,10 +108,8 @@ def test_a_file_from_a_windows_editor_runs(server, repository, encoding):
 
 
 def test_a_script_in_the_backend_directory_serves_a_model(server, repository):
-    assert tell(server, "scripted", "told = [self.name, pb.get_model_dir()]") == [
-        "scripted",
-        f"{repository}/scripted/1",
-    ]
+    name, folder = tell(server, "scripted", "told = [self.name, pb.get_model_dir()]")
+    assert name == "scripted" and folder.endswith(f"{repository}/scripted/1")
 
 
 def test_is_ready_decides_the_probe(server):
@@ -126,7 +124,9 @@ def test_a_traceback_has_only_the_lines_of_the_model(server, repository):
     file = repository / "one/1/model.py"
     line = next(number for number, text in enumerate(file.read_text().splitlines(), 1) if "exec(parameters" in text)
     error = infer(server, "one", one="pb.Tensor('', x)").json()["error"]
-    assert f"cannot be an empty string.\n\nAt:\n  <string>(1): <module>\n  {file}({line}): run\n" in error
+    ran = tell(server, "one", "told = __file__")
+    assert ran.endswith(str(file))
+    assert f"cannot be an empty string.\n\nAt:\n  <string>(1): <module>\n  {ran}({line}): run\n" in error
     (logged,) = records(server, "cannot be an empty string")
     assert f"line {line}, in run" in json.dumps(logged)
     assert "despina_python/" not in error + json.dumps(logged)

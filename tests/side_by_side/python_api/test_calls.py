@@ -2,6 +2,7 @@
 
 import ast
 import random
+import re
 
 import httpx
 import pytest
@@ -28,7 +29,8 @@ def outcomes(both, code):
         except (httpx.TransportError, RuntimeError):
             triton.__exit__()
         else:
-            return theirs, evaluate(despina, code)
+            # A model runs from a private copy, whose path ends with that of its folder in the repository.
+            return theirs, re.sub(r"/[^']*/loaded/v1/work/\d+/[\w-]+", "", evaluate(despina, code))
     pytest.fail(f"Triton cannot run {code}")
 
 

@@ -52,6 +52,7 @@ def examine(paths: Sequence[str], values: Mapping[str, Any]) -> Report:
     """`values` are the settings of a server. What that would load later, on request or on a change, is loaded now."""
     Options.of(values)
     values = {name: value for name, value in values.items() if name not in _LATER}
+    values["load_in_place"] = ["*"]  # Nothing is served, so the files need no private copy.
     if values.get("model_control_mode") == "explicit":
         values.setdefault("load_model", ["*"])
     else:

@@ -221,8 +221,8 @@ class Build:
         environment = await asyncio.to_thread(
             find_environment,
             parameters,
-            self._source.folder,
-            self._folder,
+            self._source.in_repository(self._source.folder),
+            self._source.in_repository(self._folder),
             allow_requirements=settings.allow_requirements,
             log=log,
         )

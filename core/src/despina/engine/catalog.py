@@ -182,6 +182,9 @@ class Catalog:
     async def rows(self, entry: Entry) -> list[dict[str, str]]:
         """A model's rows in the repository index."""
         name, states = entry.name, dict(entry.others)
+        if entry.failure and not entry.serving:
+            # The fault is why no version serves now, whatever took each out of service before.
+            states |= {version: (state, entry.failure) for version, (state, _) in states.items() if state != "LOADING"}
         for version, model in list(entry.serving.items()):
             state, reason = await model.health()
             states[version] = (state, reason or (entry.failure and f"the last reload failed: {entry.failure}"))

@@ -1,4 +1,4 @@
-"""Notices when a worker that restarts has read other files than the rest of its model did."""
+"""Under `--load-in-place`, notices when a worker that restarts has read other files than its model was loaded from."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ class Drift:
         self._source = source
         self._version = version
         self.files: Fingerprint | None = None
-        """What the model was loaded from. Set once it has loaded."""
+        """What the model was loaded from. Set once it has loaded, unless those files are private."""
         self.reason = ""
         """For the index. It stands until the model is loaded again."""
         self._checks = Tasks()

@@ -101,6 +101,8 @@ class Engine:
         for item in self.hosting.hosting:
             if (name := item.rpartition("=")[0]) and name not in listing.models:
                 log.warning("--hosting names model %s, which no repository has", quote(name))
+        for name in sorted({*self.repository.load_in_place} - {"*", *listing.models}):
+            log.warning("--load-in-place names model %s, which no repository has", quote(name))
         for name in scoped_pairs("--backend-config", self.hosting.backend_config, "[BACKEND,]KEY=VALUE"):
             if name and name not in self.backends.found and not Path(self.hosting.backend_directory, name).is_dir():
                 hint = suggest(name, self.backends.found)

@@ -15,6 +15,7 @@ from despina.engine.reading import Reading, read, standing
 from despina.engine.residency import Residency
 from despina.engine.retirement import Retirement, spawn
 from despina.engine.swapping import Swap
+from despina.repository.copies import Copies
 from despina.repository.repositories import Listing
 
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ class Lifecycle:
         self._pool = concurrent.futures.ThreadPoolExecutor(2 * settings.model_load_thread_count + 4, "repository")
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closed = False
-        self.retirement = Retirement(engine.catalog)
+        self.copies = Copies()
+        self.retirement = Retirement(engine.catalog, self.copies)
         self.residency = Residency(settings, engine.catalog, self.retirement)
 
     async def blocking(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -225,7 +227,7 @@ class Lifecycle:
         if not isinstance(exception, (Error, OSError)):
             log.exception("loading model '%s' raised", entry.name)
         error = as_error(exception)
-        message = error.message
+        message = self.copies.explain(error.message)
         for scratch in entry.scratch:
             place = target.stored.place if target and target.stored and not target.override else entry.name
             message = message.replace(str(scratch / entry.name), place)
@@ -275,9 +277,11 @@ class Lifecycle:
     async def close(self, timeout: float) -> None:
         """Abandon loads in progress, and close every model without waiting for its requests."""
         self._closed = True
+        self.copies.stop()
         while self._tasks:
             for task in self._tasks:
                 task.cancel()
             await asyncio.wait(self._tasks)
         await self.retirement.close(timeout)
+        await asyncio.to_thread(self.copies.close)
         self._pool.shutdown(wait=False, cancel_futures=True)

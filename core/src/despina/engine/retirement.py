@@ -2,15 +2,14 @@
 
 import asyncio
 import logging
-import shutil
-from collections.abc import Coroutine, Iterable
-from pathlib import Path
+from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from despina.base.errors import Error
 from despina.engine.catalog import Catalog, Entry
 from despina.engine.memory import trim_heap
 from despina.engine.served import Served
+from despina.repository.copies import Copies
 
 log = logging.getLogger("despina")
 
@@ -18,8 +17,9 @@ T = TypeVar("T")
 
 
 class Retirement:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, copies: Copies) -> None:
         self._catalog = catalog
+        self._copies = copies
         self._tasks: set[asyncio.Task[Any]] = set()
         self._timeout = 30.0  # Seconds for an idle model's own clean-up.
         self._closing = False
@@ -62,6 +62,13 @@ class Retirement:
         if entry.scratch:
             spawn(self._tasks, self._tidy(entry))
 
+    async def return_writes(self, entry: Entry) -> None:
+        """Put what the model has written in its private copies into the repository. The caller holds its lock."""
+        for scratch in list(entry.scratch):
+            returned = await asyncio.to_thread(self._copies.return_writes, scratch)
+            if entry.stamp is not None:
+                entry.stamp = entry.stamp | returned  # To poll mode, they are no change.
+
     async def _tidy(self, entry: Entry) -> None:
         async with entry.lock:
             # A worker that restarts reads its files again.
@@ -69,9 +76,11 @@ class Retirement:
             used.add(entry.override.upload if entry.override else None)
             used.add(entry.reading.source.scratch if entry.reading else None)
             unused = entry.scratch - used
+            if unused:
+                await self.return_writes(entry)
             entry.scratch -= unused
-        if unused:
-            await asyncio.to_thread(_remove, unused)
+        for scratch in unused:
+            await asyncio.to_thread(self._copies.remove, scratch)
 
     def _release_memory(self) -> None:
         self._trim = None
@@ -86,11 +95,6 @@ class Retirement:
             self.withdraw(entry, "unloaded")
         while self._tasks:
             await asyncio.wait(self._tasks)
-
-
-def _remove(folders: Iterable[Path]) -> None:
-    for folder in folders:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def spawn(tasks: set[asyncio.Task[Any]], work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

@@ -27,6 +27,9 @@ class RepositorySettings:
     )
     pin_model: tuple[str, ...] = setting((), "with --load-on-demand, a model to load at start and keep", value="NAME")
     model_config_name: str = setting("", "prefer configs/NAME.pbtxt to config.pbtxt", value="NAME")
+    load_in_place: tuple[str, ...] = setting(
+        (), "a model, or *, to load without a private copy; its files must not change while it is loaded", value="NAME"
+    )
     model_load_retry_count: int = setting(0, "how often to retry a failed load")
     model_load_thread_count: int = setting(4, "how many models load at once", least=1)
     disable_auto_complete_config: bool = setting(False, "do not complete configs from model files")

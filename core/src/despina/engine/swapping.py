@@ -5,7 +5,7 @@ import contextlib
 import logging
 from typing import TYPE_CHECKING, NamedTuple
 
-from despina.base.errors import ConfigError, Error, InvalidArgument
+from despina.base.errors import ConfigError, Error, InvalidArgument, Unsupported, error_for
 from despina.config import check_file_names
 from despina.config.agents import check_agents
 from despina.engine.building import Build
@@ -48,6 +48,8 @@ class Swap:
         self._engine = lifecycle.engine
         self._entry = entry
         self._reading = reading
+        self._source = reading.source
+        """The files to build from, which `_fetch` makes private."""
         self._members = members
         self._slot = contextlib.nullcontext() if members else lifecycle.slot(entry)
         self._settled = settled
@@ -76,7 +78,7 @@ class Swap:
             if steps.build or steps.resize or steps.drop:
                 await residency.confirm(entry, reading, self._recipes, {v: self._builds[v] for v in serving})
             if reading.persist and rollout != reading.filed:
-                await self._lifecycle.blocking(reading.stored.write, ROLLOUT, rollout and rollout.encode())
+                await self._lifecycle.blocking(self._write_rollout)
         except BaseException as error:
             timeout = 30 if isinstance(error, Exception) else 0
             await asyncio.gather(
@@ -86,6 +88,16 @@ class Swap:
             raise
         self._commit(serving)
 
+    def _write_rollout(self) -> None:
+        reading = self._reading
+        try:
+            if reading.override is not None and reading.override.upload is not None:
+                raise Unsupported(f"an uploaded model has no folder in the repository to keep {ROLLOUT} in")
+            reading.stored.write(ROLLOUT, None if reading.rollout is None else reading.rollout.encode())
+        except Error as error:
+            advice = 'send "persist": false to make the change on this server alone, until it restarts'
+            raise error_for(error.code, f"{error.message}; {advice}") from None
+
     async def _prepare(self, steps: Plan) -> None:
         entry, versions = self._entry, list(steps.build)
         for version in steps.resize:
@@ -94,6 +106,8 @@ class Swap:
             else:
                 self._resizes.append(resize)
         if versions:
+            await self._lifecycle.blocking(self._check_settled)
+            await self._lifecycle.retirement.return_writes(entry)
             await self._lifecycle.blocking(self._fetch, versions)
         staged = self._reading.rollout and self._reading.rollout.staged
         for version in versions:
@@ -103,18 +117,29 @@ class Swap:
                 # A replica that starts during a rollout must serve, whatever is wrong with the version on trial.
                 if version != staged or entry.serving or self._reading.rollout != self._reading.filed:
                     raise
-                log.error("failed to load '%s' version %d, which is staged: %s", entry.name, version, error.message)
-                entry.others[version] = ("UNAVAILABLE", error.message)
+                message = self._lifecycle.copies.explain(error.message)
+                log.error("failed to load '%s' version %d, which is staged: %s", entry.name, version, message)
+                entry.others[version] = ("UNAVAILABLE", message)
+        if versions:
+            await self._lifecycle.retirement.return_writes(entry)
+
+    def _check_settled(self) -> None:
+        if self._settled is not None and self._reading.stored.stamp() != self._settled:
+            raise UnsettledError  # A copy began while this load waited for its turn.
 
     def _fetch(self, versions: list[int]) -> None:
         reading, config = self._reading, self._reading.file.config
-        if self._settled is not None and reading.stored.stamp() != self._settled:
-            raise UnsettledError  # A copy began while this load waited for its turn.
+        in_place = not {"*", self._entry.name}.isdisjoint(self._engine.repository.load_in_place)
         try:
             for fault in (*check_file_names(config), *check_agents(config)):
                 raise fault
             reading.stored.fetch(reading.source, {*versions, *checked_versions(config)})
-            verify_checksums(reading.source.folder, config)
+            # A download or an upload is private already, and an ensemble reads nothing once it has loaded.
+            if reading.source.scratch is None and not reading.steps and not in_place:
+                self._source = self._lifecycle.copies.make(reading.source, versions, config)
+                assert self._source.scratch is not None
+                self._entry.scratch.add(self._source.scratch)
+            verify_checksums(self._source.folder, config)
         except ConfigError as error:
             raise InvalidArgument(reading.file.explain(error)) from None
 
@@ -123,11 +148,11 @@ class Swap:
         statistics = entry.serving[version].statistics if version in entry.serving else Statistics()
         retries = engine.repository.model_load_retry_count
         absent = await self._lifecycle.blocking(stand_ins, reading.source.folder, reading.files[version])
+        source = self._source
+        folder = source.folder / reading.folders[version].relative_to(reading.source.folder)
         while True:
-            build = Build(
-                engine, reading.source, reading.file, version, reading.folders[version], statistics, self._members
-            )
-            files = await self._lifecycle.blocking(fingerprint, reading.source, version)
+            build = Build(engine, source, reading.file, version, folder, statistics, self._members)
+            files = None if source.scratch else await self._lifecycle.blocking(fingerprint, source, version)
             try:
                 model = self._built[version] = await build.run()
                 break

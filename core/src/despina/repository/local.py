@@ -44,9 +44,7 @@ class LocalModel(StoredModel):
             finally:
                 draft.unlink(missing_ok=True)
         except OSError as error:
-            raise Unavailable(
-                f'cannot write {path}: {error.strerror}; with "persist": false, only this server keeps the choice'
-            ) from None
+            raise Unavailable(f"cannot write {path}: {error.strerror}") from None
 
 
 class LocalRepository(Repository):

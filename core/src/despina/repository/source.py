@@ -63,6 +63,12 @@ class ModelSource:
     """Whether the folder holds the model file itself, as version 1, instead of version folders."""
     scratch: Path | None = None
     """If the folder is a temporary copy, what to remove once no model uses it."""
+    original: Path | None = None
+    """If it is a private copy of a local folder, that folder."""
+
+    def in_repository(self, path: Path) -> Path:
+        """Where a path in the folder is kept, for what must have the same path at every load."""
+        return path if self.original is None else self.original / path.relative_to(self.folder)
 
     def config_path(self, config_name: str = "") -> Path:
         if self.bare_file is not None:

@@ -170,6 +170,22 @@ class Conformance:
         rig.call("load_model", rig.write(other.files, rig.config(other, hosting), name))
         rig.check(name, other)
 
+    def test_overwritten_files(self, hosting: str) -> None:
+        """Nothing that is done to a loaded model's files changes its answers, even once its worker has restarted."""
+        rig, sample = self._rig, self._sample("model")
+        before = rig.processes()
+        name = rig.serve(sample, rig.config(sample, hosting))
+        for change in _DAMAGE.values():
+            rig.damage(name, change)
+            rig.check(name, sample)
+        if hosting == "process":
+            workers = rig.processes() - before
+            for worker in workers:
+                worker.kill()
+            wait_until(lambda: bool(rig.processes() - before - workers), "another worker to start")
+            wait_until(lambda: rig.call("is_model_ready", name), "that worker to load the model")
+            rig.check(name, sample)
+
     def test_corrupt_file(self, hosting: str) -> None:
         rig, sample = self._rig, self._sample("model")
         config = rig.config(sample, hosting)

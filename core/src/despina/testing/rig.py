@@ -63,8 +63,7 @@ class Rig:
         assert paths, "the sample has no file in a version folder"
         for path in paths:
             content = change(path.read_bytes())
-            # A copy of a read-only source is read-only too.
-            path.unlink()
+            path.chmod(0o644)  # A copy of a read-only source is read-only too.
             path.write_bytes(content)
 
     def call(self, method: str, *arguments: Any) -> Any:

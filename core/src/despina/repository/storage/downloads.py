@@ -7,7 +7,6 @@ repositories/v1/<hash of the URL>/
 
 import concurrent.futures
 import contextlib
-import fcntl
 import hashlib
 import os
 import shutil
@@ -18,6 +17,7 @@ from pathlib import Path
 
 from despina.backend.context import cache_root
 from despina.base.errors import Unavailable
+from despina.repository.claims import claim_folder
 from despina.repository.storage.bucket import Blob, Bucket
 
 PART = 16 << 20
@@ -35,7 +35,7 @@ class Downloads:
         try:
             root.mkdir(0o700, parents=True, exist_ok=True)
             self._files.mkdir(exist_ok=True)
-            self._work, self._claim = _claim_folder(root / "work")
+            self._work, self._claim = claim_folder(root / "work")
         except OSError as error:
             raise Unavailable(
                 f"cannot keep copies of {location.url} in {base}: {error.strerror}; "
@@ -120,21 +120,6 @@ class Downloads:
         self._pool.shutdown(wait=False)
         shutil.rmtree(self._work, ignore_errors=True)
         os.close(self._claim)
-
-
-def _claim_folder(parent: Path) -> tuple[Path, int]:
-    """A new folder that is locked while this process lives. Those of servers that were killed are removed."""
-    parent.mkdir(exist_ok=True)
-    with (parent.parent / "lock").open("w") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
-        for other in parent.iterdir():
-            with contextlib.suppress(OSError), (other / "lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(other)
-        folder = Path(tempfile.mkdtemp(dir=parent))
-        claim = os.open(folder / "lock", os.O_CREAT | os.O_WRONLY, 0o600)
-        fcntl.flock(claim, fcntl.LOCK_EX)
-    return folder, claim
 
 
 def _link(source: Path, target: Path) -> None:
