@@ -21,6 +21,7 @@ from support.triton import wait_until
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from despina import Response
+from despina.base.records import Request
 from despina.frontends.http.inference import takes_long
 from despina.protocol.plan import Plan
 from despina.testing import ServerProcess, write_model
