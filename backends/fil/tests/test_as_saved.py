@@ -107,6 +107,15 @@ def test_categories_that_xgboost_cuts_short_are_not_shown(forests, tmp_path):
     assert re.search("feature 'plan' .* send their codes", forests.server.log)
 
 
+@pytest.mark.parametrize("format", ["json", "ubj"])
+def test_feature_names_that_are_not_ascii(forests, tmp_path, format):
+    frame = pd.DataFrame(X, columns=["âge", "収入", "a b", "attributes", "e"])
+    model = xgboost.XGBRegressor(n_estimators=3, n_jobs=1).fit(frame, LABELS["value"])
+    name = forests.load(saved(model, tmp_path / f"xgboost.{format}"))
+    assert [each["name"] for each in properties(forests, name)["features"]["input__0"]] == list(frame)
+    assert_close(forests.infer(name, X)["output__0"], model.predict(frame))
+
+
 def test_made_up_names_are_not_shown(forests):
     booster = lightgbm.train({"verbose": -1, "num_threads": 1}, lightgbm.Dataset(X, LABELS["value"]), 2)
     assert properties(forests, forests.load({"1/model.txt": booster.model_to_string()})) == {}

@@ -1,10 +1,12 @@
 """Files as people save them give the values that were meant, or a message that names the cause."""
 
 import base64
+import csv
 import io
 import json
 import os
 import threading
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -63,6 +65,7 @@ def read(tmp_path):
         '"a" "b" "c"\n"1" 1.5 -2 1234.25\n"2" 0.125 5 6\n',
         "# made on Monday\n# a,b,c\n1.5,-2,1234.25\n0.125,5,6",
         "Year,2024\n,a,b,c\n,1.5,-2,1234.25\n,0.125,5,6",
+        "Readings,,\n,,\n1.5,-2,1234.25\n0.125,5,6",
         "1.5,-2,1234.25,\n0.125,5,6,\n",
     ],
 )
@@ -108,6 +111,7 @@ def test_flags_settle_doubts(read):
     assert read("0,1,2\n4,5,6", header="yes") == [[4, 5, 6]]
     assert read("0,1,2\n4,5,6", header="no") == [[0, 1, 2], [4, 5, 6]]
     assert read("Sales\nid,A,b,c\nx7,1,2,3", columns=["c", "a", "3"]) == [[3, 1, 2]]
+    assert read("a,2023,2024\n1,2,3", ONE, columns=["a"]) == [[1]]
 
 
 NAN = float("nan")
@@ -175,12 +179,18 @@ CODED = [[41.5, 2, 2], [7, 1, NAN]]
         *(("a.json", PEOPLE.to_json(orient=form)) for form in ("records", "columns", "index", "split", "table")),
         ("a.json", json.dumps(PEOPLE.to_dict("list"))),
         ("a.json", json.dumps({"instances": PEOPLE.to_dict("records")})),
+        ("a.json", json.dumps(list(csv.DictReader(io.StringIO(PEOPLE.to_csv()))))),
         ("a.json", '[[41.5, "St Gallen", 3], [7, "NA", null]]'),
         ("a.json", '{"x": [[41.5, 2, 2], [7, 1, null]], "id": 7}'),
     ],
 )
 def test_features_go_by_name_and_categories_by_value(read, name, content):
     np.testing.assert_equal(read(content, NAMED, name), CODED)
+
+
+def test_accents_match_however_they_are_stored(read):
+    towns = model(Slot("x", "FP64", (2,), True, features=(Feature("âge"), Feature("town", ("Bern", "Zürich HB")))))
+    assert read(unicodedata.normalize("NFD", "town,âge\nZürich\u00a0HB,7"), towns) == [[7, 1]]
 
 
 def test_typed_categories_go_by_value():

@@ -28,7 +28,8 @@ def read_xgboost(content: str | bytes, options: Options) -> Source:
     cats = find_field(content, "cats", dict)
     if isinstance(content, str):
         text = content if cats is None else content[: cats.start] + "{}" + content[cats.end :]
-        model = treelite.frontend.from_xgboost_json(text, allow_unknown_field=options.allow_unknown_field)
+        # Given a string, treelite takes its length in characters for its length in bytes.
+        model = treelite.frontend.from_xgboost_json(text.encode(), allow_unknown_field=options.allow_unknown_field)
     else:
         data = content if cats is None else content[: cats.start] + b"{}" + content[cats.end :]
         model = treelite.frontend.from_xgboost_ubjson(data, allow_unknown_field=options.allow_unknown_field)

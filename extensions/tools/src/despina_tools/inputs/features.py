@@ -1,6 +1,7 @@
 """Matches columns to a model's features by name, and turns categories into their codes."""
 
 import math
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,7 +13,12 @@ from despina_tools.inputs.numbers import is_missing, is_number, read_number
 
 def fold(name: str) -> str:
     """LightGBM writes a space in a name as an underscore, and numpy starts a header with `# `."""
-    return " ".join(name.removeprefix("# ").replace("_", " ").split()).casefold()
+    return _as_seen(name.removeprefix("# ").replace("_", " ")).casefold()
+
+
+def _as_seen(text: str) -> str:
+    """The same for texts that differ only in their spaces, or in how their accents are stored."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def some(names: Iterable[object]) -> str:
@@ -69,7 +75,8 @@ def category_code(value: object, feature: Feature, mark: str = ".") -> float:
     """What the tensor holds for a category, which is given as text or as a JSON value."""
     categories: Sequence[Any] = feature.categories
     if isinstance(value, str) and value not in categories:
-        value = value.strip()
+        alike = [each for each in categories if isinstance(each, str) and _as_seen(each) == _as_seen(value)]
+        value = alike[0] if len(alike) == 1 else value
         if value not in categories and (is_missing(value) or (is_number(value) and not isinstance(categories[0], str))):
             value = read_number(value, mark)
     if value in categories:

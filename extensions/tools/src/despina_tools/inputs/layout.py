@@ -66,9 +66,7 @@ def find_layout(text: str, expected: Expected) -> Layout:
     lead = list(itertools.takewhile(lambda row: _may_be_title(row, rows, expected), rows[:-1]))
     at = _header_index(rows, len(lead), expected)
     if at is None:
-        # With no header to end them, only short rows without numbers are titles.
-        length = _usual_length(rows)[0]
-        titles = list(itertools.takewhile(lambda row: len(row.cells) < length and not _has_numbers(row), lead))
+        titles = _titles_without_header(lead, rows)
         header, body = [], rows[len(titles) :]
     else:
         titles, header, body = rows[:at], [cell.strip() for cell in rows[at].cells], rows[at + 1 :]
@@ -76,6 +74,15 @@ def find_layout(text: str, expected: Expected) -> Layout:
     if at is None and not titles and not declared and delimiter != ONE_COLUMN:
         first_line = 1  # A row of empty cells may come first.
     return Layout(delimiter, titles, header, first_line, max((len(row.cells) for row in body), default=len(header)))
+
+
+def _titles_without_header(lead: list[Row], rows: list[Row]) -> list[Row]:
+    """With no header to end them, titles have no numbers, and are shorter than the table or have a gap below them."""
+    length = _usual_length(rows)[0]
+    lead = list(itertools.takewhile(lambda row: not _has_numbers(row), lead))
+    if lead and all(len(row.filled) == 1 for row in lead) and lead[-1].next_line != rows[len(lead)].line:
+        return lead
+    return list(itertools.takewhile(lambda row: len(row.cells) < length, lead))
 
 
 def _first_rows(text: str, delimiter: str) -> list[Row]:
@@ -152,8 +159,9 @@ def _header_index(rows: list[Row], titles: int, expected: Expected) -> int | Non
     matches = [sum(fold(cell) in expected.names for cell in row.filled) for row in rows[: titles + 1]]
     best = max(range(titles + 1), key=lambda index: (matches[index], index))
     row = rows[best]
-    is_named = matches[best] and (not _has_numbers(row) or matches[best] * 2 > len(row.filled))
-    if is_named and (best == titles or len(row.cells) == _usual_length(rows)[0]):
+    # One name among numbers may be a slip in a row of data.
+    certain = expected.header == "yes" or not _has_numbers(row) or matches[best] * 2 > len(row.filled)
+    if matches[best] and certain and (best == titles or len(row.cells) == _usual_length(rows)[0]):
         return best
     row = rows[titles]
     if expected.header == "yes":

@@ -6,6 +6,7 @@ from typing import Any
 from despina.base.errors import InvalidArgument, quote, suggest
 from despina_tools.client.model import Model, Slot
 from despina_tools.inputs.features import find_names, match_features, order_chosen, some, with_codes
+from despina_tools.inputs.numbers import read_number
 from despina_tools.inputs.values import Reading, takes
 from despina_tools.terminal import note
 
@@ -63,7 +64,13 @@ class Records:
                 )
             found = _find(self._keys, keys)
             places = [found[index] for index in order_chosen(self._slot, self._keys)]
-        return with_codes([values[place] for place in places], self._slot)
+        row = with_codes([values[place] for place in places], self._slot)
+        return row if self._slot.datatype == "BYTES" else list(map(_unquoted, row))
+
+
+def _unquoted(value: Any) -> Any:
+    """Records that were made from a CSV file hold its cells as text. With a comma, a number is ambiguous."""
+    return read_number(value) if isinstance(value, str) and "," not in value else value
 
 
 def _find(wanted: Sequence[str], keys: Sequence[str]) -> list[int]:

@@ -80,9 +80,11 @@ def _expected(slots: Sequence[Slot], needed: Sequence[Slot], reading: Reading) -
     dims = dims_of(needed[0], reading)
     single = len(needed) == 1 and math.prod(map(abs, dims)) == 1 and (-1 not in dims or needed[0].datatype == "BYTES")
     names = [name for name in reading.columns if not name.isdecimal()]
+    # Columns that are chosen by name need a header.
+    header = "yes" if names and reading.header == "auto" else reading.header
     numeric = all(slot.datatype != "BYTES" for slot in needed)
     names += [name for slot in slots for name in (slot.name, *slot.feature_names)]
-    return Expected(set(map(fold, names)), reading.header, numeric, single and len(reading.columns) < 2)
+    return Expected(set(map(fold, names)), header, numeric, single and len(reading.columns) < 2)
 
 
 def _value(sheet: Sheet, line: int, column: _Column, mark: str) -> object:
