@@ -127,6 +127,10 @@ tests/test_command_line.py::test_a_triton_launch_line_works_and_prints_one_table
     id
 tests/test_command_line.py::test_help_and_unknown_commands
     help
+tests/test_device_flag.py::test_a_model_serves_and_its_config_says_cpu
+    device
+tests/test_numpy_1.py::test_the_flag_runs_a_model_on_numpy_1_beside_the_servers_other_packages
+    numpy
 tests/test_environments.py::test_requirements_are_installed_once_however_the_file_was_saved
     allow-requirements
 tests/test_limits.py::test_a_frontend_that_dies_is_replaced_and_none_outlives_the_server

@@ -42,6 +42,11 @@ def test_resources_follow_the_instance_groups(tmp_path, config, cpus, gpus):
     assert (unit.placement.cpus, unit.placement.gpus) == (cpus, gpus)
 
 
+def test_device_cpu_asks_for_no_gpu(tmp_path):
+    (unit,) = plan(tmp_path, {"model": "instance_group [{count: 3, kind: KIND_GPU}]"}, "--device=cpu").units
+    assert (unit.placement.cpus, unit.placement.gpus) == (3, 0)
+
+
 def test_a_tensorrt_plan_needs_a_gpu_without_a_config(tmp_path):
     write_model(tmp_path, "model", None, {"1/model.plan": b"plan"})
     assert plan(tmp_path, {}).units[0].placement.gpus == 1

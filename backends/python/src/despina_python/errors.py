@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator
 from types import TracebackType
 
-from despina.backend import Code, Error
+from despina.backend import Code, Error, numpy_advice
 from despina_python.arguments import member
 
 _OUR_PACKAGES = ("despina", "despina_python", "importlib", "_frozen_importlib", "_frozen_importlib_external")
@@ -56,7 +56,8 @@ class TritonError:
         return f"TritonError({self._message!r}, TritonError.{self._code.name})"
 
     def _export(self) -> Error:
-        return Error(self._message, Code(self._code.value))
+        # Many models catch every exception, and answer with its text.
+        return Error(_with_advice(self._message, self._message), Code(self._code.value))
 
 
 def text(value: object, what: str) -> str:
@@ -98,4 +99,10 @@ def explain(exception: BaseException) -> str:
     if isinstance(exception, SyntaxError) and exception.filename:
         places.insert(0, f"  {exception.filename}({exception.lineno})\n")
     summary = f"{type(exception).__name__}: {exception}"
-    return f"{summary}\n\nAt:\n{''.join(places)}" if places else summary
+    message = f"{summary}\n\nAt:\n{''.join(places)}" if places else summary
+    return _with_advice(message, f"{summary} {exception.__cause__ or exception.__context__}")
+
+
+def _with_advice(message: str, symptoms: str) -> str:
+    advice = numpy_advice(symptoms)
+    return f"{message.rstrip()}\n\n{advice}" if advice else message

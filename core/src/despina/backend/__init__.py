@@ -4,6 +4,7 @@ from despina.backend.context import Context, Device
 from despina.backend.metrics import Metric, Metrics
 from despina.backend.model import Model, Request, RequestModel
 from despina.backend.names import Feature, Names
+from despina.backend.numpy1 import numpy_advice
 from despina.backend.signature import TensorSpec, complete_config
 from despina.backend.stream_model import StreamModel
 from despina.backend.tensor_model import TensorModel
@@ -58,6 +59,7 @@ __all__ = [
     "complete_config",
     "datatype_of",
     "from_bfloat16",
+    "numpy_advice",
     "numpy_dtype",
     "on_host",
     "read_text",

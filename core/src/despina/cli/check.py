@@ -3,15 +3,21 @@
 import argparse
 import dataclasses
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator, Sequence
 
 from google.protobuf import text_format
 
 from despina.base.errors import InvalidArgument
-from despina.cli.check_loading import Report, examine
+from despina.cli.check_loading import Checked, Report, examine
 from despina.cli.flags import parse
 from despina.cli.tables import escaped, table
 from despina.config import to_message
+from despina.engine.gpus import hide_gpus
+
+_PLACE = re.compile(r"\A.+?\.(pbtxt|py)(:\d+)?: ")
+_NUMBER = re.compile(r"\b\d+(\.\d+)?\b")
+_NAMES = 8  # Of the models that share a line of the report. The JSON has them all.
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,6 +39,8 @@ def main(arguments: list[str]) -> int:
     line = parse(rest)
     if not line.paths and not line.values.get("model_repository"):
         raise InvalidArgument("nothing to check: give a model repository, a model's folder or a model file")
+    if line.values.get("device") == "cpu":
+        hide_gpus()
     report = examine(line.paths, line.values)
     report.warnings[:0] = line.warnings
     faults = sum(len(model.faults) for model in report.models)
@@ -54,18 +62,49 @@ def _indented(kind: str, message: str) -> str:
     return f"  {kind}: " + message.strip().replace("\n", "\n      ")
 
 
-def _lines(report: Report, configs: bool) -> Iterator[str]:
+def _repeated(report: Report) -> list[list[tuple[str, str]]]:
+    """The warnings that several models have, give or take a place and some numbers, each with its model's name."""
+    groups: dict[str, list[tuple[str, str]]] = {}
     for model in report.models:
-        versions = f"version{'s' * (len(model.versions) > 1)} {', '.join(model.versions)}" if model.versions else ""
-        about = ", ".join(filter(None, (model.backend, versions)))
-        yield f"{model.name}: {'FAILED' if model.faults else 'ok'}" + f" ({about})" * bool(about)
-        yield from (_indented("fault", fault) for fault in model.faults)
-        yield from (_indented("warning", warning) for warning in model.warnings)
-        if configs and model.config:
-            text = text_format.MessageToString(to_message(model.config), True, use_short_repeated_primitives=True)
-            yield "\n" + "".join(f"    {line}\n" for line in text.splitlines())
+        for warning in model.warnings:
+            gist = _PLACE.sub("", warning).replace(f"'{model.name}'", "")
+            groups.setdefault(_NUMBER.sub("", gist), []).append((model.name, warning))
+    return [group for group in groups.values() if len({name for name, _ in group}) > 1]
+
+
+def _some(names: Sequence[str]) -> str:
+    if len(names) <= _NAMES:
+        return ", ".join(names)
+    return f"{', '.join(names[:_NAMES])} and {len(names) - _NAMES} more"
+
+
+def _model_lines(model: Checked, grouped: Collection[tuple[str, str]], configs: bool) -> Iterator[str]:
+    versions = f"version{'s' * (len(model.versions) > 1)} {', '.join(model.versions)}" if model.versions else ""
+    about = ", ".join(filter(None, (model.backend, versions)))
+    yield f"{model.name}: {'FAILED' if model.faults else 'ok'}" + f" ({about})" * bool(about)
+    yield from (_indented("fault", fault) for fault in model.faults)
+    yield from (_indented("warning", warning) for warning in model.warnings if (model.name, warning) not in grouped)
+    if configs and model.config:
+        text = text_format.MessageToString(to_message(model.config), True, use_short_repeated_primitives=True)
+        yield "\n" + "".join(f"    {line}\n" for line in text.splitlines())
+
+
+def _lines(report: Report, configs: bool) -> Iterator[str]:
+    """The faults come after the warnings, where a terminal leaves them in sight."""
+    groups = _repeated(report)
+    grouped = {each for group in groups for each in group}
+    for model in report.models:
+        if not model.faults:
+            yield from _model_lines(model, grouped, configs)
+    for group in groups:
+        names = list(dict.fromkeys(name for name, _ in group))
+        yield f"{len(names)} models have a warning like this one: {_some(names)}"
+        yield _indented("warning", group[0][1])
     yield from (f"warning: {warning}" for warning in report.warnings)
+    for model in report.models:
+        if model.faults:
+            yield from _model_lines(model, grouped, configs)
     if report.needs:
-        rows = [(need.name, need.status, ", ".join(need.models)) for need in report.needs]
+        rows = [(need.name, need.status, _some(need.models)) for need in report.needs]
         yield "\n" + table([("Needs", "Status", "Models"), *rows])
     yield ""

@@ -10,6 +10,8 @@ from typing import Any
 from google.protobuf import text_format
 
 from despina.base.errors import ConfigError, Error
+from despina.cli.check_numpy import numpy_warning
+from despina.cli.check_scripts import Scripts, read_scripts
 from despina.config import ConfigFile, fill_defaults, normalise, read_config, validate
 from despina.config.convert import to_dict
 from despina.config.diagnose import field_faults, syntax_fault
@@ -19,7 +21,10 @@ from despina.config.vocabulary import CONFIG
 from despina.engine.engine import Engine
 from despina.engine.names import label_file, read_output_labels
 from despina.engine.options import Options
+from despina.engine.places import on_device
+from despina.hosting.environments import SERVERS_NUMPY
 from despina.repository import ModelSource, Resolved, resolve, select_versions
+from despina.repository.foreign import named_backend, never_loads
 from despina.repository.rollout import read_rollout
 from despina.repository.source import ROLLOUT
 from despina.schema import message_class
@@ -39,6 +44,12 @@ class Inspection:
     resolved: list[Resolved] = field(default_factory=list)
     """One for each version whose backend and file were found."""
     faults: list[str] = field(default_factory=list)
+    fatal: str = ""
+    """Why the model can never load here, whatever else is repaired."""
+    scripts: Scripts = field(default_factory=Scripts)
+    numpy: str = ""
+    """The major version of the numpy that a Python model gets, unless its own environment decides."""
+    warnings: list[str] = field(default_factory=list)
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
@@ -51,6 +62,8 @@ class Inspection:
 def inspect_files(source: ModelSource, engine: Engine) -> Inspection:
     path = source.config_path(engine.repository.model_config_name)
     found, doubtful = Inspection(source, ConfigFile(normalise({}), str(path))), set[str]()
+    found.backend = named_backend(path).name
+    found.fatal = never_loads(source, path, engine.backends, Path(engine.hosting.backend_directory), bool(engine.gpus))
     try:
         found.file = read_config(path)
     except Error:
@@ -59,7 +72,6 @@ def inspect_files(source: ModelSource, engine: Engine) -> Inspection:
         if not doubtful:
             return found
     config = found.file.config
-    found.backend = config["backend"] or config["platform"]
     folders = []
     with found.noting():
         rollout = None if source.bare_file else read_rollout(source.folder / ROLLOUT)
@@ -79,9 +91,23 @@ def inspect_files(source: ModelSource, engine: Engine) -> Inspection:
             except Error as error:
                 found.faults.append(found.file.explain(ConfigError(error.message, f"output[{index}].label_filename")))
     settled = found.resolved[-1].config if found.resolved else {**config, "name": source.name}
+    settled = on_device(settled, engine.hosting.device)
     faults = _certain_faults(settled, [gpu.index for gpu in engine.gpus], doubtful)
     found.faults += map(found.file.explain, faults)
+    _read_scripts(found, engine)
     return found
+
+
+def _read_scripts(found: Inspection, engine: Engine) -> None:
+    files, config = [resolved.file for resolved in found.resolved], found.file.config
+    found.scripts = read_scripts(found.source.folder, files)
+    folders = [found.source.folder, *(file.parent for file in files)]
+    requirements = any((folder / "requirements.txt").exists() for folder in folders)
+    if "EXECUTION_ENV_PATH" in config["parameters"] or (requirements and engine.hosting.allow_requirements):
+        return
+    found.numpy = engine.hosting.numpy_of(found.source.name) or SERVERS_NUMPY
+    if found.numpy == "2" and (warning := numpy_warning(found.scripts.trees, config)):
+        found.warnings.append(warning)
 
 
 def _resolve(found: Inspection, folder: Path, engine: Engine) -> None:

@@ -109,6 +109,9 @@ async def _check(engine: Engine, entry: Entry, files: Inspection | None) -> Chec
         checked.names = with_labels(model.names, model.labels)
         checked.backend = model.config["backend"] or model.config["platform"]
         checked.warnings = list(map(files.file.explain, await advise(engine, entry.key, files.file.config)))
+    if files is not None:
+        checked.faults.sort(key=lambda fault: fault != files.fatal)
+        checked.warnings += files.warnings
     return checked
 
 

@@ -13,6 +13,7 @@ import uvloop
 from despina.base.errors import Error, InvalidArgument
 from despina.cli.flags import CommandLine, help_text, parse
 from despina.cli.tables import table
+from despina.engine.gpus import hide_gpus
 from despina.engine.logs import Logs
 from despina.frontends.process import settle, tune_process
 from despina.server.assembly import Assembly
@@ -46,6 +47,8 @@ def run(command: str, line: CommandLine, assemble: Callable[[Sequence[str], Opti
     logs.install()
     for warning in line.warnings:
         log.warning("%s", warning)
+    if options.hosting.device == "cpu":
+        hide_gpus()
     tune_process()
     status = 0
     try:

@@ -58,12 +58,15 @@ def _check_model(config: Config) -> Faults:
 
 def _check_groups(config: Config, gpus: Sequence[int]) -> Faults:
     visible = f"the visible GPUs are {', '.join(map(str, gpus))}" if gpus else "no GPUs are available"
+    # An engine of TensorRT's has no way to run on a CPU.
+    movable = not gpus and not (config["backend"] or config["platform"]).startswith("tensorrt")
+    advice = "; --device=cpu serves it on the CPU, with no edit" if movable else ""
     for index, group in enumerate(config["instance_group"]):
         field, title, kind = f"instance_group[{index}]", f"instance group {quote(group['name'])}", group["kind"]
         if kind == "KIND_GPU" and not gpus:
-            yield ConfigError(f"{title} has kind KIND_GPU but {visible}; KIND_CPU runs on the CPU", f"{field}.kind")
+            yield ConfigError(f"{title} has kind KIND_GPU but {visible}{advice}", f"{field}.kind")
         elif kind != "KIND_MODEL" and (unknown := [gpu for gpu in group["gpus"] if gpu not in gpus]):
-            yield ConfigError(f"{title} asks for GPU {unknown[0]} but {visible}", f"{field}.gpus")
+            yield ConfigError(f"{title} asks for GPU {unknown[0]} but {visible}{advice}", f"{field}.gpus")
         elif kind in ("KIND_CPU", "KIND_MODEL") and group["gpus"]:
             yield ConfigError(f"{title} has kind {kind} but lists 'gpus', which only KIND_GPU takes", f"{field}.gpus")
 

@@ -20,7 +20,7 @@ from despina.engine.instance import Instance
 from despina.engine.memory import memory_of
 from despina.engine.names import gather_names
 from despina.engine.options import Options
-from despina.engine.places import Config, Place, count_active, gpus_of, places_of
+from despina.engine.places import Config, Place, count_active, gpus_of, on_device, places_of
 from despina.engine.samples import warm_up_batches
 from despina.engine.schedulers import scheduler_for
 from despina.engine.served import Blueprint, Served
@@ -86,7 +86,7 @@ class Build:
                 self.model = compose(blueprint, self._members, self._engine.catalog)
             else:
                 self._backend = resolved.spec
-                self.model = await self._hosted(resolved.config)
+                self.model = await self._hosted(on_device(resolved.config, self._engine.hosting.device))
         except BaseException as error:
             if self._engine.turns is not None:
                 self._engine.turns.leave(self._instances)
@@ -181,7 +181,7 @@ class Build:
         return await asyncio.to_thread(memory_of, pids)
 
     def _fill(self, config: Config, auto_gpu: bool = True) -> Config:
-        cpu_instances = self._backend.cpu_instances
+        config, cpu_instances = on_device(config, self._engine.hosting.device), self._backend.cpu_instances
         return fill_defaults(config, gpus=list(self._gpus), cpu_instances=cpu_instances, auto_gpu=auto_gpu)
 
     def _check_groups(self, config: Config) -> None:
@@ -224,6 +224,7 @@ class Build:
             self._source.in_repository(self._source.folder),
             self._source.in_repository(self._folder),
             allow_requirements=settings.allow_requirements,
+            numpy=settings.numpy_of(self._source.name) if backend.script else "",
             log=log,
         )
         need = (

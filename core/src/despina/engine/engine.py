@@ -37,6 +37,7 @@ from despina.engine.settings import HostingSettings, RepositorySettings, Sharing
 from despina.engine.stalls import check_loads
 from despina.engine.turns import Turns
 from despina.plugins.discovery import discover
+from despina.plugins.first_party import FIRST_PARTY
 from despina.repository.repositories import Listing, Repositories
 from despina.repository.scanning import printable
 from despina.repository.source import is_model_name
@@ -53,7 +54,7 @@ class Engine:
         self.repository = repository
         self.hosting = hosting
         self.backends = discover()
-        self.gpus = discover_gpus()
+        self.gpus = () if hosting.device == "cpu" else discover_gpus()
         self.catalog = Catalog()
         store = open_store(sharing.cache_config)
         self.cache = None if store is None else ResponseCache(store, self.catalog)
@@ -98,14 +99,15 @@ class Engine:
         return failures
 
     def _warn_of_strangers(self, listing: Listing) -> None:
-        for item in self.hosting.hosting:
-            if (name := item.rpartition("=")[0]) and name not in listing.models:
-                log.warning("--hosting names model %s, which no repository has", quote(name))
+        for flag, items in (("--hosting", self.hosting.hosting), ("--numpy", self.hosting.numpy)):
+            for item in items:
+                if (name := item.rpartition("=")[0]) and name not in listing.models:
+                    log.warning("%s names model %s, which no repository has", flag, quote(name))
         for name in sorted({*self.repository.load_in_place} - {"*", *listing.models}):
             log.warning("--load-in-place names model %s, which no repository has", quote(name))
         for name in scoped_pairs("--backend-config", self.hosting.backend_config, "[BACKEND,]KEY=VALUE"):
             if name and name not in self.backends.found and not Path(self.hosting.backend_directory, name).is_dir():
-                hint = suggest(name, self.backends.found)
+                hint = "" if name in FIRST_PARTY else suggest(name, self.backends.found)
                 log.warning("--backend-config names backend %s, which is not installed%s", quote(name), hint)
 
     def submit(self, request: Request, callback: Callback) -> None:

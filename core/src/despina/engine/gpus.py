@@ -46,6 +46,11 @@ def discover_gpus() -> tuple[Gpu, ...]:
     return tuple(replace(gpu, index=index) for index, gpu in enumerate(found))
 
 
+def hide_gpus() -> None:
+    """From this process and its workers, so that a model which looks for a GPU by itself finds none."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def _visible(nvml: Any) -> list[Gpu]:
     boards: dict[str, Gpu] = {}
     slices: list[Gpu] = []

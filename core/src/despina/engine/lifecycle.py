@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable
+from pathlib import Path
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,6 +17,8 @@ from despina.engine.residency import Residency
 from despina.engine.retirement import Retirement, spawn
 from despina.engine.swapping import Swap
 from despina.repository.copies import Copies
+from despina.repository.foreign import never_loads
+from despina.repository.local import LocalModel
 from despina.repository.repositories import Listing
 
 if TYPE_CHECKING:
@@ -160,6 +163,11 @@ class Lifecycle:
         source = stored.open()
         if source.scratch is not None:
             entry.scratch.add(source.scratch)
+        if override is None and isinstance(stored, LocalModel):
+            engine, path = self.engine, source.config_path(self._settings.model_config_name)
+            directory = Path(engine.hosting.backend_directory)
+            if fault := never_loads(source, path, engine.backends, directory, bool(engine.gpus)):
+                raise InvalidArgument(fault)
         return read(stored, source, self._settings.model_config_name, override, entry.choice, target.move)
 
     async def _change(self, operation: Operation, entry: Entry, reading: Reading, target: Target | None) -> None:

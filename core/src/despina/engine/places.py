@@ -23,6 +23,18 @@ def places_of(config: Config) -> Iterator[Place]:
                 yield Place(f"{group['name']}_{number}", kind, device, group)
 
 
+def on_device(config: Config, device: str) -> Config:
+    """The config under `--device`. For `cpu`, a group keeps its count, which is no longer multiplied by its GPUs."""
+    if device != "cpu":
+        return config
+    groups = []
+    for group in config["instance_group"]:
+        # Left at 0, the count would become the backend's default for a CPU, and not a GPU's 1.
+        count = max(group["count"], 1) if group["kind"] in ("KIND_GPU", "KIND_MODEL") else group["count"]
+        groups.append({**group, "kind": "KIND_CPU", "gpus": [], "count": count})
+    return {**config, "instance_group": groups}
+
+
 def gpus_of(config: Config) -> set[int]:
     return {place.device for place in places_of(config) if place.kind == "GPU"}
 

@@ -54,6 +54,9 @@ class HostingSettings:
 
     backend_config: tuple[str, ...] = setting((), "a backend's setting", value="[BACKEND,]KEY=VALUE")
     backend_directory: str = setting("/opt/tritonserver/backends", "where script backends are", value="DIR")
+    device: str = setting(
+        "auto", "auto follows each config's instance_group; cpu runs every instance on the CPU", choices=("auto", "cpu")
+    )
     hosting: tuple[str, ...] = setting(
         (), "run instances in a thread or a process: all of them, or one model's", value="[MODEL=]thread|process"
     )
@@ -63,6 +66,11 @@ class HostingSettings:
         200, "run a fixed-shape model on the event loop while its batches take less; 0 is never"
     )
     allow_requirements: bool = setting(False, "build an environment from a model's requirements.txt")
+    numpy: tuple[str, ...] = setting(
+        (),
+        "the numpy that Python models run on: all of them, or one. pip installs it into the cache if need be",
+        value="[MODEL=]1|2",
+    )
     cuda_memory_pool_byte_size: tuple[str, ...] = setting(
         (),
         "how much of a GPU may hold tensors between processes, 1 GiB unless set; 0 sends them through host memory",
@@ -76,6 +84,9 @@ class HostingSettings:
         for item in self.hosting:
             if item.rpartition("=")[2] not in ("thread", "process"):
                 raise InvalidArgument(f"--hosting is {quote(item)} but takes [MODEL=]thread or [MODEL=]process")
+        for item in self.numpy:
+            if item.rpartition("=")[2] not in ("1", "2"):
+                raise InvalidArgument(f"--numpy is {quote(item)} but takes [MODEL=]1 or [MODEL=]2")
 
     def for_backend(self, name: str) -> dict[str, str]:
         scopes = scoped_pairs("--backend-config", self.backend_config, "[BACKEND,]KEY=VALUE")
@@ -93,6 +104,11 @@ class HostingSettings:
     def hosting_of(self, model: str) -> str:
         """The choice for one model or, with an empty name, for all."""
         return dict(item.rpartition("=")[::2] for item in self.hosting).get(model, "")
+
+    def numpy_of(self, model: str) -> str:
+        """The major version that was asked for, or nothing."""
+        choices = dict(item.rpartition("=")[::2] for item in self.numpy)
+        return choices.get(model) or choices.get("", "")
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from despina.repository.checksums import checked_versions, verify_checksums
 from despina.repository.files import Stamp, fingerprint
 from despina.repository.plan import Plan, Recipe, plan
 from despina.repository.source import ROLLOUT
-from despina.repository.stand_ins import stand_ins, with_stand_ins
+from despina.repository.stand_ins import stand_ins, unread_config, with_stand_ins
 
 if TYPE_CHECKING:
     from despina.engine.lifecycle import Lifecycle
@@ -148,6 +148,8 @@ class Swap:
         statistics = entry.serving[version].statistics if version in entry.serving else Statistics()
         retries = engine.repository.model_load_retry_count
         absent = await self._lifecycle.blocking(stand_ins, reading.source.folder, reading.files[version])
+        if not absent and reading.override is None:
+            absent = await self._lifecycle.blocking(unread_config, reading.source, reading.folders[version])
         source = self._source
         folder = source.folder / reading.folders[version].relative_to(reading.source.folder)
         while True:

@@ -16,10 +16,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from despina.backend.context import cache_root
 from despina.base.errors import ConfigError, Error
 from despina.base.text import is_lfs_pointer, read_text
 
+SERVERS_NUMPY = np.__version__.partition(".")[0]
+"""The major version."""
+
+_NUMPY = {"": "numpy", "1": "numpy>=1.26,<2", "2": "numpy>=2,<3"}
 _PARAMETER = "EXECUTION_ENV_PATH"
 # Written last, so a folder without it is what an interrupted server left.
 _COMPLETE = ".despina-complete"
@@ -60,9 +66,13 @@ def find_environment(
     version_folder: Path,
     *,
     allow_requirements: bool,
+    numpy: str = "",
     log: logging.Logger,
 ) -> Environment | None:
-    """The model's own environment, or None if it runs in the server's."""
+    """The model's own environment, or None if it runs in the server's.
+
+    `numpy` is the major version that it should have. An archive or a folder that the config names keeps its own.
+    """
     if (setting := parameters.get(_PARAMETER)) is not None:
         path = Path(setting.replace("$$TRITON_MODEL_DIRECTORY", str(model_folder.absolute()))).absolute()
         try:
@@ -82,15 +92,36 @@ def find_environment(
             continue
         if not allow_requirements:
             log.info("%s is not installed; start the server with --allow-requirements to build its environment", file)
-            return None
+            break
         try:
             lines = list(_requirements(file, ()))
-            key = repr((lines, _local_files(lines, file.parent), sys.base_prefix, sys.version))
-            build = functools.partial(_install, file, lines, log)
+            key = repr((lines, _local_files(lines, file.parent), sys.base_prefix, sys.version)) + numpy
+            build = functools.partial(_install, file, lines, numpy, log)
             return _inspect(_cached(hashlib.sha256(key.encode()).hexdigest(), build))
         except (Error, OSError) as error:
             raise Error(f"cannot build the environment of {file}: {error}") from None
-    return None
+    return None if numpy in ("", SERVERS_NUMPY) else _with_numpy(numpy, log)
+
+
+def _with_numpy(major: str, log: logging.Logger) -> Environment:
+    """The server's own environment, with another numpy ahead of its packages."""
+    if major == "1" and sys.version_info >= (3, 13):
+        raise Error(
+            "--numpy=1 needs Python 3.12 or older, since numpy 1 was never released for a later one; "
+            f"install Despina on Python 3.12, or give the model such an environment with {_PARAMETER}"
+        )
+    key = hashlib.sha256(repr((_NUMPY[major], sys.base_prefix, sys.version)).encode()).hexdigest()
+    try:
+        folder = _cached(key, functools.partial(_install_numpy, _NUMPY[major], log))
+    except (Error, OSError) as error:
+        raise Error(
+            f"--numpy={major} needs pip to reach an index once, or '{_NUMPY[major]}' in the server's own environment: "
+            f"{error}"
+        ) from None
+    # Whatever else decides where the server finds its packages holds for the worker too. Empty means unset.
+    variables = {name: os.environ.get(name, "") for name in ("PYTHONHOME", "PYTHONNOUSERSITE")}
+    path = filter(None, (str(folder / "packages"), os.environ.get("PYTHONPATH")))
+    return Environment(sys.executable, variables | {"PYTHONPATH": os.pathsep.join(path)})
 
 
 def _inspect(prefix: Path) -> Environment:
@@ -209,23 +240,33 @@ def _local_files(lines: Sequence[str], folder: Path) -> list[str]:
     return digests
 
 
-def _install(file: Path, lines: Sequence[str], log: logging.Logger, folder: Path, lock: int) -> None:
+def _install(file: Path, lines: Sequence[str], numpy: str, log: logging.Logger, folder: Path, lock: int) -> None:
     log.info("installing %s into %s", file, folder)
-    run = functools.partial(_run, variables={}, folder=file.parent, lock=lock)
-    run("venv", [sys.executable, "-I", "-m", "venv", str(folder)])
+    install = _make_venv(folder, lock, file.parent)
     (folder / "requirements.txt").write_text("\n".join(lines), encoding="utf-8-sig")
-    pip: list[str | Path] = [
-        folder / "bin/python",
-        "-I",
-        "-m",
-        "pip",
-        "install",
-        "--no-input",
-        "--disable-pip-version-check",
-    ]
-    run("pip", [*pip, "--requirement", folder / "requirements.txt"])
+    constraints: list[str | Path] = []
+    if numpy:
+        (folder / "constraints.txt").write_text(_NUMPY[numpy])
+        constraints = ["--constraint", folder / "constraints.txt"]
+    install("--requirement", folder / "requirements.txt", *constraints)
     # On its own, since one line with a hash makes pip want hashes for all. It keeps a numpy that is there.
-    run("pip", [*pip, "numpy"])
+    install(_NUMPY[numpy])
+
+
+def _install_numpy(requirement: str, log: logging.Logger, folder: Path, lock: int) -> None:
+    log.info("installing %s into %s", requirement, folder)
+    # The venv is only there for its pip, which the server's environment may lack.
+    install = _make_venv(folder / "venv", lock, folder)
+    install("--only-binary=:all:", "--target", folder / "packages", requirement)
+    shutil.rmtree(folder / "venv")
+
+
+def _make_venv(folder: Path, lock: int, working_folder: Path) -> Callable[..., str]:
+    """Returns a function that runs the venv's `pip install` with its arguments."""
+    run = functools.partial(_run, variables={}, folder=working_folder, lock=lock)
+    run("venv", [sys.executable, "-I", "-m", "venv", str(folder)])
+    pip = [f"{folder}/bin/python", "-I", "-m", "pip", "install", "--no-input", "--disable-pip-version-check"]
+    return lambda *arguments: run("pip", [*pip, *arguments])
 
 
 def _run(

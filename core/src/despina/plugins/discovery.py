@@ -9,6 +9,7 @@ import pluggy
 
 from despina.base.errors import Unavailable, quote, suggest
 from despina.plugins import hooks
+from despina.plugins.first_party import FIRST_PARTY, how_to_install
 from despina.plugins.hooks import API, BackendSpec, CommandSpec, RoutesSpec
 
 EntryPoints = Iterable[importlib.metadata.EntryPoint] | None
@@ -37,10 +38,10 @@ class Backends:
             return self.found[name].spec
         if name in self.broken:
             raise Unavailable(f"backend '{name}' is installed but cannot be used: {self.broken[name]}")
-        advice = suggest(name, self.found) or (
-            "; install the package that provides it "
-            f"(Despina's own are in its source tree: pip install ./backends/{name})"
-        )
+        if name in FIRST_PARTY:
+            advice = f"; {how_to_install(name)}"
+        else:
+            advice = suggest(name, [*self.found, *FIRST_PARTY]) or "; install the package that provides it"
         raise Unavailable(f"backend {quote(name)} is not installed{advice} {self.summary()}")
 
     def summary(self) -> str:

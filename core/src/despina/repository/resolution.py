@@ -11,10 +11,11 @@ from despina.base.errors import ConfigError, Error, InvalidArgument, NotFound, l
 from despina.config import LFS_POINTER, check_file_names, is_ensemble, normalise
 from despina.plugins import BackendSpec
 from despina.plugins.discovery import Backends
+from despina.plugins.first_party import FIRST_PARTY, reader_of
 from despina.repository.files import contents
 from despina.repository.foreign import way_forward
 from despina.repository.source import ModelSource, entries, listing
-from despina.repository.stand_ins import stand_ins
+from despina.repository.stand_ins import stand_ins, unread_config
 
 Config = dict[str, Any]
 
@@ -84,7 +85,9 @@ def _choose(source: ModelSource, config: Config, folder: Path, backends: Backend
         if advice := way_forward(platform):
             raise ConfigError(advice, "platform")
         # A platform starts with its backend's name, so this can say what to install.
-        hint = suggest(platform, owners) or _missing(platform.partition("_")[0], backends)
+        stem = platform.partition("_")[0]
+        absent = stem in FIRST_PARTY and stem not in backends.found
+        hint = ("" if absent else suggest(platform, owners)) or _missing(stem, backends)
         raise ConfigError(f"no installed backend has platform {quote(platform)}{hint}", "platform")
     if not auto_complete:
         raise ConfigError("the config names neither 'backend' nor 'platform', and auto-complete is off")
@@ -98,11 +101,17 @@ def _choose(source: ModelSource, config: Config, folder: Path, backends: Backend
         chosen = source.name.rpartition(".")[2]
     if chosen:
         return chosen
+    if reader := reader_of(wanted):
+        return reader  # It is not installed, and the search for it says how to get it.
+    if "model.dali" in wanted:
+        raise ConfigError(way_forward("dali"))
     known = list(dict.fromkeys(name for spec in backends.specs for name in spec.filenames))
     if named:
         advice = "install the backend that reads it" + ("" if source.bare_file else ", or set 'backend'")
         message = f"no installed backend reads files like {quote(named)}; {advice} {backends.summary()}"
         raise ConfigError(message, "default_model_filename")
+    if clause := unread_config(source, folder):
+        raise NotFound(clause)
     advice = _rename(folder, known) or f"install the backend that reads it, or set 'backend' {backends.summary()}"
     raise NotFound(
         f"{folder} holds {listing(entries(folder))}, and the installed backends look for "
@@ -149,7 +158,7 @@ def _backend(config: Config, backends: Backends, folders: Sequence[Path]) -> tup
     try:
         return backends.get(name), None
     except Error as error:
-        where = f"; nor is there a script at {places[-1]}" if places else ""
+        where = f"; nor is there a script at {places[-1]}" if places and name not in FIRST_PARTY else ""
         raise ConfigError(error.message + where, "backend") from None
 
 

@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
 
 def plan_for(flags: Flags) -> Plan:
     settings = flags.options.repository
-    needs = survey(flags.line.paths, settings)
+    needs = survey(flags.line.paths, settings, flags.options.hosting.device)
     everything = settings.model_control_mode != "explicit" or settings.load_model == ("*",)
     wanted = list(needs) if everything else settings.load_model
     if not wanted:

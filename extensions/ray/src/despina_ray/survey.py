@@ -10,6 +10,7 @@ from typing import Any
 
 from despina.base.errors import Error, InvalidArgument
 from despina.config import is_ensemble, read_config
+from despina.engine.places import on_device
 from despina.engine.settings import RepositorySettings
 from despina.repository.repositories import Repositories
 from despina.repository.scanning import conflict
@@ -27,7 +28,7 @@ class Needs:
     fault: Error | None = None
 
 
-def survey(paths: Sequence[str], settings: RepositorySettings) -> dict[str, Needs]:
+def survey(paths: Sequence[str], settings: RepositorySettings, device: str = "auto") -> dict[str, Needs]:
     with contextlib.closing(Repositories(settings.model_repository, paths)) as repositories:
         listing = repositories.scan()
         for outage in listing.outages.values():
@@ -37,13 +38,13 @@ def survey(paths: Sequence[str], settings: RepositorySettings) -> dict[str, Need
             try:
                 if len(rivals) > 1:
                     raise InvalidArgument(conflict(name, [rival.place for rival in rivals]))
-                found[name] = _needs(rivals[0], settings.model_config_name, listing.models.keys() - {name})
+                found[name] = _needs(rivals[0], settings.model_config_name, listing.models.keys() - {name}, device)
             except Error as error:
                 found[name] = Needs(fault=Error(f"failed to load '{name}', {error.message}", error.code))
         return found
 
 
-def _needs(stored: StoredModel, config_name: str, others: Collection[str]) -> Needs:
+def _needs(stored: StoredModel, config_name: str, others: Collection[str], device: str) -> Needs:
     source = stored.open()
     try:
         config = read_config(source.config_path(config_name)).config
@@ -55,7 +56,10 @@ def _needs(stored: StoredModel, config_name: str, others: Collection[str]) -> Ne
             for script in sorted(folder.glob("*.py")):
                 named += _called_in(script)
         plan = (source.bare_file.suffix == ".plan") if source.bare_file else _has_plan(stored.stamp())
-        return Needs(*_devices(config, plan), tuple(name for name in dict.fromkeys(named) if name in others))
+        cpus, gpus = _devices(on_device(config, device), plan)
+        return Needs(
+            cpus, 0 if device == "cpu" else gpus, tuple(name for name in dict.fromkeys(named) if name in others)
+        )
     finally:
         if source.scratch is not None:
             shutil.rmtree(source.scratch, ignore_errors=True)
