@@ -44,6 +44,8 @@ def report(tmp_path_factory):
     write_model(folder, "deep_onnx", None, {"1/config.pbtxt": "max_batch_size: 2", **ONNX})
     write_model(folder, "copied", "", {"1/config.pbtxt": "", **ONNX})
     write_model(folder, "unfilled", None, {"config.pbtxt.template": PYTHON, "1/model.py": SCRIPT})
+    write_model(folder, "empty", "", {})
+    write_model(folder, "repeating", "input { dims: SIZE }\noutput { dims: SIZE }", ONNX)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         text = check(folder, "--json").replace(f"{folder}/", "")
@@ -55,6 +57,15 @@ def test_that_a_model_can_never_load_comes_before_its_other_faults(report, name)
     first, *others = report[name]["faults"]
     assert re.match(rf"{name}/config.pbtxt:4: backend '\w+' is compiled for Triton", first)
     assert others and not any("compiled" in fault for fault in others)
+
+
+def test_an_empty_version_needs_a_file_and_no_backend(report):
+    assert report["empty"]["faults"] == ["empty/1 holds nothing; put the model's file in it"]
+
+
+def test_a_fault_that_a_config_repeats_is_given_once(report):
+    (fault,) = report["repeating"]["faults"]
+    assert fault.startswith("repeating/config.pbtxt:1: 'SIZE'") and fault.endswith("(and at line 2)")
 
 
 def test_an_engine_is_not_sent_to_the_cpu(report):

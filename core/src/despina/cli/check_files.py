@@ -150,7 +150,13 @@ def _salvage(found: Inspection, path: Path) -> set[str]:
     if tree.stop is not None and not tree.root.children:
         # It is no config at all, and the load says what it is.
         return set()
-    found.faults += [f"{path}:{line}: {message}" for line, message in faults]
+    # A template may use one placeholder on many lines.
+    lines: dict[str, list[int]] = {}
+    for line, fault in faults:
+        lines.setdefault(fault, []).append(line)
+    for fault, (first, *others) in lines.items():
+        also = f" (and at {', '.join(f'line {line}' for line in others)})" if others else ""
+        found.faults.append(f"{path}:{first}: {fault}{also}")
     if tree.stop is not None:
         found.faults.append(f"{path}:{tree.stop.token.line}: {syntax_fault(tree.stop, text)}")
         return set()

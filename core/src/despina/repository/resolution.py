@@ -112,7 +112,10 @@ def _choose(source: ModelSource, config: Config, folder: Path, backends: Backend
         raise ConfigError(message, "default_model_filename")
     if clause := unread_config(source, folder):
         raise NotFound(clause)
-    advice = _rename(folder, known) or f"install the backend that reads it, or set 'backend' {backends.summary()}"
+    advice = _rename(folder, known)
+    if not advice and not held:
+        raise NotFound(f"{folder} holds nothing; put the model's file in it")
+    advice = advice or f"install the backend that reads it, or set 'backend' {backends.summary()}"
     raise NotFound(
         f"{folder} holds {listing(entries(folder))}, and the installed backends look for "
         f"{', '.join(known) or 'nothing'}; {advice}"
