@@ -10,7 +10,7 @@ import transformers
 from sklearn.datasets import load_sample_images
 from support.loader import serving, tensors
 from support.openvino_models import ov
-from support.pretrained import RESNET, resnet_labels, resnet_onnx
+from support.pretrained import RESNET, minilm_onnx, resnet_labels, resnet_onnx
 from support.torch_models import exported
 
 pytestmark = pytest.mark.slow
@@ -91,6 +91,14 @@ def test_onnx_runtime(loader, pixels, eager):
     found = served(loader, {"1/model.onnx": resnet_onnx()}, "", pixels)
     assert_same(found, own[0])
     assert_same(found, eager, 1e-3)
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_a_cnn_and_a_transformer_batch_with_no_config(loader, backend):
+    for file in (resnet_onnx(), minilm_onnx()):
+        name = loader.load({"1/model.onnx": file}, f'backend: "{backend}"')
+        assert "dynamic_batching" in loader.client.get_model_config(name), loader.server.log[-2000:]
+        loader.client.unload_model(name)
 
 
 def test_openvino(loader, pixels, eager):

@@ -212,7 +212,8 @@ def test_instances_go_to_the_gpus_that_they_name(tmp_path):
     assert index["absent"]["state"] == "UNAVAILABLE"
     assert re.search(r"(?i)gpu.* 2\b", index["absent"]["reason"])
     on_gpus = {event: count for event, count in events(server).items() if "on GPU" in event}
-    assert on_gpus == {"deserialize on GPU 1": 1, "run on GPU 1 profile 0": 1}
+    # The probe of rows accounts for six of the runs.
+    assert on_gpus == {"deserialize on GPU 1": 1, "run on GPU 1 profile 0": 7}
 
 
 @pytest.mark.parametrize("hosting", ["thread", "process"])

@@ -39,26 +39,42 @@ class Mixer(torch.nn.Module):
 
 
 def mixer_package(device="cpu"):
-    """`Mixer` through AOTInductor. Compiling is slow, so the result is kept between runs."""
-    recipe = zlib.crc32((inspect.getsource(Mixer) + inspect.getsource(mixer_package)).encode())
-    key = f"{torch.__version__}-{device}-{torch.backends.cpu.get_cpu_capability()}"
-    file = cache_root() / "tests" / f"mixer-{key}-{recipe:08x}.pt2"
-    if not file.exists():
+    """`Mixer` through AOTInductor."""
+
+    def program():
         rows, length = torch.export.Dim("rows", max=16), torch.export.Dim("length", max=64)
         # The grid's rows are not contiguous, as those of an image with its channels last are not.
         grid = torch.ones(2, 3, 5, device=device).transpose(1, 2)
-        program = torch.export.export(
+        return torch.export.export(
             Mixer().to(device),
             (grid, {"ids": torch.ones(2, 5, dtype=torch.int64, device=device)}),
             {"scale": torch.ones(2, 1, device=device)},
             dynamic_shapes={"grid": {0: rows, 1: length}, "extra": {"ids": (rows, length)}, "scale": {0: rows}},
         )
+
+    return _package(f"mixer-{device}", inspect.getsource(Mixer) + inspect.getsource(mixer_package), program)
+
+
+def training_package():
+    """A dropout through AOTInductor, with no `.eval()`."""
+
+    def program():
+        return torch.export.export(torch.nn.Dropout(0.5), (torch.ones(2, 4),))
+
+    return _package("training", inspect.getsource(training_package), program)
+
+
+def _package(name, recipe, program):
+    """Compiling is slow, so the result is kept between runs."""
+    key = f"{torch.__version__}-{torch.backends.cpu.get_cpu_capability()}-{zlib.crc32(recipe.encode()):08x}"
+    file = cache_root() / "tests" / f"{name}-{key}.pt2"
+    if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=file.parent) as folder:
             # Most of the time would go to trying the compiler on each instruction set, and to optimising.
             quick = {"cpp.vec_isa_ok": False, "aot_inductor.precompile_headers": False}
             quick["aot_inductor.compile_wrapper_opt_level"] = "O0"
             target = f"{folder}/model.pt2"
-            torch._inductor.aoti_compile_and_package(program, package_path=target, inductor_configs=quick)
+            torch._inductor.aoti_compile_and_package(program(), package_path=target, inductor_configs=quick)
             os.replace(target, file)
     return {"1/model.pt2": file}

@@ -61,36 +61,29 @@ def test_an_input_of_onnxs_optional_type_is_optional(loader):
     assert loader.infer(name, {"x": np.float32([1]), "extra": np.float32([1])})["given"].tolist() == [True]
 
 
-def classifier(*outputs):
-    """Shaped like what skl2onnx writes by default."""
-    nodes = [
-        make_node("ArgMax", ["x"], ["label"], axis=1, keepdims=0),
-        make_node("ZipMap", ["x"], ["probability"], domain="ai.onnx.ml", classlabels_int64s=[0, 1]),
-    ]
-    maps = helper.make_sequence_type_proto(helper.make_map_type_proto(TensorProto.INT64, FLOATS))
-    declared = {"label": tensor("label", "INT64", [None]), "probability": helper.make_value_info("probability", maps)}
-    return build(nodes, [tensor("x", "FP32", [None, 2])], [declared[name] for name in outputs])
+def listing(*outputs):
+    nodes = [make_node("Identity", ["x"], ["y"]), make_node("SequenceConstruct", ["x", "x"], ["parts"])]
+    parts = helper.make_value_info(
+        "parts", helper.make_sequence_type_proto(helper.make_tensor_type_proto(TensorProto.FLOAT, None))
+    )
+    declared = {"y": tensor("y", "FP32", [2]), "parts": parts}
+    return build(nodes, [tensor("x", "FP32", [2])], [declared[name] for name in outputs])
 
 
 def test_an_output_that_is_no_tensor_is_left_out_with_a_warning(loader):
-    result = loader.infer(
-        loader.load(onnx_file(classifier("label", "probability"))), {"x": np.float32([[0.1, 0.9], [0.8, 0.2]])}
-    )
-    assert {name: array.tolist() for name, array in result.items()} == {"label": [[1], [0]]}
-    assert "an output is left out: output 'probability' has type seq(map(" in loader.server.log
+    result = loader.infer(loader.load(onnx_file(listing("y", "parts"))), {"x": np.float32([1, 2])})
+    assert {name: array.tolist() for name, array in result.items()} == {"y": [1, 2]}
+    assert "an output is left out: output 'parts' has type seq(tensor(" in loader.server.log
 
 
 @pytest.mark.parametrize(
     ("outputs", "config"),
-    [
-        (["probability"], None),
-        (["label", "probability"], 'output { name: "probability" data_type: TYPE_FP32 dims: 2 }'),
-    ],
+    [(["parts"], None), (["y", "parts"], 'output { name: "parts" data_type: TYPE_FP32 dims: 2 }')],
     ids=["the only one", "asked for"],
 )
 def test_an_output_that_is_no_tensor_is_explained(loader, outputs, config):
-    with pytest.raises(InferenceServerException, match=r"output 'probability' has type seq.*'zipmap': False"):
-        loader.load(onnx_file(classifier(*outputs)), config)
+    with pytest.raises(InferenceServerException, match=r"output 'parts' has type seq.*protocol cannot carry"):
+        loader.load(onnx_file(listing(*outputs)), config)
 
 
 def test_an_input_that_is_no_tensor_is_explained(loader):

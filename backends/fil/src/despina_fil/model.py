@@ -14,6 +14,7 @@ from despina.backend import (
     Feature,
     InvalidArgument,
     Names,
+    RowHints,
     TensorModel,
     TensorSpec,
     complete_config,
@@ -82,6 +83,9 @@ class ForestModel(TensorModel):
         self._threads = options.threads if options.threads > 0 else context.cores
         self._pool = ThreadPoolExecutor(self._threads, context.instance)
         self.runs_on_any_thread = self._threads == 1 and self._explainer is None
+
+    def row_hints(self) -> RowHints:
+        return RowHints(independent=True)
 
     def run(self, inputs: dict[str, Any], outputs: Sequence[str]) -> dict[str, Array]:
         rows = inputs[INPUT]

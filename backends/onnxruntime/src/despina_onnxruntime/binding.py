@@ -27,7 +27,7 @@ class BoundRun:
             if gpu is not None and datatype(node) not in _HOST_ONLY
         }
 
-    def __call__(self, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> dict[str, Tensor]:
+    def __call__(self, inputs: Mapping[str, Tensor], outputs: Sequence[str], options: Any = None) -> dict[str, Tensor]:
         # A binding of its own, so that the runtime allocates new outputs and no later run overwrites them.
         binding = self._session.runtime.io_binding()
         # The binding borrows memory, which this keeps alive.
@@ -45,7 +45,7 @@ class BoundRun:
                 binding.bind_output(name, "cuda", self._gpu)
             else:
                 binding.bind_output(name, "cpu")
-        self._session.runtime.run_with_iobinding(binding, self._session.run_options)
+        self._session.runtime.run_with_iobinding(binding, options or self._session.run_options)
         return {
             # An output that is one of the graph's inputs would only borrow that input's memory.
             name: inputs[name] if name in inputs else self._output(name, value)

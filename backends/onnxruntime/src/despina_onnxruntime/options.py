@@ -10,6 +10,8 @@ from despina_onnxruntime.failures import plain
 from despina_onnxruntime.providers import CUDA_PARAMETERS, SWITCHES, choice
 from despina_onnxruntime.runtime import ort
 
+TRAINING = "allow_training_mode"
+
 _INTRA, _INTER = "intra_op_thread_count", "inter_op_thread_count"
 _GLOBAL_POOL = "enable-global-threadpool"
 _SHRINKAGE = "memory.enable_memory_arena_shrinkage"
@@ -22,6 +24,7 @@ _SESSION_SWITCHES = {
 }
 _PARAMETERS = (
     *(_INTRA, _INTER, _SHRINKAGE, "execution_mode", "enable_mem_arena", "enable_mem_pattern"),
+    TRAINING,
     *_SESSION_SWITCHES,
     *CUDA_PARAMETERS,
 )

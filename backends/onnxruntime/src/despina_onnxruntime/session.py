@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from despina.backend import Context, InvalidArgument, Unavailable
+from despina_onnxruntime import locales
 from despina_onnxruntime.failures import plain
-from despina_onnxruntime.options import run_options, session_options
+from despina_onnxruntime.graph import Graph, read_graph
+from despina_onnxruntime.options import TRAINING, run_options, session_options
 from despina_onnxruntime.providers import choose_providers
 from despina_onnxruntime.runtime import CUDA, conflict, has_provider, ort
 from despina_onnxruntime.scanning import weight_files
@@ -22,6 +24,8 @@ class Session:
     runtime: Any
     run_options: Any
     file: Path
+    graph: Graph | None
+    """None if the file is in the runtime's own format."""
 
 
 def shared_session(context: Context) -> Session:
@@ -36,12 +40,13 @@ def _open(context: Context) -> Session:
     if CUDA in providers:
         _prepare_gpu(providers)
     try:
-        # With fallback on, the runtime answers a provider's failure, at load or in a run, by moving to the CPU.
-        runtime = ort.InferenceSession(str(file), options, list(providers.items()), enable_fallback=False)
+        runtime = _create(file, options, list(providers.items()))
     except Exception as error:
         place = f" on GPU {context.device.index}" if CUDA in providers else ""
         unknown = "is not a registered function/op" in str(error)
         hint = "; name the library that has it in model_operations.op_library_filename" if unknown else ""
+        if locales.MISSING in str(error):
+            hint = "; install that locale, or convert the model with the locale C.UTF-8"
         raise InvalidArgument(f"ONNX Runtime cannot load {file}{place}: {plain(error)}{hint}") from None
     # The runtime takes the text for weights if it is long enough.
     for weights in sorted(filter(Path.is_file, weight_files(file))):
@@ -51,7 +56,33 @@ def _open(context: Context) -> Session:
     # A provider whose libraries are missing is dropped with only a line in the log.
     if dropped := [name for name in providers if name not in runtime.get_providers()]:
         raise Unavailable(f"ONNX Runtime could not start {dropped[0]}: {_why_dropped(dropped[0])}")
-    return Session(runtime, per_run, file)
+    graph = read_graph(file)
+    _check_mode(context, file, graph)
+    return Session(runtime, per_run, file, graph)
+
+
+def _create(file: Path, options: Any, providers: list[Any]) -> Any:
+    try:
+        # With fallback on, the runtime answers a provider's failure, at load or in a run, by moving to the CPU.
+        return ort.InferenceSession(str(file), options, providers, enable_fallback=False)
+    except Exception as error:
+        if locales.MISSING not in str(error) or read_graph(file) is None:
+            raise
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.parent))
+    model = locales.with_built_in_locale(file.read_bytes())
+    return ort.InferenceSession(model, options, providers, enable_fallback=False)
+
+
+def _check_mode(context: Context, file: Path, graph: Graph | None) -> None:
+    if context.parameter(TRAINING, False) or graph is None:
+        return
+    for node in graph.all_nodes():
+        if node.training:
+            raise InvalidArgument(
+                f"{file} was exported in training mode, so its {node.operator} node gives other answers than the "
+                f"trained model; call .eval() on the module before exporting it, or, if this is meant, set the "
+                f"parameter {TRAINING} to true"
+            )
 
 
 def _model_file(context: Context) -> Path:

@@ -1,7 +1,8 @@
-"""Converts the tensors that ONNX Runtime does not take or give as plain numpy arrays: text and BF16."""
+"""Converts the tensors that ONNX Runtime does not take or give as plain numpy arrays: text, BF16 and maps."""
 
 import ctypes
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,12 @@ def to_array(value: Any) -> Array:
     shape = value.shape()
     size = math.prod(shape) * BFLOAT16.itemsize
     return np.frombuffer(ctypes.string_at(value.data_ptr(), size), BFLOAT16).reshape(shape)
+
+
+def to_scores(rows: Sequence[Mapping[Any, float]], classes: Sequence[int] | Sequence[str]) -> Array:
+    """Undo a ZipMap. Its maps are sorted by key, which need not be the order of the classes."""
+    scores = [row[label] for row in rows for label in classes]
+    return np.array(scores, np.float32).reshape(len(rows), len(classes))
 
 
 def _to_text(name: str, array: Array) -> Array:

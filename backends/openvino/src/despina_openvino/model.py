@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from despina.backend import Array, Context, InvalidArgument, Response, TensorModel
+from despina.backend import Array, Context, InvalidArgument, Response, RowHints, TensorModel
 from despina_openvino.network import Network
 from despina_openvino.runtime import plain
-from despina_openvino.tensors import check_range, pad, to_array, to_openvino
+from despina_openvino.tensors import pad, to_array, to_openvino
 
 
 class OpenVinoModel(TensorModel):
@@ -29,14 +29,16 @@ class OpenVinoModel(TensorModel):
         self._in_sequences = "sequence_batching" in context.config
         self._continues = False
 
+    def row_hints(self) -> RowHints:
+        return self._network.row_hints()
+
     def execute(self, requests: Sequence[Any]) -> list[Response]:
         self._continues = self._in_sequences and not requests[0].sequence_start
         return super().execute(requests)
 
     def run(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Mapping[str, Any]:
         network = self._network
-        for name in network.narrowed:
-            check_range(name, inputs[name])
+        network.integers.check(inputs)
         rows = None
         if network.rows:
             rows = len(next(iter(inputs.values())))

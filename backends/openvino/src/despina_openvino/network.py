@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from despina.backend import ConfigError, Context, InvalidArgument, complete_config
-from despina_openvino import ports
+from despina.backend import ConfigError, Context, InvalidArgument, RowHints, complete_config
+from despina_openvino import ports, rows
 from despina_openvino.compiled import Compiled
+from despina_openvino.integers import IntegerGuard
 from despina_openvino.options import choose_device, new_core
 from despina_openvino.runtime import plain
 from despina_openvino.shaping import fit
@@ -22,21 +23,26 @@ class Network:
         self.outputs = ports.output_names(model, context.config, self.inputs)
         self.stateful = bool(model.get_variables())
         model, self.rows = fit(context, model, self.inputs)
+        self._model = model
         padded = self.rows > 0
         inputs = [ports.spec("input", name, model.inputs[index], padded) for name, index in self.inputs.items()]
         outputs = [ports.spec("output", name, model.outputs[index], padded) for name, index in self.outputs.items()]
         self.config = complete_config(context, inputs, outputs, batch_limit=_batch_limit(context, model))
         if self.stateful:
             _check_state(self.config)
-        if wide := [spec.name for spec in (*inputs, *outputs) if spec.datatype == "FP64"]:
-            context.logger.warning("'%s' is FP64, but OpenVINO computes it in FP32", wide[0])
+        if "INFERENCE_PRECISION_HINT" not in properties:
+            _refuse_fp64(model)
         self.types = [port.get_element_type() for port in model.inputs]
-        self.narrowed = [name for name, index in self.inputs.items() if ports.is_narrowed(model.inputs[index])]
+        self.integers = IntegerGuard(model, self.inputs)
         try:
             batched = self.config["max_batch_size"] > 0
             self.compiled = Compiled(model, lambda one: core.compile_model(one, device, properties), batched)
         except RuntimeError as error:
             raise InvalidArgument(f"OpenVINO cannot compile {context.file} for {device}: {plain(error)}") from None
+
+    def row_hints(self) -> RowHints:
+        served = [self.outputs[entry["name"]] for entry in self.config["output"]]
+        return rows.hints(self._model, self.inputs, served)
 
     @classmethod
     def of(cls, context: Context) -> "Network":
@@ -72,6 +78,18 @@ def _batch_limit(context: Context, model: Any) -> int | None:
         return None
     firsts = [port.get_partial_shape()[0] for port in model.inputs if (ports.sizes(port) or ())[:1] == (-1,)]
     return min((size.max_length for size in firsts if size.max_length > 0), default=None)
+
+
+def _refuse_fp64(model: Any) -> None:
+    """A tensor that is only returned or converted loses nothing."""
+    for node in model.get_ordered_ops():
+        computes = node.get_type_name() not in ("Parameter", "Result", "Constant", "Convert")
+        if computes and any(port.get_element_type().get_type_name() == "f64" for port in node.outputs()):
+            raise ConfigError(
+                f"the model's {node.get_type_name()} layer computes in FP64, which OpenVINO would round to FP32; serve "
+                "it on the runtime that it was made for, or set the parameter INFERENCE_PRECISION_HINT to f32",
+                "parameters[INFERENCE_PRECISION_HINT]",
+            )
 
 
 def _check_state(config: dict[str, Any]) -> None:

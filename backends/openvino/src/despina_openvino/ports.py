@@ -70,13 +70,3 @@ def spec(side: str, name: str, port: Any, any_rows: bool) -> TensorSpec:
 def sizes(port: Any) -> tuple[int, ...] | None:
     shape = port.get_partial_shape()
     return None if shape.rank.is_dynamic else tuple(size.get_length() if size.is_static else -1 for size in shape)
-
-
-def is_narrowed(port: Any) -> bool:
-    """Whether an input is a wide integer that is computed on, rather than just returned or cast to a float."""
-    nodes = [user.get_node() for user in port.get_target_inputs()]
-    return port.get_element_type().get_type_name() in ("i64", "u32", "u64") and not all(
-        node.get_type_name() == "Result"
-        or (node.get_type_name() == "Convert" and node.get_output_element_type(0).is_real())
-        for node in nodes
-    )

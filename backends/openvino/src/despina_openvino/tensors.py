@@ -7,14 +7,6 @@ import numpy as np
 from despina.backend import BFLOAT16, Array, InvalidArgument
 from despina_openvino.runtime import ov
 
-_INT32 = np.iinfo(np.int32)
-
-
-def check_range(name: str, array: Array) -> None:
-    """OpenVINO computes all integers as INT32, and would wrap larger ones round without a word."""
-    if array.size and (array.max() > _INT32.max or array.min() < _INT32.min):
-        raise InvalidArgument(f"input '{name}' has a value outside the range of INT32, in which OpenVINO computes")
-
 
 def pad(array: Array, rows: int) -> Array:
     """Repeats the last row, since zeros may not be valid input."""

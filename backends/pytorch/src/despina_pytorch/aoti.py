@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from despina.backend import Array, ConfigError, Context, InvalidArgument, Unsupported
-from despina_pytorch import trees
+from despina_pytorch import training, trees
 from despina_pytorch.contracts import Contract, check_sizes, evaluate, read_contracts
 from despina_pytorch.exported import argument_slot
 from despina_pytorch.naming import Slot, result_slot
@@ -26,12 +26,18 @@ _WITHOUT_WEIGHTS = re.compile(r"AOTInductorModelBase\(\d+,\s*\d+,\s*[1-9]\d*,[^{
 
 
 class Package(Program):
+    may_fault_gpu = False
+
     def __init__(self, context: Context, file: Path, device: torch.device | None) -> None:
         self._file = file
         self._name, self._source, metadata = _read(file)
         if _WITHOUT_WEIGHTS.search(self._source):
             raise Unsupported(f"{file} keeps its weights apart; compile it with aot_inductor.package_constants_in_so")
         _check_machine(file, metadata)
+        self.training_operator = training.in_compiled(self._source)
+        self._sized_by_values = re.search(r"\bu\d+\b", self._source) is not None
+        if self._sized_by_values:
+            self.objection = self.hazard = "the size of one of its tensors depends on the inputs' values"
         self._device = _place(context, metadata["AOTI_DEVICE_KEY"], device)
         self._runner = self._open(max(1, sum(max(1, group["count"]) for group in context.config["instance_group"])))
         arguments, self._results = map(trees.spec_paths, self._runner.get_call_spec())
@@ -78,15 +84,14 @@ class Package(Program):
         except (RuntimeError, InvalidArgument) as error:
             message = f"the package failed on made-up inputs, so the config must describe its outputs: {error}"
             raise ConfigError(message, "output") from None
-        # With a size that depends on values, two runs that agree prove nothing.
-        sized_by_values = re.search(r"\bu\d+\b", self._source) is not None
         slots = []
         for path, first, second in zip(self._results, *runs, strict=True):
             if first is None or first.dtype not in DATATYPES:
                 slots.append(Slot((trees.spell("RESULT", path),), optional=True))
                 continue
             sizes = zip(first.shape, second.shape, strict=True)
-            shape = tuple(one if one == other and not sized_by_values else -1 for one, other in sizes)
+            # With a size that depends on values, two runs that agree prove nothing.
+            shape = tuple(one if one == other and not self._sized_by_values else -1 for one, other in sizes)
             slots.append(result_slot(path, DATATYPES[first.dtype], shape))
         return slots
 

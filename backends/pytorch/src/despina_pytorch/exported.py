@@ -1,5 +1,6 @@
 """Programs written by `torch.export.save`."""
 
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from despina.backend import Array, InvalidArgument
-from despina_pytorch import trees
+from despina_pytorch import training, trees
 from despina_pytorch.naming import Slot, last_word, result_slot
 from despina_pytorch.program import Program
 from despina_pytorch.tensors import DATATYPES, datatype
@@ -20,6 +21,7 @@ from despina_pytorch.tensors import DATATYPES, datatype
 _reading = threading.Lock()
 
 _SYMBOLIC = {torch.SymInt: "INT64", torch.SymFloat: "FP64", torch.SymBool: "BOOL"}
+_INDEXING = re.compile(r"embedding|index|gather|scatter|take|put|one_hot|loss|multinomial|assert_async")
 
 
 class Exported(Program):
@@ -41,6 +43,25 @@ class Exported(Program):
         self.outputs = [
             result_slot(path, *_form(examples[results[place].name], "")) for place, path in self._results.items()
         ]
+        self.training_operator = training.in_export(program)
+        self._read_rows(program, [examples[results[place].name] for place in self._results])
+
+    def _read_rows(self, program: Any, results: Sequence[Any]) -> None:
+        """Export has worked out each size in terms of the inputs' sizes, or else knows that values choose it."""
+        taken = {_first_size(example) for example in self._examples}
+        if any(size is not None and size not in taken for size in map(_first_size, results)):
+            self.objection = "the first dimension of an output is not that of the inputs"
+        operators = {
+            getattr(node.target, "__name__", "").partition(".")[0]
+            for module in program.graph_module.modules()
+            if isinstance(module, torch.fx.GraphModule)
+            for node in module.graph.nodes
+        }
+        if steering := sorted(operators & {"cond", "while_loop"}):
+            self.objection = f"its {steering[0]} operator decides once for the whole batch"
+        if unbounded := sorted(operators & {"item", "_local_scalar_dense", "while_loop"}):
+            self.hazard = f"their values may say how much work it does, through {unbounded[0]}"
+        self.may_fault_gpu = any(_INDEXING.search(operator) for operator in operators)
 
     def _read_inputs(self, program: Any, examples: Mapping[str, Any]) -> None:
         self._spec = program.call_spec.in_spec
@@ -110,6 +131,12 @@ def _form(example: Any, what: str) -> tuple[str, tuple[int, ...]]:
         return _SYMBOLIC[type(example)], ()
     shape = tuple(size if isinstance(size, int) else _fixed(size) for size in example.shape)
     return datatype(example.dtype, what), shape
+
+
+def _first_size(example: Any) -> Any:
+    """The formula of a tensor's first dimension, if that varies."""
+    size = next(iter(getattr(example, "shape", ())), None)
+    return size.node.expr if isinstance(size, torch.SymInt) and not size.node.expr.is_number else None
 
 
 def _fixed(size: Any) -> int:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from despina.backend import ConfigError, Context, Error, InvalidArgument, Unavailable
-from despina_pytorch import aoti
+from despina_pytorch import aoti, training
 from despina_pytorch.exported import Exported
 from despina_pytorch.failures import plain
 from despina_pytorch.naming import configured
@@ -92,7 +92,14 @@ class Original:
     """The first copy of a model on a device. `describe` reads it, and then the first instance runs it."""
 
     def __init__(self, context: Context) -> None:
-        self.program = _load(context)
+        self.program = load(context)
+        operator = self.program.training_operator
+        if operator and not context.parameter(training.ALLOW, False):
+            raise InvalidArgument(
+                f"{locate(context)[0]} was saved in training mode, so its {operator} operator gives other answers "
+                "than the trained model; call .eval() on the module before tracing or exporting it, or, if this is "
+                f"meant, set the parameter {training.ALLOW} to true"
+            )
         self._unclaimed: Iterator[Program] = iter([self.program])
 
     @classmethod
@@ -106,13 +113,13 @@ class Original:
         whole = self.program.module is None and "sequence_batching" not in context.config
         if context.parameter("ENABLE_WEIGHT_SHARING", whole):
             return self.program
-        program = next(self._unclaimed, None) or _load(context)
+        program = next(self._unclaimed, None) or load(context)
         if not chosen and program is not self.program:
             program.adopt_parameters(self.program)
         return program
 
 
-def _load(context: Context) -> Program:
+def load(context: Context) -> Program:
     file, kind = locate(context)
     device = torch_device(context)
     _load_operators(context)
@@ -121,7 +128,7 @@ def _load(context: Context) -> Program:
     while True:
         try:
             if kind == SCRIPT:
-                return Script(file, device, names)
+                return Script(file, device, names, keep_mode=context.parameter(training.ALLOW, False))
             if kind == SOURCE:
                 return Source(context, file, device, names)
             return Exported(file, device) if kind == EXPORT else aoti.Package(context, file, device)

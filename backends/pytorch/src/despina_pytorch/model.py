@@ -1,13 +1,15 @@
 """One instance of a PyTorch model."""
 
 import contextlib
+import copy
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from despina.backend import Context, Error, InvalidArgument, Tensor, TensorModel, numpy_dtype, on_host
+from despina.backend import Context, Device, Error, InvalidArgument, RowHints, Tensor, TensorModel, numpy_dtype, on_host
 from despina_pytorch import loading, settings, signature
 from despina_pytorch.cuda import Lane
 from despina_pytorch.failures import blames_input, plain
@@ -53,6 +55,15 @@ class TorchModel(TensorModel):
         self._places: dict[str, int] = {}
         states = config.get("sequence_batching", {}).get("state", ())
         self._declared = {state["output_name"]: state for state in states} | {o["name"]: o for o in config["output"]}
+
+    def row_hints(self) -> RowHints:
+        program, stand_in = self._program, copy.copy(self)
+        if self.context.device.kind != "CPU" and program.may_fault_gpu and not program.hazard:
+            # An index out of range is an exception on the CPU, but on a GPU it spoils the whole process.
+            stand_in._program = loading.load(dataclasses.replace(self.context, device=Device()))
+            stand_in._lane = None
+        stand_in._program = stand_in._program.uncompiled()
+        return RowHints(objection=program.objection, hazard=program.hazard, run=stand_in.run)
 
     def run(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Mapping[str, Any]:
         try:

@@ -23,6 +23,12 @@ class Program(abc.ABC):
     batch_limit: int | None = None
     module: torch.nn.Module | None = None
     """What holds the parameters."""
+    training_operator = ""
+    """An operator that was saved in training mode, if there is one."""
+    objection = hazard = ""
+    """As in `RowHints`."""
+    may_fault_gpu = True
+    """Whether an input's value can fail an assertion in a CUDA kernel, and the CPU can run the file instead."""
 
     @abc.abstractmethod
     def __call__(self, values: Mapping[int, Any]) -> Sequence[tuple[Path, Any]]:
@@ -31,6 +37,10 @@ class Program(abc.ABC):
     def convert(self, index: int, name: str, value: torch.Tensor | Array) -> Any:
         """Turn an input, which is a tensor or else an array of bytes, into what its slot takes."""
         return value if isinstance(value, torch.Tensor) else to_texts(name, value).ravel().tolist()
+
+    def uncompiled(self) -> "Program":
+        """The same function, for a few runs that are not worth compiling for."""
+        return self
 
     def adopt_parameters(self, original: "Program") -> None:
         """Drop this copy's parameters for those of another. Buffers may hold state, so they stay apart."""

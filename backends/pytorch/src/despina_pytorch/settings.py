@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from despina.backend import ConfigError, Context, suggest
+from despina_pytorch import training
 from despina_pytorch.source import COMPILE_OPTIONS
 
 _APART = 'give one of them its own process with the parameter despina.hosting: "process"'
@@ -69,7 +70,13 @@ _SWITCHES = {
 }
 _INTRA = ("INTRA_OP_THREAD_COUNT", "NUM_THREADS")
 _INTER = ("INTER_OP_THREAD_COUNT", "NUM_INTEROP_THREADS")
-_OTHERS = ("INFERENCE_MODE", "DISABLE_OPTIMIZED_EXECUTION", "ENABLE_WEIGHT_SHARING", "ENABLE_CACHE_CLEANING")
+_OTHERS = (
+    "INFERENCE_MODE",
+    "DISABLE_OPTIMIZED_EXECUTION",
+    "ENABLE_WEIGHT_SHARING",
+    "ENABLE_CACHE_CLEANING",
+    training.ALLOW,
+)
 _KNOWN = (*_SWITCHES, *_INTRA, *_INTER, *_OTHERS, COMPILE_OPTIONS)
 
 

@@ -1,6 +1,7 @@
 """`model.py` files that define a `torch.nn.Module`."""
 
 import contextlib
+import copy
 import importlib
 import importlib.util
 import inspect
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 
 from despina.backend import ConfigError, Context, InvalidArgument
+from despina_pytorch import training
 from despina_pytorch.forward import Forward, python_arguments
 
 COMPILE_OPTIONS = "TORCH_COMPILE_OPTIONAL_PARAMETERS"
@@ -42,8 +44,16 @@ class Source(Forward):
             raise InvalidArgument(f"{weights} is a broken link")
         if weights.exists():
             module.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
-        self.module = module.eval() if device is None else module.to(device).eval()
+        if not context.parameter(training.ALLOW, False):
+            module.eval()
+        self.module = module if device is None else module.to(device)
         super().__init__(_Compiled(context, module, options), python_arguments(module.forward, names), names)
+
+    def uncompiled(self) -> "Source":
+        assert self.module is not None
+        plain = copy.copy(self)
+        plain._function = self.module
+        return plain
 
 
 class _Compiled:

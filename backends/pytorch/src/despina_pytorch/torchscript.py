@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from despina.backend import InvalidArgument
-from despina_pytorch import trees
+from despina_pytorch import training, trees
 from despina_pytorch.forward import REQUIRED, Argument, Forward, Kind
 from despina_pytorch.naming import Slot, result_slot
 
@@ -17,13 +17,16 @@ warnings.filterwarnings("ignore", r"`torch\.jit\.load` is deprecated", Deprecati
 
 
 class Script(Forward):
-    def __init__(self, file: Path, device: torch.device | None, names: Sequence[str]) -> None:
-        module = torch.jit.load(file, map_location=device).eval()  # type: ignore[no-untyped-call]
+    def __init__(self, file: Path, device: torch.device | None, names: Sequence[str], keep_mode: bool) -> None:
+        module = torch.jit.load(file, map_location=device)  # type: ignore[no-untyped-call]
+        if not keep_mode:
+            module.eval()
         if not hasattr(module, "forward"):
             raise InvalidArgument(f"the TorchScript module in {file} has no forward method")
         schema = module.forward.schema
         super().__init__(module.forward, [_argument(one) for one in schema.arguments[1:]], names)
         self.module = module
+        self.training_operator = training.in_script(module)
         results = list(_results(schema.returns[0].type, ()))
         self.outputs = None if None in results else [slot for slot in results if slot is not None]
 

@@ -89,12 +89,22 @@ def describe(context: Context, inputs: Ports, outputs: Ports) -> dict[str, Any]:
     return config
 
 
+def declared_shapes(ports: Ports) -> dict[str, tuple[int, ...]]:
+    """Those of unknown rank are left out."""
+    return {
+        name: tuple(-1 if size is None else size for size in port.shape)
+        for name, port in ports.items()
+        if port.shape.rank is not None
+    }
+
+
 def _specs(ports: Ports) -> list[TensorSpec]:
+    shapes = declared_shapes(ports)
     return [
         TensorSpec(
             name,
             port.datatype,
-            None if port.shape.rank is None else tuple(-1 if size is None else size for size in port.shape),
+            shapes.get(name),
             optional=port.tensor is not None and port.tensor.op.type == "PlaceholderWithDefault",
         )
         for name, port in ports.items()

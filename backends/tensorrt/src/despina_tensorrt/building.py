@@ -135,7 +135,8 @@ class Recipe:
         if len(shape) - len(dims) in (0, 1):
             for axis, size in enumerate(dims, len(shape) - len(dims)):
                 shape[axis] = size if shape[axis] == -1 else shape[axis]
-        has_rows = len(dims) < len(shape) and not entry.get("allow_ragged_batch")
+        # With no batching, `dims` spell out the first dimension, and it has the default range all the same.
+        has_rows = (len(dims) < len(shape) or not config["max_batch_size"]) and not entry.get("allow_ragged_batch")
         if tensor.is_shape_tensor or -1 in shape[has_rows:]:
             raise ConfigError(
                 f"input '{name}' has sizes that vary, and TensorRT must know how far: give {', '.join(_PROFILE_KEYS)} "

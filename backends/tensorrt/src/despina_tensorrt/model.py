@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from despina.backend import Context, Response, Tensor, TensorModel, on_host
+from despina.backend import Context, Error, Response, RowHints, Tensor, TensorModel, on_host
 from despina_tensorrt import signature
 from despina_tensorrt.executor import Executor
 from despina_tensorrt.library import library
@@ -47,6 +47,21 @@ class TensorRTModel(TensorModel):
         except BaseException:
             self.close()
             raise
+
+    def row_hints(self) -> RowHints:
+        # A profile's optimal shapes are some that the engine takes.
+        profile = next(iter(self._executors[0].lanes.values())).profile
+        whole = [entry for entry in self.context.config["input"] if not entry.get("allow_ragged_batch")]
+        shapes = {entry["name"]: profile.ranges[entry["name"]].best[1:] for entry in whole}
+        return RowHints(shapes=shapes, run=self._probe)
+
+    def _probe(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Mapping[str, Any]:
+        self._rows = len(next(iter(inputs.values())))
+        results = self.run(inputs, outputs)
+        for lane in self._executors[0].lanes.values():
+            if sized := lane.data_dependent.intersection(outputs):
+                raise Error(f"the size of output '{min(sized)}' depends on the inputs' values")
+        return results
 
     def execute(self, requests: Sequence[Any]) -> list[Response]:
         self._keep_on_device = all(request.keep_on_device for request in requests)

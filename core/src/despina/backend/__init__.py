@@ -5,6 +5,7 @@ from despina.backend.metrics import Metric, Metrics
 from despina.backend.model import Model, Request, RequestModel
 from despina.backend.names import Feature, Names
 from despina.backend.numpy1 import numpy_advice
+from despina.backend.rows import RowHints
 from despina.backend.signature import TensorSpec, complete_config
 from despina.backend.stream_model import StreamModel
 from despina.backend.tensor_model import TensorModel
@@ -49,6 +50,7 @@ __all__ = [
     "Request",
     "RequestModel",
     "Response",
+    "RowHints",
     "StreamModel",
     "Tensor",
     "TensorModel",

@@ -10,14 +10,14 @@ from despina.base.cuda.tensor import join
 from despina.base.datatypes import BY_CONFIG_NAME, NAME_OF
 from despina.base.errors import Error
 from despina.base.records import Request, Response
-from despina.base.shapes import fits, model_shape
+from despina.base.shapes import Shape, fits, model_shape
 from despina.base.tensors import DeviceTensor, Tensor, as_tensor, on_host, show_shape
 
 
 class BatchLayout:
     """A config's rules for batches, compiled once."""
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], unenforced_shapes: Mapping[str, Sequence[int]] | None = None) -> None:
         self._batched = config["max_batch_size"] > 0
         self._ragged = {entry["name"] for entry in config["input"] if entry.get("allow_ragged_batch")}
         self._shape_tensors = {entry["name"] for entry in config["input"] if entry.get("is_shape_tensor")}
@@ -30,6 +30,12 @@ class BatchLayout:
         self._outputs = {
             name: (BY_CONFIG_NAME[entry["data_type"]].dtype, model_shape(entry, self._batched))
             for name, entry in declared
+        }
+        # Where the config only repeats a shape that the runtime does not hold to, any shape with the right rows passes.
+        self._any_shape = {
+            name
+            for name, shape in (unenforced_shapes or {}).items()
+            if name in self._outputs and self._outputs[name][1][self._batched :] == tuple(shape[self._batched :])
         }
         self.states_on_device: frozenset[str] = frozenset()
         """The outputs that come back as inputs, and so stay on the device whoever the caller is."""
@@ -103,10 +109,12 @@ class BatchLayout:
             if self._batched:
                 pattern = (rows, *pattern[1:])
             if tensor.shape != pattern and not fits(tensor.shape, pattern):
-                raise Error(
-                    f"output '{name}' has shape {show_shape(tensor.shape)} but the config says {show_shape(pattern)}"
-                )
+                self._check_misfit(name, tensor.shape, pattern)
         if type(tensor) is np.ndarray or name in self.states_on_device or any(each.keep_on_device for each in requests):
             return tensor
         # One copy for the batch, here, rather than one for each request on the event loop.
         return on_host(tensor)
+
+    def _check_misfit(self, name: str, shape: Shape, pattern: Shape) -> None:
+        if name not in self._any_shape or (self._batched and shape[:1] != pattern[:1]):
+            raise Error(f"output '{name}' has shape {show_shape(shape)} but the config says {show_shape(pattern)}")

@@ -36,7 +36,8 @@ def complete_config(
     """Return `context.config` completed, or raise `ConfigError` where it contradicts the file.
 
     As on Triton, a config that lists both inputs and outputs keeps its batching settings. Otherwise a model whose
-    first dimensions are all variable gets dynamic batching, up to `batch_limit` or `default-max-batch-size`.
+    first dimensions are all variable gets dynamic batching, up to `batch_limit` or `default-max-batch-size`. The server
+    takes that back from a `TensorModel` unless its rows prove to be independent.
     """
     config = copy.deepcopy(context.config)
     specs = {"input": {spec.name: spec for spec in inputs}, "output": {spec.name: spec for spec in outputs}}

@@ -8,6 +8,7 @@ from typing import Any
 from despina.backend.batching import BatchLayout
 from despina.backend.context import Context
 from despina.backend.model import Model
+from despina.backend.rows import RowHints
 from despina.base.errors import Error, InvalidArgument, as_error
 from despina.base.records import Response
 
@@ -20,9 +21,10 @@ class TensorModel(Model):
 
     _joins_batches = True
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *, unenforced_shapes: Mapping[str, Sequence[int]] | None = None) -> None:
+        """`unenforced_shapes` has the output shapes that the file declares but its runtime does not hold to."""
         super().__init__(context)
-        self._layout = BatchLayout(context.config)
+        self._layout = BatchLayout(context.config, unenforced_shapes)
         self._repeatable = "sequence_batching" not in context.config
         self._run_started = self._run_ended = 0
 
@@ -32,6 +34,10 @@ class TensorModel(Model):
 
         Inputs may be read-only. Raise `InvalidArgument` where their values are at fault.
         """
+
+    def row_hints(self) -> RowHints:
+        """What the model file says about joining requests. Asked once, before `run` is probed with made-up rows."""
+        return RowHints()
 
     def execute(self, requests: Sequence[Any]) -> list[Response]:
         try:

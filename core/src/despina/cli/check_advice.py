@@ -27,12 +27,11 @@ _PROBE_BYTES = 256 << 20
 _PROBE_SECONDS = 20
 
 
-async def advise(engine: Engine, name: str, written: Config) -> list[ConfigError]:
-    """`written` is the model's config before it was completed."""
+async def advise(engine: Engine, name: str) -> list[ConfigError]:
     config = engine.catalog.find(name).config
     if "ensemble_scheduling" in config:
         return []
-    advice = [*_batching(config, written), *_threads(config)]
+    advice = list(_threads(config))
     streams = config.get("model_transaction_policy", {}).get("decoupled")
     if not config["model_warmup"] and not streams and config["backend"] != "python":
         message = "there is no warm-up, so the first requests after each load will be slow; add model_warmup"
@@ -46,28 +45,6 @@ async def advise(engine: Engine, name: str, written: Config) -> list[ConfigError
         )
         advice.append(ConfigError(message, "dynamic_batching.max_queue_delay_microseconds"))
     return advice
-
-
-def _batching(config: Config, written: Config) -> Iterator[ConfigError]:
-    if "dynamic_batching" in config or "sequence_batching" in config:
-        return
-    tensors = [*config["input"], *config["output"]]
-    if config["max_batch_size"] > 1:
-        message = (
-            f"max_batch_size is {config['max_batch_size']} but requests are never joined; add dynamic_batching {{ }}"
-        )
-        yield ConfigError(message, "max_batch_size")
-    elif (
-        not written["max_batch_size"]
-        and config["input"]
-        and not config.get("model_transaction_policy", {}).get("decoupled")
-        and all(len(entry["dims"]) > 1 and entry["dims"][0] == -1 for entry in tensors)
-    ):
-        message = (
-            "batching is off, though every tensor starts with a dimension of any size; if that is the batch, "
-            "drop it from dims, set max_batch_size and add dynamic_batching { }"
-        )
-        yield ConfigError(message, "max_batch_size")
 
 
 def _threads(config: Config) -> Iterator[ConfigError]:

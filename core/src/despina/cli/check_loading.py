@@ -17,6 +17,7 @@ from despina.base.errors import NotFound
 from despina.cli.check_advice import advise
 from despina.cli.check_files import Inspection, inspect_files
 from despina.cli.check_needs import Need, needs_of
+from despina.cli.check_rows import review_rows
 from despina.engine.catalog import Entry
 from despina.engine.engine import Engine
 from despina.engine.names import with_labels
@@ -39,6 +40,9 @@ class Checked:
     config: dict[str, Any] | None = None
     """Completed, if the model loaded."""
     names: Names = field(default_factory=Names)
+    rows: str = ""
+    """Whether its rows are `independent`, `dependent` or `unknown`. Empty if that does not matter."""
+    rows_reason: str = ""
 
 
 @dataclass
@@ -108,7 +112,11 @@ async def _check(engine: Engine, entry: Entry, files: Inspection | None) -> Chec
         checked.config = model.config
         checked.names = with_labels(model.names, model.labels)
         checked.backend = model.config["backend"] or model.config["platform"]
-        checked.warnings = list(map(files.file.explain, await advise(engine, entry.key, files.file.config)))
+        written = files.file.config
+        rows = await review_rows(list(entry.serving.values()), written)
+        checked.rows, checked.rows_reason = rows.verdict, rows.reason
+        checked.faults = list(map(files.file.explain, rows.faults))
+        checked.warnings = list(map(files.file.explain, [*rows.advice, *await advise(engine, entry.key)]))
     if files is not None:
         checked.faults.sort(key=lambda fault: fault != files.fatal)
         checked.warnings += files.warnings

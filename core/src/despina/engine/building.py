@@ -17,9 +17,10 @@ from despina.engine.checking import check_config
 from despina.engine.composing import compose
 from despina.engine.hosted import HostedModel
 from despina.engine.instance import Instance
+from despina.engine.joining import joins_unasked, kept_apart, probe_rows
 from despina.engine.memory import memory_of
 from despina.engine.names import gather_names
-from despina.engine.options import Options
+from despina.engine.options import Options, check_needs
 from despina.engine.places import Config, Place, count_active, gpus_of, on_device, places_of
 from despina.engine.samples import warm_up_batches
 from despina.engine.schedulers import scheduler_for
@@ -32,6 +33,7 @@ from despina.hosting.runner import InstanceSpec
 from despina.hosting.thread import ThreadHost
 from despina.plugins import BackendSpec
 from despina.repository import ModelSource, Resolved, resolve
+from despina.scheduling.padding import Padding
 from despina.scheduling.sequence import SequenceBatcher
 
 if TYPE_CHECKING:
@@ -131,25 +133,52 @@ class Build:
             config = await self._describe(written)
         blueprint = await self._blueprint(config, self._backend.fields)
         self._warn_of_unread_settings(config["backend"])
+        model = await self._start_first(blueprint)
+        if joins_unasked(written, config):
+            model = await self._confirm_batching(written, blueprint, model)
+        await self._start_others()
+        self._instances = []
+        return model
+
+    async def _start_first(self, blueprint: Blueprint) -> HostedModel:
+        """The first instance goes alone, so that it can fill caches, and a faulty model fails once."""
+        config = blueprint.config
         places = list(places_of(config))
         scheduler = await asyncio.to_thread(
             scheduler_for, config, self._options, count_active(config), self._source.folder
         )
         model = HostedModel(blueprint, scheduler, self._engine.clock, self._engine.turns, self._shared)
         for number, place in enumerate(places):
-            if number:
+            if number == len(self._instances):
                 self._instances.append(self.launch(place.name))
             await self.equip(self._instances[number], model, config, place)
             model.enrol(self._instances[number])
         if len(used := gpus_of(config)) == 1:
             model.metric_labels["gpu_uuid"] = self._gpus[used.pop()].uuid
-        # The first goes alone, so that it can fill caches, and a faulty model fails once.
         model.properties = await self._instances[0].start()
+        return model
+
+    async def _confirm_batching(self, written: Config, blueprint: Blueprint, model: HostedModel) -> HostedModel:
+        """The model if its rows are independent, or else a new one that runs each request alone."""
+        finding = await probe_rows(self._instances[0])
+        if finding is None or finding.verdict == "independent":
+            return model
+        log.info("model '%s' runs each request alone: %s", self._source.name, finding.reason)
+        # Nothing is kept, since the probe may have changed the model's state.
+        await model.close(_ABANDON_TIMEOUT)
+        self._instances = []
+        config = kept_apart(written, blueprint.config, finding)
+        try:
+            check_needs(config)
+            Padding.from_config(config)
+        except ConfigError as error:
+            raise ConfigError(f"{error.message}, which auto-complete left off: {finding.reason}", error.field) from None
+        return await self._start_first(dataclasses.replace(blueprint, config=config))
+
+    async def _start_others(self) -> None:
         for outcome in await asyncio.gather(*(each.start() for each in self._instances[1:]), return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
-        self._instances = []
-        return model
 
     async def equip(self, instance: Instance, model: HostedModel, config: Config, place: Place) -> None:
         engine, scheduler = self._engine, model.scheduler

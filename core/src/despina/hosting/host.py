@@ -54,6 +54,10 @@ class Host(abc.ABC):
         """See `Runner.start`."""
 
     @abc.abstractmethod
+    async def probe_rows(self) -> dict[str, Any] | None:
+        """See `Runner.probe_rows`."""
+
+    @abc.abstractmethod
     def execute(self, batch: list[Request]) -> None: ...
 
     def execute_ahead(self, batches: Iterable[list[Request]]) -> None:

@@ -99,6 +99,10 @@ class ProcessHost(Host, asyncio.Protocol):
         self._takes_device_tensors = started["device_tensors"]
         return started
 
+    async def probe_rows(self) -> dict[str, Any] | None:
+        found: dict[str, Any] | None = await self._ask("rows")
+        return found
+
     async def ready(self) -> bool:
         return bool(await self._ask("ready"))
 

@@ -7,13 +7,14 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from despina.backend import Context, Device, Metrics, Model, TensorModel
 from despina.backend.context import SharedObjects
 from despina.backend.names import as_properties
+from despina.backend.rows import examine_rows
 from despina.base.client import Client, Transport
 from despina.base.cuda import device as gpus
 from despina.base.errors import Error, as_error
@@ -120,6 +121,15 @@ class Runner:
             "metadata": model.metadata(),
             "any_thread": getattr(model, "runs_on_any_thread", False),
         }
+
+    def probe_rows(self) -> dict[str, Any] | None:
+        """The fields of the started model's `RowFinding`, or None if it gets each request of a batch apart."""
+        if (model := self._adapter) is None:
+            return None
+        finding = examine_rows(model.context.config, model.run, model.row_hints())
+        if not model.ready():
+            raise Error("it is no longer ready afterwards")
+        return asdict(finding)
 
     def _context(self, spec: InstanceSpec, device: Device) -> Context:
         logger = logging.getLogger("despina.models").getChild(spec.name)

@@ -116,6 +116,10 @@ class ThreadHost(Host):
             self._pace = Pace(self._inline_below)
         return started
 
+    async def probe_rows(self) -> dict[str, Any] | None:
+        found: dict[str, Any] | None = await self._ask(self._work.put, self._runner.probe_rows)
+        return found
+
     def execute(self, batch: list[Request]) -> None:
         if self._pace is not None and self._pace.quick:
             responses, times = self._runner.run(batch)

@@ -58,6 +58,8 @@ class Worker:
                 self._execute_each(self._receive(frame[2], body))
             elif kind == "level":
                 logging.getLogger("despina").setLevel(frame[2])
+            elif kind == "rows":
+                self._reply(frame[2], self._runner.probe_rows)
             elif kind == "close":
                 self._reply(frame[2], self._runner.close)
                 return

@@ -112,9 +112,10 @@ class _Loader:
         return examine([str(folder)], settings).models[0]
 
     def require(self, checked: Checked, hint: str = "") -> dict[str, Any]:
-        if checked.config is None:
+        if checked.config is None or checked.faults:
             faults = "".join(f"\n  {fault}" for fault in checked.faults).replace(str(self.staged), str(self.final))
-            raise InvalidArgument(plain(f"nothing was added, because the model does not load:{faults}{hint}", "\n"))
+            cause = "does not load" if checked.config is None else "would answer wrongly"
+            raise InvalidArgument(plain(f"nothing was added, because the model {cause}:{faults}{hint}", "\n"))
         return checked.config
 
 
@@ -150,11 +151,16 @@ def _add_model(parts: Parts, loader: _Loader, flags: argparse.Namespace) -> int:
 def _write_config(parts: Parts, loader: _Loader, flags: argparse.Namespace, labels: list[str]) -> None:
     given: dict[str, Any] = {"backend": parts.backend, "input": flags.input, "output": flags.output}
     if flags.max_batch_size is not None:
-        given |= {"max_batch_size": flags.max_batch_size, **({"dynamic_batching": {}} if flags.max_batch_size else {})}
+        given["max_batch_size"] = flags.max_batch_size
         loader.backend_config += ["default-max-batch-size=0"] * (flags.max_batch_size == 0)
     hint = "\nIf the file does not describe its tensors, give each as --input or --output NAME:TYPE:DIMS."
     needs_tensors = parts.backend in ("python", "pytorch") and not (flags.input and flags.output)
-    config = loader.require(loader.load(config_text(given)), hint * needs_tensors)
+    checked = loader.load(config_text(given))
+    config = loader.require(checked, hint * needs_tensors)
+    if checked.rows in ("dependent", "unknown"):
+        note(plain(f"Requests will run one by one, and not be joined into batches: {checked.rows_reason}."))
+    elif flags.max_batch_size:
+        config.setdefault("dynamic_batching", {})
     if not config["output"]:
         raise InvalidArgument(f"nothing was added, because the model has no outputs.{hint}")
     if labels:

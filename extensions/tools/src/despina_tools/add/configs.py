@@ -58,6 +58,8 @@ def _lines(config: Mapping[str, Any], warm_up: bool) -> Iterator[str]:
     if "dynamic_batching" in config:
         yield "# Requests that arrive while the model is busy run together."
         yield "dynamic_batching { }"
+    elif config.get("max_batch_size", 0) > 1:
+        yield "# Requests run one by one. Add dynamic_batching only if no row's answer depends on another row."
     yield ""
     yield from (_tensor(side, entry) for side in ("input", "output") for entry in config.get(side, ()))
     if config.get("model_transaction_policy", {}).get("decoupled"):

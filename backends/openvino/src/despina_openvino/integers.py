@@ -1,0 +1,115 @@
+"""Refuses the integers that OpenVINO would compute wrongly without a word.
+
+It computes wide integers as INT32, so that 100000 * 100000 wraps round. It divides and reduces integers as FP32, so
+that 123456789 % 10 is 0. The largest value of each input is carried through the integer layers to see if that can be.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from despina.backend import Array, InvalidArgument
+
+_INT32, _FP32 = 2**31, 2**24 + 1  # The least that each cannot hold.
+_WIDE = ("i64", "u32", "u64")
+_SUMS = ("ReduceSum", "CumSum")
+_GROWING = ("Add", "Subtract", "Multiply", "CumSum")
+_IN_FLOATS = ("Divide", "Mod", "FloorMod", "Power", "ReduceSum", "ReduceProd", "ReduceMean", "ReduceMax", "ReduceMin")
+# Their results hold values from all of their inputs. The other layers' further inputs are axes, shapes or indices.
+_COMBINING = ("Add", "Subtract", "Multiply", "Power", "Concat", "Maximum", "Minimum", "Select", "Mod", "FloorMod")
+
+
+@dataclass(frozen=True)
+class _Layer:
+    number: int
+    kind: str
+    operands: list[int]
+    limit: float
+
+
+class IntegerGuard:
+    def __init__(self, model: Any, inputs: Mapping[str, int]) -> None:
+        ports = {name: model.inputs[place] for name, place in inputs.items()}
+        self._narrowed = [name for name, port in ports.items() if _is_narrowed(port)]
+        self._inputs = {name: port.get_node().get_instance_id() for name, port in ports.items() if _is_integer(port)}
+        self._constants: dict[int, float] = {}
+        self._layers: list[_Layer] = []
+        followed = set(self._inputs.values())
+        for node in model.get_ordered_ops():
+            kind = node.get_type_name()
+            if kind in ("Parameter", "Result", "ShapeOf") or not any(map(_is_integer, node.outputs()[:1])):
+                continue
+            operands = [value.get_node() for value in node.input_values()[: None if kind in _COMBINING else 1]]
+            numbers = [operand.get_instance_id() for operand in operands]
+            if not followed.isdisjoint(numbers):
+                followed.add(node.get_instance_id())
+                self._layers.append(_Layer(node.get_instance_id(), kind, numbers, _limit(node)))
+                for number, operand in zip(numbers, operands, strict=True):
+                    if operand.get_type_name() == "Constant":
+                        self._constants[number] = _largest(operand.get_data())
+        if all(layer.limit == math.inf for layer in self._layers):
+            self._layers = []
+
+    def check(self, inputs: Mapping[str, Array]) -> None:
+        for name in self._narrowed:
+            array = inputs[name]
+            if array.size and (array.max() >= _INT32 or array.min() < -_INT32):
+                raise InvalidArgument(
+                    f"input '{name}' has a value outside the range of INT32, in which OpenVINO computes"
+                )
+        if not self._layers:
+            return
+        largest = self._constants | {number: _largest(inputs[name]) for name, number in self._inputs.items()}
+        count = max(inputs[name].size for name in self._inputs)
+        for layer in self._layers:
+            # What comes from neither an integer input nor a constant is a mask, a size or a position, and so small.
+            operands = [largest.get(number, 1.0) for number in layer.operands]
+            largest[layer.number] = result = _bound(layer.kind, operands, count)
+            if max(result, *operands) >= layer.limit:
+                datatype = "INT32" if layer.limit == _INT32 else "FP32"
+                raise InvalidArgument(
+                    f"the integers may be too large for the model's {layer.kind} layer, which OpenVINO computes in "
+                    f"{datatype}; send smaller ones, or serve the model on the runtime that it was made for"
+                )
+
+
+def _limit(node: Any) -> float:
+    if node.get_type_name() in _IN_FLOATS:
+        return _FP32
+    wide = node.get_output_element_type(0).get_type_name() in _WIDE
+    return _INT32 if wide and node.get_type_name() in _GROWING else math.inf
+
+
+def _bound(kind: str, operands: list[float], count: int) -> float:
+    """The most that a layer can make of operands of these sizes, if no tensor has more than `count` elements."""
+    if kind in ("Add", "Subtract"):
+        return sum(operands)
+    if kind == "Multiply":
+        return math.prod(operands)
+    if kind in _SUMS:
+        return operands[0] * count
+    if kind in ("Power", "ReduceProd"):
+        exponent = operands[1] if kind == "Power" else count
+        return float(2.0 ** min(exponent * math.log2(max(operands[0], 1)), 64))
+    return max(operands)
+
+
+def _largest(array: Array) -> float:
+    return float(np.abs(array, dtype=np.float64).max(initial=0))
+
+
+def _is_integer(port: Any) -> bool:
+    return bool(port.get_element_type().is_integral_number())
+
+
+def _is_narrowed(port: Any) -> bool:
+    """Whether an input is a wide integer that is computed on, rather than just returned or cast to a float."""
+    nodes = [user.get_node() for user in port.get_target_inputs()]
+    return port.get_element_type().get_type_name() in _WIDE and not all(
+        node.get_type_name() == "Result"
+        or (node.get_type_name() == "Convert" and node.get_output_element_type(0).is_real())
+        for node in nodes
+    )

@@ -1,0 +1,55 @@
+"""What OpenVINO would answer wrongly is refused, and rows that are not independent are not joined."""
+
+import numpy as np
+import pytest
+from support.loader import parameters
+from support.onnx_models import onnx_file
+from support.openvino_models import ir, network, ops, parameter
+from support.row_graphs import ACROSS_ROWS, detector, generated, single
+
+OPENVINO = 'backend: "openvino"'
+
+
+@pytest.mark.parametrize(
+    ("layer", "wanted", "small", "large"),
+    [
+        (lambda x: ops.multiply(x, x), lambda x: x * x, 40_000, 100_000),
+        (lambda x: ops.add(x, np.int64(2**30)), lambda x: x + 2**30, 5, 2**30),
+        (lambda x: ops.floor_mod(x, np.int64(10)), lambda x: x % 10, 1_234_567, 123_456_789),
+        (lambda x: ops.divide(ops.multiply(x, x), np.int64(7)), lambda x: x * x // 7, 1001, 40_001),
+        (lambda x: ops.reduce_sum(x, [0], True), lambda x: x, 1_234_567, 123_456_789),
+    ],
+    ids=["multiply", "add", "remainder", "square and divide", "sum"],
+)
+def test_integers_are_exact_or_refused(loader, layer, wanted, small, large):
+    x = parameter("x", [1], "i64")
+    name = loader.load(ir(network([x], y=layer(x))))
+    assert loader.infer(name, {"x": np.int64([small])})["y"].tolist() == [wanted(small)]
+    status, message = loader.failure(name, {"x": np.int64([large])})
+    assert status == 400 and "the integers may be too large" in message
+
+
+def test_fp64_arithmetic_is_refused_unless_fp32_is_accepted(loader):
+    x = parameter("x", [1], "f64")
+    files = ir(network([x], y=ops.add(x, x)))
+    assert "computes in FP64, which OpenVINO would round to FP32" in loader.refusal(files)
+    name = loader.load(files, parameters(INFERENCE_PRECISION_HINT="f32"))
+    assert loader.infer(name, {"x": np.float64([1.5])})["y"].tolist() == [3]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_independent_rows_batch(loader, seed):
+    assert "dynamic_batching" in loader.client.get_model_config(loader.load(onnx_file(generated(seed)), OPENVINO))
+
+
+@pytest.mark.parametrize("layer", ["centre", "running_sum", "rescale_if_any_is_large", "filter_that_rarely_drops"])
+def test_rows_that_mix_are_not_joined(loader, layer):
+    name = loader.load(onnx_file(single(ACROSS_ROWS[layer])), OPENVINO)
+    assert "dynamic_batching" not in loader.client.get_model_config(name)
+
+
+def test_each_client_gets_its_own_detections(loader):
+    name = loader.load(onnx_file(detector()), OPENVINO)
+    sent = [np.float32([[0, 0]] if client % 2 else [[client + 1, client + 2]]) for client in range(16)]
+    for x, answer in zip(sent, loader.together(name, *({"x": x} for x in sent)), strict=True):
+        assert answer["y"].tolist() == [[score] for score in x[0] if score]

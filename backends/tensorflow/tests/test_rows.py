@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from support.loader import floats, normal
+from support.tensorflow_models import frozen, saved_model, spec, tf, traced
+
+
+def centre(x):
+    return {"y": x - tf.reduce_mean(x, 0)}
+
+
+def filter_that_rarely_drops(x):
+    return {"y": tf.boolean_mask(x, x[:, 0] > -1e6)}
+
+
+@pytest.mark.parametrize("function", [centre, filter_that_rarely_drops])
+@pytest.mark.parametrize("save", [lambda f, x: saved_model(traced(f, x=x)), frozen], ids=["SavedModel", "GraphDef"])
+def test_rows_that_mix_are_not_joined(loader, save, function):
+    name = loader.load(save(function, x=spec(None, 2)))
+    assert "dynamic_batching" not in loader.client.get_model_config(name)
+    sent = [normal(rows, 2) for rows in range(1, 8)]
+    for x, answer in zip(sent, loader.together(name, *({"x": x} for x in sent)), strict=True):
+        np.testing.assert_allclose(answer["y"], function(tf.constant(x))["y"], atol=1e-6)
+
+
+def test_made_up_rows_are_not_written_anywhere(loader, tmp_path):
+    def logged(x):
+        with tf.control_dependencies([tf.io.write_file(str(tmp_path / "seen"), tf.io.serialize_tensor(x))]):
+            return {"y": tf.identity(x)}
+
+    name = loader.load(saved_model(traced(logged, x=spec(None, 2))))
+    assert not (tmp_path / "seen").exists()
+    loader.infer(name, {"x": floats([1, 2])})
+    assert (tmp_path / "seen").exists()
+
+
+def test_an_output_is_what_the_runtime_gives_whatever_its_declared_shape(loader):
+    def understated(x):
+        y = -x
+        y.set_shape([1, 2])
+        return {"y": y}
+
+    name = loader.load(saved_model(traced(understated, x=spec(None, 2))))
+    np.testing.assert_array_equal(loader.infer(name, {"x": normal(3, 2)})["y"], -normal(3, 2))
