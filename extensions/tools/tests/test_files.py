@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from despina.base.text import read_text
 from despina_tools.files import write_whole
+from despina_tools.tune.editing import parse, set_field
 
 
 def test_a_file_in_shared_memory_is_replaced_like_any_other():
@@ -34,3 +36,12 @@ def test_a_result_may_not_replace_an_input_or_another_result(run, tmp_path, monk
     with socket.create_server(("127.0.0.1", 0)) as unused:
         result = run(*arguments.replace("PORT", str(unused.getsockname()[1])).split())
     assert result.status == 1 and "also uses it for something else" in result.err
+
+
+def test_an_edited_config_keeps_comments_that_are_not_utf8(tmp_path):
+    comment = "# кошка\n".encode("cp1251")
+    (path := tmp_path / "config.pbtxt").write_bytes(comment + b"max_batch_size: 4\n")
+    text = set_field(read_text(path, comments=True), ["max_batch_size"], "8")
+    assert parse(text)["max_batch_size"] == 8
+    write_whole(path, text)
+    assert path.read_bytes() == comment + b"max_batch_size: 8\n"

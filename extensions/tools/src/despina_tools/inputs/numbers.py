@@ -11,6 +11,7 @@ _SPECIAL = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
 # As pandas, R, spreadsheets and databases write a missing value.
 _MISSING = re.compile(r"|#?n/?a|#n/a n/a|<na>|null|none|\\N|-?1\.#(ind|qnan)", re.IGNORECASE)
 _SPACES = " \u00a0\u202f\u2009'\u2019"
+_PLAIN = re.compile(r"-?\d{1,30}\.\d{1,30}([eE][+-]?\d\d?)?", re.ASCII)
 _OTHER = {".": ",", ",": "."}
 _FORMS = {
     mark: re.compile(
@@ -38,6 +39,8 @@ def decimal_mark(cells: Iterable[tuple[int, str]], delimiter: str) -> str:
     """The mark that these numbered cells use. 1,234 alone does not tell."""
     doubtful, seen = None, dict[str, tuple[int, str]]()
     for line, cell in cells:
+        if "." in seen and _PLAIN.fullmatch(cell):
+            continue
         if "." in cell or "," in cell:
             marks = [mark for mark, form in _FORMS.items() if form.fullmatch(_tidy(cell))]
             if len(marks) == 1:
@@ -56,6 +59,8 @@ def decimal_mark(cells: Iterable[tuple[int, str]], delimiter: str) -> str:
 
 
 def read_number(cell: str, mark: str = ".") -> bool | int | float:
+    if mark == "." and _PLAIN.fullmatch(cell):
+        return float(cell)
     text = _tidy(cell)
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
