@@ -224,3 +224,5 @@ def test_add_writes_batching_only_for_independent_rows(tmp_path):
     refused = add("sound", single(ACROSS_ROWS["centre"]))
     assert "nothing was added, because the model would answer wrongly" in refused.stderr
     assert not (tmp_path / "models/sound/2").exists()
+    doubted = add("sound", single(lambda chain, x: chain.op("RandomNormalLike", x)))
+    assert "nothing shows that this version's rows are independent" in doubted.stderr

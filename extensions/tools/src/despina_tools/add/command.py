@@ -219,6 +219,9 @@ def _add_version(parts: Parts, loader: _Loader, flags: argparse.Namespace) -> in
         checked = loader.load()
         loader.require(checked, "\nA new version shares the model's config; for another model, use --name.")
         _compare_names(checked, loader, flags.allow_other_names)
+        if checked.rows == "unknown" and "dynamic_batching" in config:
+            doubt = f"nothing shows that this version's rows are independent: {checked.rows_reason}"
+            note(plain(f"The config joins requests, but {doubt}."))
     publish(trial, folder / str(number))
     if (folder / ROLLOUT).exists():
         note(f"This model has a rollout, so version {number} is served once it is staged or promoted.")

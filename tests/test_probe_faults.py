@@ -1,0 +1,50 @@
+"""A model that crashes or hangs on the probe's made-up rows still loads, and runs each request alone."""
+
+import pytest
+
+from despina import Server
+from despina.engine import building, joining
+from despina.testing import write_model
+
+BACKEND = """
+import os
+import threading
+
+from despina.backend import TensorModel, TensorSpec, complete_config
+from despina.plugins import BackendSpec, hookimpl
+
+
+@hookimpl
+def despina_backends():
+    return [BackendSpec("touchy", "touchy_backend:Touchy", filenames=("fault.txt",))]
+
+
+class Touchy(TensorModel):
+    @classmethod
+    def describe(cls, context):
+        return complete_config(context, [TensorSpec("x", "FP64", (-1, 1))], [TensorSpec("y", "FP64", (-1, 1))])
+
+    def run(self, inputs, outputs):
+        if inputs["x"].min() < -100:
+            if self.context.file.read_text() == "crash":
+                os._exit(1)
+            threading.Event().wait()
+        return {"y": 2 * inputs["x"]}
+"""
+
+
+@pytest.mark.parametrize("fault", ["crash", "hang"])
+def test_the_model_serves_all_the_same(tmp_path, monkeypatch, fault):
+    record = {"METADATA": "Name: touchy\nVersion: 1\n", "entry_points.txt": "[despina]\ntouchy = touchy_backend"}
+    write_model(tmp_path / "site", "touchy-1.dist-info", None, record)
+    (tmp_path / "site/touchy_backend.py").write_text(BACKEND)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    if fault == "hang":
+        monkeypatch.setattr(joining, "_PROBE_SECONDS", 0.5)
+        monkeypatch.setattr(building, "_ABANDON_TIMEOUT", 0.5)
+    config = 'parameters { key: "despina.hosting" value { string_value: "process" } }'
+    write_model(tmp_path / "models", "m", config, {"1/fault.txt": fault})
+    with Server(tmp_path / "models") as server:
+        assert "dynamic_batching" not in server.config("m")
+        assert server.infer("m", {"x": [[1.0], [2.0]]})["y"].tolist() == [[2], [4]]
