@@ -1,12 +1,15 @@
 """`model.json` against the installed vLLM's real arguments, and placement. No engine starts."""
 
+import json
 import logging
+import re
 from types import SimpleNamespace
 
 import pytest
+from support import llm
 
 from despina.backend import ConfigError, InvalidArgument
-from despina_vllm import options, placement
+from despina_vllm import files, hub, options, placement, rope
 
 
 @pytest.fixture
@@ -44,12 +47,57 @@ def test_every_option_called_old_is_gone_from_vllm():
     assert not (options._DROPPED | options._RENAMED.keys()) & options._FIELDS.keys()
 
 
+def test_every_new_option_that_an_old_one_becomes_is_in_vllm():
+    samples = {"task": "embed", "disable_mm_preprocessor_cache": True, "worker_use_ray": True}
+    made = {name for key, translate in options._RENAMED.items() for name in translate(samples.get(key, False))}
+    assert made - options._FIELDS.keys() == set()
+
+
 def test_a_model_may_lie_beside_its_file(read, tmp_path):
     (tmp_path / "weights").mkdir()
     assert read(model="weights").model == str(tmp_path / "weights")
     assert read().model == "org/name"
     assert read(resolve_model_relative_to_config_file=True).model == str(tmp_path / "org/name")
     assert read(resolve_model_relative_to_config_file="false").model == "org/name"
+
+
+def test_the_versions_own_weights_come_before_a_folder_of_that_name_elsewhere(read, tmp_path, monkeypatch):
+    for folder in ("weights", "elsewhere/weights", "elsewhere/shared"):
+        (tmp_path / folder).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    assert (read(model="weights").model, read(model="shared").model) == (str(tmp_path / "weights"), "shared")
+
+
+def test_an_absolute_path_into_the_models_folder_means_its_private_copy(tmp_path):
+    version = tmp_path / "copy/srv/models/m/1"
+    assert files.locate("/srv/models/m/1/weights", version) == str(version / "weights")
+    assert files.locate("/other/models/m/1/weights", version) == "/other/models/m/1/weights"
+
+
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ({"rope_theta": 7e5}, {"rope_type": "default", "rope_theta": 7e5}),
+        ({"rope_scaling": YARN}, YARN | {"rope_theta": 3e5}),
+        ({"hf_overrides": {"rope_scaling": YARN}, "rope_theta": 7e5}, YARN | {"rope_theta": 7e5}),
+    ],
+)
+def test_old_rotary_options_change_what_they_name_and_no_more(read, tmp_path, written, expected):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "rope_theta": 3e5}))
+    rope.merge_overrides(arguments := read(model=str(tmp_path), **written))
+    assert rope.get_config(tmp_path, False, hf_overrides_kw=arguments.hf_overrides).rope_parameters == expected
+
+
+def test_a_model_on_the_hub_is_held_at_a_commit(tmp_path):
+    written = {"model": llm.SMOLLM["repo_id"]}
+    commit = hub.current_commit(written, tmp_path)
+    assert re.fullmatch("[0-9a-f]{40}", commit)
+    assert hub.hold(written, commit) == written | {"revision": commit}
+    assert hub.hold(written | {"tokenizer": "org/other"}, commit)["tokenizer_revision"] == "main"
+    assert hub.current_commit({"model": str(tmp_path)}, tmp_path) is None
 
 
 @pytest.mark.parametrize(

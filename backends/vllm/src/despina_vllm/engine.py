@@ -9,13 +9,13 @@ from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 import pydantic
-from vllm.exceptions import GracefulHTTPError, VLLMClientError
+from vllm.exceptions import GenerationError, GracefulHTTPError, RetryableRequestError, VLLMClientError
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
 from despina.backend import Array, Context, Error, InvalidArgument, Request, Unavailable, suggest
-from despina_vllm import inputs, outputs
+from despina_vllm import hub, inputs, outputs, rope
 from despina_vllm.files import locate, read_object
 from despina_vllm.metrics import Exporter
 from despina_vllm.options import engine_arguments
@@ -34,7 +34,11 @@ class Engine:
         self._warn = functools.cache(functools.partial(context.logger.warning, "%s"))
         report = context.parameter("REPORT_CUSTOM_METRICS", True)
         try:
-            arguments = engine_arguments(read_object(context.file), context)
+            options = read_object(context.file)
+            if commit := context.parameters.get(hub.COMMIT):
+                options = hub.hold(options, commit)
+            arguments = engine_arguments(options, context)
+            rope.merge_overrides(arguments)
             self._adapters = _adapters(context) if arguments.enable_lora else {}
             report = report and not arguments.disable_log_stats
             loggers: list[Any] = [functools.partial(Exporter, context=context)] if report else []
@@ -77,7 +81,7 @@ class Engine:
             raise InvalidArgument("When streaming, `exclude_input_in_output` = False is not allowed.")
         text = inputs.text(request, "text_input")
         prompt: dict[str, Any] = {"prompt": text}
-        if "image" in request.inputs and request.inputs["image"].size:
+        if inputs.has_images(request):
             if not self._llm.model_config.supports_multimodal_inputs:
                 raise InvalidArgument(f"model '{self._context.name}' takes no images")
             prompt["multi_modal_data"] = {"image": await asyncio.to_thread(inputs.images, request)}
@@ -157,6 +161,10 @@ def _translated() -> Iterator[None]:
         raise InvalidArgument(f"{error!s:.1000}") from None
     except GracefulHTTPError as error:
         raise Unavailable(error.message) from None
+    except RetryableRequestError as error:
+        raise Unavailable(str(error)) from None
+    except GenerationError as error:
+        raise Error(f"vLLM failed: {error}") from None
     except EngineDeadError:
         raise Unavailable("vLLM's engine has died, and is being restarted") from None
     except EngineGenerateError as error:

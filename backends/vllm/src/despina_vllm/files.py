@@ -34,5 +34,11 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def locate(name: str, folder: Path) -> str:
-    """A relative path means the working directory, as on Triton, or else `folder`. What is in neither is a hub's id."""
-    return str(folder / name) if name and not Path(name).exists() and (folder / name).exists() else name
+    """A relative path means the version's `folder`, or else the working directory. What is in neither is a hub's id."""
+    path, model_folder = Path(name), folder.parent
+    if path.is_absolute():
+        # The path of a model's private copy ends with that of its folder in the repository.
+        for parent in path.parents:
+            if parent.name == model_folder.name and str(model_folder).endswith(str(parent)):
+                return str(model_folder / path.relative_to(parent))
+    return str(folder / name) if name and (folder / name).exists() else name

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 from vllm.multimodal.image import convert_image_mode
 from vllm.pooling_params import PoolingParams
@@ -58,6 +59,8 @@ def sampling_options(request: Request) -> Mapping[str, Any]:
 
 
 def embedding_request(request: Request) -> tuple[dict[str, Any], PoolingParams]:
+    if has_images(request):
+        raise InvalidArgument("an 'embedding_request' embeds only its text, so it cannot come with an 'image'")
     try:
         asked = msgspec.json.decode(text(request, "embedding_request"), type=_EmbeddingRequest)
     except msgspec.MsgspecError as error:
@@ -71,6 +74,10 @@ def embedding_request(request: Request) -> tuple[dict[str, Any], PoolingParams]:
     return {"prompt" if isinstance(asked.input, str) else "prompt_token_ids": asked.input}, params
 
 
+def has_images(request: Request) -> bool:
+    return "image" in request.inputs and request.inputs["image"].size > 0
+
+
 def images(request: Request) -> list[Image.Image]:
     return [_image(index, item) for index, item in enumerate(request.inputs["image"].flat)]
 
@@ -81,8 +88,12 @@ def _image(index: int, encoded: bytes) -> Image.Image:
         image = Image.open(io.BytesIO(base64.b64decode(b"".join(encoded.split()), validate=True)), formats=_FORMATS)
         if image.width * image.height > _MAX_PIXELS:
             raise InvalidArgument(f"{what} has {image.width}x{image.height} pixels; the limit is {_MAX_PIXELS:,}")
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode.startswith("I;16"):
+            # Pillow would cut off all above 255, and leave a white picture.
+            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
         # As `vllm serve` does, this puts white behind what is transparent. Pillow alone would show the hidden colours.
-        return convert_image_mode(ImageOps.exif_transpose(image), "RGB")
+        return convert_image_mode(upright, "RGB")
     except UnidentifiedImageError:
         raise InvalidArgument(f"{what} is none of {', '.join(_FORMATS)}") from None
     except (ValueError, OSError, SyntaxError, Image.DecompressionBombError) as error:

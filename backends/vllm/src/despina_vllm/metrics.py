@@ -1,5 +1,7 @@
 """Exports the engine's statistics as `vllm:*` metrics."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -14,9 +16,24 @@ _WHOLE = (1, 2.5, 5, 10, 15, 20, 30, 40, 50, 60)
 
 
 class Exporter(StatLoggerBase):
-    """vLLM calls `record` after each step of the engine."""
+    """vLLM calls `record` after each step of the engine, and would end the engine if that raised."""
 
     def __init__(self, vllm_config: VllmConfig, engine_index: int = 0, *, context: Context) -> None:
+        self._logger = context.logger
+        self._failed: set[str] = set()
+        with self._guarded("all"):
+            self._register(vllm_config, engine_index, context)
+
+    @contextlib.contextmanager
+    def _guarded(self, group: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if group not in self._failed:
+                self._failed.add(group)
+                self._logger.warning("vLLM's metrics (%s) cannot be recorded, and generation goes on: %r", group, error)
+
+    def _register(self, vllm_config: VllmConfig, engine_index: int, context: Context) -> None:
         labels = {"model": context.name, "version": str(context.version)}
         longest = vllm_config.model_config.max_model_len
         tokens = [size for power in range(10) for step in (1, 2, 5) if (size := step * 10**power) <= longest]
@@ -55,10 +72,21 @@ class Exporter(StatLoggerBase):
         mm_cache_stats: Any = None,
         engine_idx: int = 0,
     ) -> None:
+        if "all" in self._failed:
+            return
+        with self._guarded("preemptions"):
+            for stats in (scheduler_stats, iteration_stats):
+                # Since vLLM 0.35 they are counted in the first, and before that in the second.
+                if preempted := getattr(stats, "num_preempted_reqs", 0):
+                    self._preempted.add(preempted)
         if scheduler_stats is not None:
-            self._record_levels(scheduler_stats)
+            with self._guarded("gauges"):
+                self._record_levels(scheduler_stats)
         if iteration_stats is not None:
-            self._record_step(iteration_stats)
+            with self._guarded("tokens"):
+                self._record_step(iteration_stats)
+            with self._guarded("finished requests"):
+                self._record_finished(iteration_stats)
 
     def _record_levels(self, stats: SchedulerStats) -> None:
         # Each update is a message to the server, so only changes are sent.
@@ -72,7 +100,6 @@ class Exporter(StatLoggerBase):
         for counter, amount in (
             (self._prompt, stats.num_prompt_tokens),
             (self._generated, stats.num_generation_tokens),
-            (self._preempted, stats.num_preempted_reqs),
         ):
             if amount:
                 counter.add(amount)
@@ -83,6 +110,8 @@ class Exporter(StatLoggerBase):
         ):
             for value in values:
                 histogram.observe(value)
+
+    def _record_finished(self, stats: IterationStats) -> None:
         for request in stats.finished_requests:
             self._whole.observe(request.e2e_latency)
             self._prompt_sizes.observe(request.num_prompt_tokens)

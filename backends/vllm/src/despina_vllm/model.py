@@ -9,13 +9,13 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from despina.backend import Context, InvalidArgument, Request, StreamModel, Unavailable, suggest
-from despina_vllm import placement, signature
+from despina_vllm import hub, placement, signature
 from despina_vllm.files import read_object
 
 # The health check is always on. The others belong to the worker, or to the OpenAI routes.
 _PARAMETERS = (
     *("REPORT_CUSTOM_METRICS", "ENABLE_VLLM_HEALTH_CHECK", "EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS"),
-    *("chat_template", "tool_call_format"),
+    *("chat_template", "tool_call_format", hub.COMMIT),
 )
 _WATCH_SECONDS = 0.2
 
@@ -35,6 +35,9 @@ class VllmModel(StreamModel):
             context.logger.warning("parameter '%s' has no effect on a vLLM model%s", name, suggest(name, _PARAMETERS))
         config = signature.complete(context)
         placement.place(config, options)
+        placement.set_variables()
+        if hub.COMMIT not in context.parameters and (commit := hub.current_commit(options, context.path)):
+            config["parameters"] = {**config["parameters"], hub.COMMIT: {"string_value": commit}}
         return config
 
     def __init__(self, context: Context) -> None:

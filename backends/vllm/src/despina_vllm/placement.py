@@ -48,11 +48,15 @@ def place(config: dict[str, Any], options: Mapping[str, Any]) -> None:
             )
 
 
+def set_variables() -> None:
+    for name, value in _VARIABLES.items():
+        os.environ.setdefault(name, value)
+
+
 def prepare_process(context: Context) -> None:
     if threading.current_thread() is not threading.main_thread():
         raise Error(f"vLLM needs a worker process; start the server with --hosting={context.name}=process")
-    for name, value in _VARIABLES.items():
-        os.environ.setdefault(name, value)
+    set_variables()
     if context.device.kind == "GPU":
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_device(context.device.index, os.environ)
     elif context.device.kind == "CPU" and has_gpu_build():

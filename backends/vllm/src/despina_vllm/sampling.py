@@ -50,7 +50,8 @@ _NESTED = {
     *("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "bad_words", "logit_bias", "extra_args"),
     *("structured_outputs", "guided_decoding", "guided_choice"),
 }
-_DROPPED = ("best_of", "use_beam_search", "length_penalty", "early_stopping", "prompt_logprobs")
+# vLLM's engine no longer has these. Each is accepted with the value that asks for nothing; for `best_of` that is `n`.
+_GONE: dict[str, Any] = {"best_of": 1, "use_beam_search": False, "length_penalty": 1.0, "early_stopping": False}
 _TOKENIZATION: set[str] = {"add_special_tokens", "truncate_prompt_tokens"}
 _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
@@ -70,7 +71,7 @@ def parse_json(text: str, what: str) -> Any:
 
 
 def read_sampling(given: Mapping[str, Any], stream: bool, warn: Callable[[str], None]) -> Sampling:
-    options = {key: _typed(key, value) for key, value in _modern(given, warn).items()}
+    options = {key: _typed(key, value, OPTIONS[key]) for key, value in _modern(given, warn).items()}
     adapter = options.pop("lora_name", None)
     tokenization = {key: options.pop(key) for key in _TOKENIZATION & options.keys()}
     if "structured_outputs" in options:
@@ -86,8 +87,15 @@ def _modern(given: Mapping[str, Any], warn: Callable[[str], None]) -> dict[str, 
     for key, value in given.items():
         if key in _NESTED and isinstance(value, str):
             value = parse_json(value, f"sampling option '{key}'")
-        if key in _DROPPED:
-            warn(f"sampling option '{key}' is ignored: vLLM no longer has it, or no output would carry its result")
+        if key in _GONE:
+            neutral = _typed("n", given.get("n") or 1, Int) if key == "best_of" else _GONE[key]
+            if value is not None and _typed(key, value, type(neutral)) != neutral:
+                raise InvalidArgument(
+                    f"sampling option '{key}' is {json.dumps(value):.80}, but vLLM's engine no longer searches among "
+                    f"completions; leave it out, or send {json.dumps(neutral)}"
+                )
+        elif key == "prompt_logprobs":
+            warn("sampling option 'prompt_logprobs' is ignored: no output would carry its result")
         elif key not in (*OPTIONS, *_GUIDED, "guided_decoding"):
             raise InvalidArgument(f"unknown sampling option {key!r:.80}{suggest(key, OPTIONS)}")
         elif value is not None:
@@ -105,9 +113,9 @@ def _modern(given: Mapping[str, Any], warn: Callable[[str], None]) -> dict[str, 
     return options
 
 
-def _typed(key: str, value: Any) -> Any:
+def _typed(key: str, value: Any, kind: Any) -> Any:
     try:
         # Not strict, since Triton's sample client sends numbers as text.
-        return msgspec.convert(value, OPTIONS[key], strict=False, str_keys=True)
+        return msgspec.convert(value, kind, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         raise InvalidArgument(f"sampling option '{key}' is {json.dumps(value):.80}: {error}") from None
