@@ -94,6 +94,21 @@ def test_a_late_import_and_a_restarted_worker_read_what_was_loaded(api, models):
     assert api.reason("lazy") == ""
 
 
+def test_so_does_a_late_import_of_a_script_that_is_served_alone(tmp_path):
+    declare = """
+    @staticmethod
+    def auto_complete_config(config):
+        config.add_input({"name": "x", "data_type": "TYPE_FP32", "dims": [1, 1]})
+        config.add_output({"name": "y", "data_type": "TYPE_FP32", "dims": [1, 1]})
+        return config
+"""
+    files = {"ranker.py": script("__import__('late').AMOUNT") + declare, "late.py": "from parts import AMOUNT"}
+    folder = write_model(tmp_path, "code", None, files | {"parts/__init__.py": "AMOUNT = 1"})
+    with serve(folder / "ranker.py") as api:
+        shutil.rmtree(folder)
+        assert api.infer("ranker") == 1
+
+
 def test_what_a_models_links_lead_to_is_its_own_too(api, models, project):
     (source := project / "src").mkdir()
     (source / "amount.txt").write_text("1")

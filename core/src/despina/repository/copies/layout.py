@@ -80,7 +80,7 @@ class Layout:
                     self._add(path / name)
 
     def _add_bare_file(self, file: Path) -> None:
-        """Its folder may hold anything. The model's part is what shares its name, and what it names."""
+        """Its folder may hold anything. The model has what shares its name, what it names and what it can import."""
         content = b""
         with contextlib.suppress(OSError):
             if file.is_file() and file.stat().st_size <= _LONGEST_BARE_FILE:
@@ -89,9 +89,10 @@ class Layout:
         for folder in folders:
             for name in filter(is_visible, _names(folder)):
                 path = folder / name
-                mention = os.fsencode(str(path.relative_to(file.parent)).removesuffix(".py"))
+                mention = os.fsencode(path.relative_to(file.parent))
                 namesake = folder == file.parent and name.startswith(f"{file.stem}.")
-                if path == file or namesake or (os.path.isfile(path) and mention in content):
+                module = file.suffix == ".py" and (path.suffix == ".py" or os.path.isfile(path / "__init__.py"))
+                if path == file or namesake or module or (os.path.isfile(path) and mention in content):
                     self._add(path)
                 elif os.path.isdir(path) and not os.path.islink(path) and mention + b"/" in content:
                     folders.append(path)
