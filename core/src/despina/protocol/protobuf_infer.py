@@ -8,7 +8,7 @@ input's name, type and shape, are left to protobuf, and the most recent ones are
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -56,14 +56,8 @@ class _Unusual(Exception):
     """A message that has a field which this version does not know, or is damaged."""
 
 
-class _Input(NamedTuple):
-    name: str
-    datatype: str
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    parameters: Mapping[str, Any]
-    contents: list[tuple[Any, Any]]
-    """The fields of `contents` that have values."""
+_Input = tuple[str, str, np.dtype[Any], tuple[int, ...], int, Mapping[str, Any], list[tuple[Any, Any]]]
+"""A name, datatype, dtype and shape; the size as raw bytes, or -1 for text; parameters; the fields of `contents`."""
 
 
 def decode(message: Buffer) -> tuple[Request, Plan]:
@@ -95,10 +89,7 @@ def _decode(message: Any) -> tuple[Request, Plan]:
             tag, length, start = message[position], message[position + 1], position + 2
             if length > 127:
                 length, start = _varint(message, position + 1)
-            field = position
-            position = start + length
-            if position > size:
-                raise _Unusual
+            field, position = position, start + length
             if tag == _RAW_INPUT:
                 raws.append(message[start:position])
                 continue
@@ -120,6 +111,8 @@ def _decode(message: Any) -> tuple[Request, Plan]:
                 raise _Unusual
     except IndexError:
         raise _Unusual from None
+    if position > size:
+        raise _Unusual
 
     plan = Plan() if parameters or outputs else PLAIN
     if parameters:
@@ -128,7 +121,7 @@ def _decode(message: Any) -> tuple[Request, Plan]:
     for entry in entries:
         # With no raw tensors, the values are inside the entries, so those never come twice.
         read_input = _recall_input if raws and len(entry) <= _LONGEST_REMEMBERED else _read_input
-        name, datatype, dtype, shape, own, contents = read_input(entry)
+        name, datatype, dtype, shape, raw_size, own, contents = read_input(entry)
         names.append(name)
         if own and place_input(request, name, datatype, shape, own):
             if contents:
@@ -140,7 +133,12 @@ def _decode(message: Any) -> tuple[Request, Plan]:
                 f"contents field must not be specified when using raw_input_contents for {quote(name)}"
             )
         else:
-            inputs[name] = dtype, shape
+            if used < len(raws):
+                raw = raws[used]
+                if size < SMALL and len(raw) == raw_size:
+                    inputs[name] = np.ndarray(shape, dtype, raw)
+                else:
+                    inputs[name] = read_raw(request, name, dtype, shape, raw)
             used += 1
     if len(names) > 1 and len(set(names)) < len(names):
         raise repeated_input(request, names)
@@ -155,10 +153,6 @@ def _decode(message: Any) -> tuple[Request, Plan]:
             if own:
                 plan.read_output(request, name, own)
         request.outputs = tuple(names)
-    if raws:
-        raws.reverse()
-        for name, (dtype, shape) in inputs.items():
-            inputs[name] = read_raw(request, name, dtype, shape, raws.pop())
     return request, plan
 
 
@@ -166,7 +160,9 @@ def _read_input(entry: bytes) -> _Input:
     parsed = _Request.InferInputTensor.FromString(entry)
     name, datatype, shape = parsed.name, parsed.datatype, tuple(parsed.shape)
     contents = parsed.contents.ListFields() if parsed.HasField("contents") else []
-    return _Input(name, datatype, check_tensor(name, datatype, shape), shape, read_values(parsed.parameters), contents)
+    dtype = check_tensor(name, datatype, shape)
+    raw_size = -1 if dtype.hasobject else math.prod(shape) * dtype.itemsize
+    return name, datatype, dtype, shape, raw_size, read_values(parsed.parameters), contents
 
 
 def _read_output(entry: bytes) -> tuple[str, Mapping[str, Any]]:

@@ -165,7 +165,7 @@ class StreamInfer:
             future = asyncio.get_running_loop().run_in_executor(self._gate.threads, decode, data)
             future.add_done_callback(functools.partial(self._decoded, entry, data))
         else:
-            self._submit(entry, data, functools.partial(decode, data))
+            self._submit(entry, data, None)
         self._settle()
 
     def _decoded(self, entry: _Entry, data: Buffer, done: asyncio.Future[Any]) -> None:
@@ -173,14 +173,14 @@ class StreamInfer:
         if self._ended or done.cancelled():
             self._release(entry)
             return
-        self._submit(entry, data, done.result)
+        self._submit(entry, data, done)
         while self._unread and not self._decoding and not self._ended:
             self.message(self._unread.popleft())
         self._settle()
 
-    def _submit(self, entry: _Entry, data: Buffer, decoded: Any) -> None:
+    def _submit(self, entry: _Entry, data: Buffer, decoded: asyncio.Future[Any] | None) -> None:
         try:
-            request, plan = decoded()
+            request, plan = decode(data) if decoded is None else decoded.result()
             entry.id, entry.model = request.id, request.model
             request.streaming = request.announce = True
             request.paused = self._congested
@@ -225,7 +225,8 @@ class StreamInfer:
         self._open.pop(entry, None)
         if entry.size is not None:
             self._gate.release(entry.size)
-        self._caller.record(self._stream, entry.started, entry.id, entry.status, model=entry.model)
+        if self._gate.log_access:
+            self._caller.record(self._stream, entry.started, entry.id, entry.status, model=entry.model)
 
     def _send(self, answer: Message | Refusal) -> None:
         if isinstance(answer, Refusal):
@@ -244,7 +245,9 @@ class StreamInfer:
         if self._half_closed and not (line or self._open or self._unread):
             self._ended = True
             self._stream.finish(Status.OK)
-        elif self._held != (self._congested or self._decoding or max(len(line), len(self._open)) >= _MAX_OPEN):
+            return
+        full = len(line) >= _MAX_OPEN or len(self._open) >= _MAX_OPEN
+        if self._held != (full or self._congested or self._decoding):
             self._held = not self._held
             self._stream.hold(self._held)
 

@@ -1,6 +1,5 @@
 """The HTTP port. Inference and probes take the short cut, and FastAPI gets the rest."""
 
-import functools
 import re
 
 from despina.frontends.access import Denied
@@ -50,7 +49,7 @@ class ApiPort(Port):
             raise Refusal(404, "Not Found")
         else:
             self._origins.check_host(route)
-            route.action = self._application
+            route.action = route.application = self._application
             route.counted = method != "GET" or not _READY.fullmatch(path)
             if method == "POST" and path.endswith(_FORWARDING) and self._forwarder.active:
                 route.forwards = self._forwarder.parameters
@@ -65,7 +64,7 @@ class ApiPort(Port):
         route.coding = choose_coding(route.text(b"accept-encoding"))
         # A compressed request needs a thread.
         if route.text(b"content-encoding").lower() in ("", "identity"):
-            route.action = functools.partial(inference.infer, self._application)
+            route.action = inference.infer
 
     def check_long_body(self, head: Head) -> Refusal | None:
         try:

@@ -113,6 +113,8 @@ class Route(Fields):
 
         self.action: Callable[[Any, Head, Any], None]
         """Called with the connection, the head and the body."""
+        self.application: Callable[[Any, Head, Any], None]
+        """The action that runs FastAPI, to which a short cut may leave a request."""
         self.refusal: Refusal | None = None
         self.max_body = 0
         self.counted = True

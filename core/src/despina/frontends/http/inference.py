@@ -1,7 +1,6 @@
 """The short cut for inference: from a body to the engine and back, by callbacks alone."""
 
 import asyncio
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,13 +22,12 @@ _COMPRESSED_AT_ONCE = 32 << 10
 _LIGHT = HEAVY // 32  # Elements that cannot make a heavy text.
 
 
-def infer(
-    application: Callable[[Connection, Head, Buffer], None], connection: Connection, head: Head, body: Buffer
-) -> None:
-    """A route's action. A raw request needs the model's config, so that is left to `application`."""
+def infer(connection: Connection, head: Head, body: Buffer) -> None:
+    """A route's action."""
     route = head.route
     if not body or head.header_size == 0:
-        application(connection, head, body)
+        # A raw request needs the model's config.
+        route.application(connection, head, body)
     elif len(body) > HEAVY and is_heavy(body, head.header_size):
         _in_thread(connection, _decoded, decode, route.model, route.version, body, head.header_size)
     else:
@@ -57,26 +55,27 @@ def prepare(request: Request, head: Head, received: int) -> None:
 
 
 def _submit(connection: Connection, head: Head, request: Request, plan: Plan) -> None:
+    coding = head.route.coding
+
+    def answer(response: Response) -> None:
+        if response.error is not None:
+            connection.refuse(Refusal.of(response.error))
+        elif takes_long(response, plan, coding):
+            _in_thread(connection, _encoded, write, response, plan, coding)
+        else:
+            try:
+                headers, text, parts = write(response, plan, coding)
+            except Exception as error:
+                connection.refuse(Refusal.of(explained(error)))
+            else:
+                connection.reply(200, headers, text, parts)
+
     connection.request = request
     try:
         prepare(request, head, connection.started)
-        connection.gate.gateway.submit(request, functools.partial(_answer, connection, plan, head.route.coding))
+        connection.gate.gateway.submit(request, answer)
     except Exception as error:
         connection.refuse(Refusal.of(explained(error)))
-
-
-def _answer(connection: Connection, plan: Plan, coding: str, response: Response) -> None:
-    if response.error is not None:
-        connection.refuse(Refusal.of(response.error))
-    elif takes_long(response, plan, coding):
-        _in_thread(connection, _encoded, write, response, plan, coding)
-    else:
-        try:
-            headers, text, parts = write(response, plan, coding)
-        except Exception as error:
-            connection.refuse(Refusal.of(explained(error)))
-        else:
-            connection.reply(200, headers, text, parts)
 
 
 def takes_long(response: Response, plan: Plan, coding: str) -> bool:

@@ -44,7 +44,7 @@ class Decoder:
         self.largest_field = ENTRY_OVERHEAD + 2 * _LONGEST_SHORT
         """No field of this connection has been larger, once decoded."""
         self.suspect = False
-        """Whether a value of this connection may have held NUL, CR or LF. The table may hold it still."""
+        """Whether a value of this connection is known to have held NUL, CR or LF. The table may hold it still."""
 
     def decode(self, block: bytes) -> tuple[list[bytes], list[Value]]:
         """A block's names, and their values."""
@@ -81,9 +81,6 @@ class Decoder:
                     value = block[at : at + size]
                     at += size
                     if prefix >= 128:
-                        # The codes of CR and LF are so long that each fills two bytes with ones.
-                        if 255 in value and value.find(b"\xff\xff") >= 0:
-                            self.suspect = True
                         value = (value,)
                     elif 10 in value or 13 in value or 0 in value:
                         self.suspect = True
@@ -105,6 +102,9 @@ class Decoder:
             raise _corrupt("is cut short, or uses an index that is not in the table") from None
         if at > end:
             raise _corrupt("is cut short")
+        # The Huffman codes of CR and LF are so long that each fills two bytes with ones.
+        if 255 in block and block.find(b"\xff\xff") >= 0:
+            self.suspect |= any(10 in text or 13 in text for text in map(text_of, set(values)))
         if self._has_long_entry:
             self._evict()
         elif len(table) > _MOST_ENTRIES:
