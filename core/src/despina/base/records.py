@@ -63,6 +63,16 @@ class Outlet(Protocol):
     def reschedule(self, request: "Request") -> None: ...
 
 
+class _TraceOnDemand:
+    """A request's `trace` until that is set. Few requests are asked for it, and over gRPC it is slow to decode."""
+
+    def __get__(self, request: "Request", owner: object = None) -> str:
+        if request is None or request.read_header is None:
+            return ""
+        request.trace = trace = request.read_header(b"traceparent").decode("latin-1")
+        return trace
+
+
 class Request:
     """An inference request. Backends see it through `despina.backend.Request`.
 
@@ -78,7 +88,7 @@ class Request:
     streaming = False  # The caller takes any number of responses.
     inner = False  # Made by an ensemble or a model, so it is accepted while the server drains.
     keep_on_device = False  # The caller takes outputs in GPU memory as they are.
-    trace = ""  # The W3C `traceparent` that this request's spans and inner calls go under.
+    trace: Any = _TraceOnDemand()  # The W3C `traceparent` that this request's spans and inner calls go under.
     paused = False  # The caller cannot take more responses for now.
 
     # Set by the engine.
@@ -108,6 +118,7 @@ class Request:
         self.top_classes: Mapping[str, int] = NO_PARAMETERS  # Outputs to return as their best k classes.
         self.shared_memory: Any = None  # A `protocol.regions.Placement`, if some tensors live in the client's regions.
         self.wire = ""  # "HTTP" or "GRPC", if a frontend received it.
+        self.read_header: Callable[[bytes], bytes] | None = None  # Finds the `trace`, if that has not been set.
         self.received = 0  # When the frontend began to.
 
         # Set by the engine.

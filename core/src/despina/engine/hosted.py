@@ -27,6 +27,7 @@ log = logging.getLogger("despina")
 
 _Deferred = tuple[Callable[..., None], tuple[Any, ...]]
 
+_WORTH_FILLING = 200_000  # Nanoseconds of a batch, from which a fuller one is worth more turns of the loop.
 _CLOSE_TIMEOUT = 30.0  # Seconds for a removed instance's own clean-up.
 
 
@@ -42,9 +43,9 @@ class HostedModel(Served):
         self.passive: list[Instance] = []
         self.turns = turns
         self._in_order = isinstance(scheduler, Fifo) and turns is None
-        self._reads_first = isinstance(scheduler, DynamicBatcher) and _has_one_core()
-        """Whether the loop reads its sockets between two batches. On one core that would take its time from the next
-        batch anyway, and this way the requests that it finds can join that batch."""
+        self._shares_core = isinstance(scheduler, DynamicBatcher) and _has_one_core()
+        self._reads_first = False
+        """Whether the next batch waits for the loop to read its sockets. See `_dispatch_when_quiet`."""
         self._shared = shared
         self._sequences = scheduler if isinstance(scheduler, SequenceBatcher) else None
         batching = self.config.get("dynamic_batching") or self.config.get("sequence_batching", {}).get("oldest", {})
@@ -73,7 +74,19 @@ class HostedModel(Served):
             # Waiting for the end of this loop turn lets every request that arrived with this one join it.
             if not self._planned and not sent:
                 self._planned = True
-                self._call_soon(self._dispatch_arrivals)
+                self._call_soon(self._dispatch_when_quiet if self._reads_first else self._dispatch_arrivals)
+
+    def _dispatch_when_quiet(self, waited_before: int = 0) -> None:
+        """Dispatch once a turn of the loop has brought no more requests, or a batch is full.
+
+        On one core, reading a request takes the same time from the model whether or not a batch is running. If the
+        reading comes first, that request joins the batch.
+        """
+        waiting = len(self.scheduler)
+        if self._idle and waited_before < waiting < self.config["max_batch_size"]:
+            self._call_soon(self._dispatch_when_quiet, waiting)
+        else:
+            self._dispatch_arrivals()
 
     def _dispatch_arrivals(self) -> None:
         afterwards: list[_Deferred] = []
@@ -174,11 +187,13 @@ class HostedModel(Served):
             self._idle.append(instance)
         if self.turns is not None:
             self.turns.give_back(instance, ask_again=instance.working and len(scheduler) > 0)
+        if self._shares_core:
+            self._reads_first = times[1] > _WORTH_FILLING and instance.spec.kind == "CPU"
         if self._planned or not (scheduler.follows or len(scheduler)):
             return
-        if self._reads_first and instance.spec.kind == "CPU" and len(scheduler):
+        if self._reads_first and len(scheduler):
             self._planned = True
-            self._call_soon(self._dispatch_arrivals)
+            self._call_soon(self._dispatch_when_quiet)
         else:
             self.dispatch()
 

@@ -22,15 +22,6 @@ _MAX_OPEN = 1024  # Requests of one stream, past which its client is made to wai
 _tasks = Tasks()
 
 
-def _prepare(request: Request, received: int, trace: bytes, forwarded: dict[str, str] | None) -> None:
-    request.wire = "GRPC"
-    request.received = received
-    if trace:
-        request.trace = trace.decode("latin-1")
-    if forwarded:
-        add_parameters(request, forwarded)
-
-
 class Infer:
     __slots__ = ("_caller", "_forwarded", "_gone", "_plan", "_request", "_size", "_started", "_stream")
 
@@ -76,7 +67,9 @@ class Infer:
         return self._fail(await decoding_fault(gate.gateway, model, version, error))
 
     def _submit(self, request: Request, plan: Plan) -> None:
-        _prepare(request, self._started, self._stream.header(b"traceparent"), self._forwarded)
+        request.wire, request.received, request.read_header = "GRPC", self._started, self._stream.header
+        if self._forwarded:
+            add_parameters(request, self._forwarded)
         self._request, self._plan = request, plan
         try:
             self._caller.gate.gateway.submit(request, self._answer)
@@ -140,7 +133,7 @@ class StreamInfer:
         self._gate = caller.gate
         self._stream = stream
         self._strict = stream.header(b"triton_grpc_error").lower() == b"true"
-        self._trace = stream.header(b"traceparent")
+        self._trace = stream.header(b"traceparent").decode("latin-1")
         self._forwarded = caller.forwarded(stream) if caller.forwards else None
         self._line: collections.deque[_Entry] = collections.deque()
         self._open: dict[_Entry, Request] = {}
@@ -184,7 +177,9 @@ class StreamInfer:
             entry.id, entry.model = request.id, request.model
             request.streaming = request.announce = True
             request.paused = self._congested
-            _prepare(request, entry.started, self._trace, self._forwarded)
+            request.wire, request.received, request.trace = "GRPC", entry.started, self._trace
+            if self._forwarded:
+                add_parameters(request, self._forwarded)
             self._open[entry] = request
             self._gate.gateway.submit(request, functools.partial(self._answer, entry, plan))
         except Exception as error:

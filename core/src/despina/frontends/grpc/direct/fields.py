@@ -21,6 +21,7 @@ EMPTY_TABLE = b"\x20"
 """Tells the client that the table for our own headers has no room."""
 
 _STATIC_COUNT = len(HeaderTable.STATIC_TABLE)
+_NEWEST = -_STATIC_COUNT
 _MOST_ENTRIES = _STATIC_COUNT + DEFAULT_TABLE // ENTRY_OVERHEAD
 _LONGEST_SHORT = 126 * 8 // 5  # A string whose length fits its first byte, in the shortest codes.
 
@@ -56,46 +57,37 @@ class Decoder:
         try:
             while at < end:
                 first = block[at]
-                at += 1
-                if 128 < first < 255:
+                if first > 128 and first < 255:
                     name, value = table[128 - first]
-                elif 64 <= first < 128 or first < 32:
-                    # A literal value, after a name or the index of one. From 64 up, the field joins the table.
-                    mask = 63 if first >= 64 else 15
-                    index = first & mask
-                    if index == mask:
-                        if block[at] < 128:
-                            index += block[at]
-                            at += 1
-                        else:
-                            index, at = _integer(block, at, mask)
-                    if index:
-                        name = table[-index][0]
-                    else:
-                        name, at = self._name(block, at, first >= 64)
-                    prefix = block[at]
+                    names.append(name)
+                    values.append(value)
                     at += 1
-                    size = prefix & 127
-                    if size == 127:
-                        size, at = self._long_size(block, at, first >= 64)
-                    value = block[at : at + size]
-                    at += size
-                    if prefix >= 128:
-                        value = (value,)
-                    elif 10 in value or 13 in value or 0 in value:
-                        self.suspect = True
-                    if first >= 64:
-                        table.insert(-_STATIC_COUNT, (name, value))
-                elif first == 255:
-                    index, at = _integer(block, at, 127)
-                    name, value = table[-index]
-                elif first == 128:
-                    raise _corrupt("uses index 0")
-                elif names:
-                    raise _corrupt("resizes the table after a field")
-                else:
-                    at = self._resize(first - 32, block, at)
                     continue
+                # Any other field is a name or the index of one, then a value. From 64 up, it joins the table.
+                if first == 127 and block[at + 1] < 128:
+                    name = table[-63 - block[at + 1]][0]
+                    at += 2
+                elif first > 64 and first < 127:
+                    name = table[64 - first][0]
+                    at += 1
+                elif first < 32 or first in (64, 127):
+                    name, at = self._name(block, at)
+                else:
+                    at = self._rare_field(block, at, names, values)
+                    continue
+                prefix = block[at]
+                if prefix & 127 == 127:
+                    start, at = self._long_string(block, at, first >= 64)
+                else:
+                    start = at + 1
+                    at = start + (prefix & 127)
+                value = block[start:at]
+                if prefix >= 128:
+                    value = (value,)
+                elif 10 in value or 13 in value or 0 in value:
+                    self.suspect = True
+                if first >= 64:
+                    table.insert(_NEWEST, (name, value))
                 names.append(name)
                 values.append(value)
         except IndexError:
@@ -111,19 +103,42 @@ class Decoder:
             del table[:-_MOST_ENTRIES]
         return names, values
 
-    def _name(self, block: bytes, at: int, indexed: bool) -> tuple[bytes, int]:
+    def _name(self, block: bytes, at: int) -> tuple[bytes, int]:
+        """Read the name of a field that has a literal value."""
+        indexed = block[at] >= 64
+        mask = 63 if indexed else 15
+        index, at = block[at] & mask, at + 1
+        if index == mask:
+            index, at = _integer(block, at, mask)
+        if index:
+            return self._table[-index][0], at
         prefix = block[at]
-        size, at = prefix & 127, at + 1
-        if size == 127:
-            size, at = self._long_size(block, at, indexed)
-        name = block[at : at + size]
-        return huffman.decode(name) if prefix >= 128 else name, at + size
+        start, end = at + 1, at + 1 + (prefix & 127)
+        if prefix & 127 == 127:
+            start, end = self._long_string(block, at, indexed)
+        return huffman.decode(block[start:end]) if prefix >= 128 else block[start:end], end
 
-    def _long_size(self, block: bytes, at: int, indexed: bool) -> tuple[int, int]:
-        size, at = _integer(block, at, 127)
+    def _long_string(self, block: bytes, at: int, indexed: bool) -> tuple[int, int]:
+        """Where a string starts and ends, if its length takes more than a byte."""
+        size, start = _integer(block, at + 1, 127)
         self.largest_field = max(self.largest_field, ENTRY_OVERHEAD + 2 * (size * 8 // 5))
         self._has_long_entry |= indexed
-        return size, at
+        return start, start + size
+
+    def _rare_field(self, block: bytes, at: int, names: list[bytes], values: list[Value]) -> int:
+        """Read an index that takes more than a byte, or a new size for the table."""
+        first = block[at]
+        if first == 128:
+            raise _corrupt("uses index 0")
+        if first == 255:
+            index, at = _integer(block, at + 1, 127)
+            name, value = self._table[-index]
+            names.append(name)
+            values.append(value)
+            return at
+        if names:
+            raise _corrupt("resizes the table after a field")
+        return self._resize(first - 32, block, at + 1)
 
     def _resize(self, capacity: int, block: bytes, at: int) -> int:
         if capacity == 31:
