@@ -4,6 +4,7 @@ Some operators do not check their shapes: a 2x3 matrix times a 2x1 matrix has an
 leaves its shapes behind, so that good requests fail too, through any infer request, until the model is compiled again.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +13,12 @@ from despina.backend import Error, InvalidArgument
 from despina_openvino.runtime import blames_input, ov, plain
 
 _MOST_REMEMBERED = 65536
+
+
+class _Verdict:
+    """Whether some shapes are known to fit the model."""
+
+    fits = False
 
 
 class Compiled:
@@ -23,22 +30,21 @@ class Compiled:
         self._batched = batched
         # A branch or a loop that is not taken need not fit the shapes.
         self._checkable = not any(node.get_type_name() in ("If", "Loop") for node in model.get_ops())
-        self._checked: set[tuple[tuple[int, ...], ...]] = set()
+        # The key leaves out the batch size, which the check needs, so the cache holds a verdict to fill in.
+        self._verdict = functools.lru_cache(_MOST_REMEMBERED)(lambda key: _Verdict())
         self._lock = threading.Lock()
 
     def check(self, shapes: Mapping[int, tuple[int, ...]]) -> None:
         """Carry the inputs' shapes through the graph. That takes milliseconds, so it is done once for each shape."""
         if self._model is None or not self._checkable:
             return
-        key = tuple([shape[self._batched :] for shape in shapes.values()])
-        if key not in self._checked:
+        verdict = self._verdict(tuple([shape[self._batched :] for shape in shapes.values()]))
+        if not verdict.fits:
             try:
                 self._model.clone().reshape({index: ov.PartialShape(list(shape)) for index, shape in shapes.items()})
             except RuntimeError as error:
                 raise InvalidArgument(f"the shapes do not fit the model: {plain(error)}") from None
-            if len(self._checked) >= _MOST_REMEMBERED:
-                self._checked.clear()
-            self._checked.add(key)
+            verdict.fits = True
 
     def for_run(self) -> Any:
         with self._lock:
