@@ -136,3 +136,37 @@ def test_failed_loads(loader, files, options, reason):
 
 def test_a_lone_file_is_the_python_backends(loader):
     assert "TritonPythonModel" in loader.refusal(module("return x"), tensors("input", "x") + tensors("output", "y"))
+
+
+def layered(*lines):
+    start = "\n        ".join(["super().__init__()", *lines])
+    return {"1/model.py": module("return self.layer(x)")["1/model.py"] + f"    def __init__(self):\n        {start}\n"}
+
+
+@pytest.mark.parametrize(
+    ("lines", "parameter"),
+    [
+        (["self.layer = torch.nn.Linear(2, 2)"], "weight"),
+        (["self.layer = torch.nn.Linear(2, 2).bfloat16()"], "weight"),
+        (["self.layer = torch.nn.LazyLinear(2)"], "weight"),
+        (["self.layer = torch.nn.Linear(2, 2)", "self.layer.load_state_dict({'weight': torch.eye(2)}, False)"], "bias"),
+    ],
+)
+def test_random_weights_are_refused(loader, lines, parameter):
+    message = loader.refusal(layered(*lines), X_TO_Y + UNCOMPILED)
+    assert f"model.pt does not exist, and parameter 'layer.{parameter}' of Net has random values" in message
+
+
+def test_a_module_may_load_its_own_weights(loader):
+    weights = io.BytesIO()
+    torch.save({"weight": 3 * torch.eye(2), "bias": torch.ones(2)}, weights)
+    loading = "self.layer.load_state_dict(torch.load(__file__.replace('model.py', 'own.bin')))"
+    files = layered("self.layer = torch.nn.Linear(2, 2)", loading) | {"1/own.bin": weights.getvalue()}
+    assert loader.infer(loader.load(files, X_TO_Y + UNCOMPILED), X)["y"].tolist() == [4, 7]
+
+
+def test_a_module_may_seed_its_weights(loader):
+    name = loader.load(layered("torch.manual_seed(5)", "self.layer = torch.nn.Linear(2, 2)"), X_TO_Y + UNCOMPILED)
+    torch.manual_seed(5)
+    expected = torch.nn.Linear(2, 2)(torch.tensor([1.0, 2.0])).detach()
+    np.testing.assert_allclose(loader.infer(name, X)["y"], expected, rtol=1e-5)

@@ -20,6 +20,7 @@ import torch
 from despina.backend import ConfigError, Context, InvalidArgument
 from despina_pytorch import training
 from despina_pytorch.forward import Forward, python_arguments
+from despina_pytorch.untrained import build_trained
 
 COMPILE_OPTIONS = "TORCH_COMPILE_OPTIONAL_PARAMETERS"
 
@@ -32,17 +33,19 @@ class Source(Forward):
         options = _compile_options(context)
         package = f"despina_pytorch_model_{next(_numbers)}"
         weakref.finalize(self, _forget, package)
+        if (weights := file.with_name("model.pt")).is_symlink() and not weights.exists():
+            raise InvalidArgument(f"{weights} is a broken link")
+        has_weights = weights.exists()
         with _private_imports(file.parent, package):
             try:
-                module = _module_class(_import(file, package), file)()
+                build = _module_class(_import(file, package), file)
+                module = build() if has_weights else build_trained(build, weights)
             except InvalidArgument:
                 raise
             except (Exception, SystemExit) as error:
                 hint = _wide_source(file.parent) if "null bytes" in str(error) else ""
                 raise InvalidArgument(f"{_place(file, error)}: {type(error).__name__}: {error}{hint}") from None
-        if (weights := file.with_name("model.pt")).is_symlink() and not weights.exists():
-            raise InvalidArgument(f"{weights} is a broken link")
-        if weights.exists():
+        if has_weights:
             module.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
         if not context.parameter(training.ALLOW, False):
             module.eval()
