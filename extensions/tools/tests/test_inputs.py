@@ -50,7 +50,7 @@ def read(tmp_path):
         "1.5,-2,1234.25\n0.125,5,6",
         "a,b,c\r\n1.5,-2,1234.25\r\n0.125,5,6\r\n",
         "\ufeffa;b;c\n1,5;-2;1234,25\n0,125;5;6\n",
-        "Readings, March\n\na;b;c\n1,5;\u22122;1.234,25\n\n0,125;5;6\n;;\n\n",
+        "Readings, March\n\na;b;c\n1,5;\u22122;1.234,25\n\n0,125;5;6\n\n",
         "Readings;;\na;b;c\n1,5;-2;1\u00a0234,25\n0,125;5;6",
         'a,b,c\n"1,5",-2,"1234,25"\n"0,125",5,6',
         'a,b,c\n1.5,-2,"1,234.25"\n1.25E-1,+5,6.',
@@ -87,6 +87,8 @@ def test_csv_as_spreadsheets_save_it(read, content):
         ("a,b,c\nn.a.,n.a.,n.a.\n4,5,6", "line 2, column 'a': 'n.a.' is not a number"),
         ("a,b,c\n1,2,3\n,,\n4,5,6", "line 3 is empty, and could be a gap or a row of missing values"),
         (",,\n4,5,6", "line 1 is empty"),
+        ("a,b,c\n1,2,3\n,,\n", "line 3 is empty, and could be a gap or a row of missing values"),
+        ("a;b;c\r\n1;2;3\r\n;;\r\n\r\n", "line 3 is empty"),
         ("a,b,c\n1,2,3\nTotal,2,3", "line 3 is a row of totals"),
         ("a,b,c\n1,2,3\n4,5,6\n7,8,9\n12,15,18", "line 5 is a row of totals"),
         ("1,2,3\n" * 60 + "1,2,3,4", "line 61 has 4 columns where the rest have 3"),
@@ -134,6 +136,9 @@ def test_missing_values_become_nan(read, name, content):
 
 
 def test_no_row_is_dropped(read):
+    ends_empty = pd.DataFrame([[1, 2, 3], [NAN] * 3], columns=list("abc")).to_csv(index=False)
+    np.testing.assert_equal(read(ends_empty, empty_rows="missing"), [[1, 2, 3], [NAN] * 3])
+    assert read(ends_empty, empty_rows="skip") == [[1, 2, 3]]
     np.testing.assert_equal(read("NA,NA,NA\n1,2,"), [[NAN] * 3, [1, 2, NAN]])
     np.testing.assert_equal(read("1,2,\n3,4,"), [[1, 2, NAN], [3, 4, NAN]])
     np.testing.assert_equal(read("1,2,3\n,,\n\n4,5,6", empty_rows="missing"), [[1, 2, 3], [NAN] * 3, [4, 5, 6]])

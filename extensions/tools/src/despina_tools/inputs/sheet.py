@@ -102,9 +102,6 @@ def _blank_rows(text: str, cells: pandas.DataFrame, filled: pandas.DataFrame, em
             continue
         elif empty_rows == "skip":
             blank.append(line)
-        elif line > last:
-            note(f"Skipped line {line}, which is empty and follows the last row.")
-            blank.append(line)
         else:
             raise InvalidArgument(
                 f"line {line} is empty, and could be a gap or a row of missing values; "
