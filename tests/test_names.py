@@ -102,3 +102,37 @@ def test_a_label_file_that_does_not_fit_fails_the_load(http, repository, count):
     write_model(repository, "shifted", LABELLED % "y", {"1/model.onnx": tiny.model, "labels.txt": "class\n" * count})
     error = http.post("repository/models/shifted/load").json()["error"]
     assert f"labels.txt has {count} labels, which do not fit output 'y' with dims [16]" in error
+
+
+def trained_on(**columns):
+    model = xgboost.XGBClassifier(n_estimators=2, n_jobs=1, enable_categorical=True)
+    return model.fit(PEOPLE.assign(**columns), RISKY)
+
+
+def towns(*names):
+    return pd.Categorical(["Ayr", "Bath"] * 30, names)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "conflict"),
+    [
+        (RISK, RISK, ""),
+        (RISK, REORDERED, "column 0 of 'person' as 'debt', but an earlier step takes it as 'age'"),
+        (trained_on(debt=towns("Ayr", "Bath")), trained_on(debt=towns("Bath", "Ayr")), "with code 0 for 'Bath'"),
+    ],
+    ids=["same", "order", "categories"],
+)
+def test_steps_that_share_a_tensor_must_agree_on_its_columns(http, repository, request, first, second, conflict):
+    name, ends, steps = f"both_{request.node.callspec.id}", tensor("input", "person", [3]), []
+    for output, model in (("a", first), ("b", second)):
+        write_model(repository, f"{name}_{output}", None, {"1/xgboost.json": saved(model)})
+        ends += tensor("output", output, [-1])
+        steps.append(step(f"{name}_{output}", {"input__0": "person"}, {"output__0": output}))
+    config = f'platform: "ensemble" max_batch_size: 8 {ends} ensemble_scheduling {{ {" ".join(steps)} }}'
+    write_model(repository, name, config, {})
+    loaded = http.post(f"repository/models/{name}/load")
+    if conflict:
+        assert conflict in loaded.json()["error"]
+    else:
+        features = http.get(f"models/{name}").json()["properties"]["features"]["person"]
+        assert [feature["name"] for feature in features] == list(PEOPLE)

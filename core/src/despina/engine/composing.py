@@ -1,13 +1,14 @@
 """Makes an ensemble from its config and the loaded models of its steps."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from despina.backend.names import Names
-from despina.base.errors import ConfigError, Error
+from despina.backend.names import Feature, Names
+from despina.base.errors import ConfigError, Error, quote
 from despina.engine.catalog import Catalog
 from despina.engine.ensemble import Ensemble
-from despina.engine.served import Blueprint
+from despina.engine.served import Blueprint, Served
 from despina.scheduling.wiring import Wiring, step_version
 
 
@@ -34,11 +35,9 @@ def compose(blueprint: Blueprint, keys: Sequence[str], catalog: Catalog) -> Ense
         config["model_transaction_policy"] = {"decoupled": False}
     # Inputs have the features of the steps that take them, and unlabelled outputs the labels of those that make them.
     inputs, outputs = ({entry["name"] for entry in config[side]} for side in ("input", "output"))
-    features, own, labels = {}, dict(blueprint.names.labels), dict(blueprint.labels)
+    features = {tensor: columns for tensor, columns in _features(steps, members).items() if tensor in inputs}
+    own, labels = dict(blueprint.names.labels), dict(blueprint.labels)
     for step, member in zip(steps, members, strict=True):
-        for name, tensor in step["input_map"].items():
-            if tensor in inputs and name in member.names.features:
-                features[tensor] = member.names.features[name]
         for name, tensor in step["output_map"].items():
             if tensor in outputs and tensor not in labels and name in member.labels:
                 labels[tensor] = member.labels[name]
@@ -46,3 +45,34 @@ def compose(blueprint: Blueprint, keys: Sequence[str], catalog: Catalog) -> Ense
                     own[tensor] = member.names.labels[name]
     blueprint = dataclasses.replace(blueprint, names=Names(features=features, labels=own), labels=labels)
     return Ensemble(blueprint, wiring, catalog.route, catalog.find)
+
+
+def _features(steps: Sequence[Mapping[str, Any]], members: Sequence[Served]) -> dict[str, Sequence[Feature]]:
+    """The columns of each tensor that steps take. Steps that share a tensor must agree, or one of them is misled."""
+    features: dict[str, Sequence[Feature]] = {}
+    for index, (step, member) in enumerate(zip(steps, members, strict=True)):
+        for name, tensor in step["input_map"].items():
+            if not (columns := member.names.features.get(name)):
+                continue
+            merged = []
+            for place, (earlier, column) in enumerate(zip(features.get(tensor, columns), columns, strict=False)):
+                if conflict := _conflict(earlier, column):
+                    raise ConfigError(
+                        f"step {index + 1} ('{member.name}') takes column {place} of '{tensor}' {conflict}; give each "
+                        "step a tensor of its own, or train the models on the same columns",
+                        f"ensemble_scheduling.step[{index}].input_map",
+                    )
+                # Only the categories that every step knows can be sent.
+                known = [each.categories for each in (earlier, column) if each.categories]
+                merged.append(Feature(earlier.name or column.name, min(known, key=len, default=())))
+            features[tensor] = merged
+    return features
+
+
+def _conflict(earlier: Feature, column: Feature) -> str:
+    if earlier.name and column.name and earlier.name.casefold() != column.name.casefold():
+        return f"as {quote(column.name)}, but an earlier step takes it as {quote(earlier.name)}"
+    for code, (theirs, ours) in enumerate(zip(earlier.categories, column.categories, strict=False)):
+        if theirs != ours:
+            return f"with code {code} for {quote(ours)}, but an earlier step has that code for {quote(theirs)}"
+    return ""
