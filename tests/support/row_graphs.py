@@ -68,6 +68,18 @@ def _masked_assignment(c, x):
     return c.op("ScatterND", x, places, c.op("Mul", c.op("GatherND", x, places), c.constant(2)))
 
 
+def lagged(lag, weight=1.0):
+    """y[t] = x[t] - weight * x[t - lag], with zeros beyond the ends. A negative lag looks ahead."""
+
+    def layer(c, x):
+        padded = c.op("Pad", x, c.axes(max(lag, 0), 0, max(-lag, 0), 0))
+        start, end = (0, -lag) if lag > 0 else (-lag, 2**62)
+        shifted = c.op("Slice", padded, c.axes(start), c.axes(end), c.axes(0))
+        return c.op("Sub", x, c.op("Mul", shifted, c.constant(weight)))
+
+    return layer
+
+
 ROW_WISE = {
     "dense": _dense,
     "bias": lambda c, x: c.op("Add", x, c.constant(c.random.normal(size=WIDTH))),
@@ -97,13 +109,23 @@ ACROSS_ROWS = {
     "pool": lambda c, x: c.op("ReduceMean", x, axes=[0]),
 }
 
+# These show only in a batch of more than three rows, and some only in one of 64.
+FAR_ACROSS_ROWS = {
+    "lag_3": lagged(3),
+    "lag_7": lagged(7),
+    "lag_63": lagged(63),
+    "lead_24": lagged(-24),
+    "faint_lag_7": lagged(7, 1e-3),
+    "faint_lead_63": lagged(-63, 1e-3),
+}
+
 
 def generated(seed, across=None):
     """Up to six row-wise layers, with the layer `across` somewhere among them, and axes named in a usual way."""
     random = np.random.default_rng(seed)
     layers = [ROW_WISE[name] for name in random.choice(list(ROW_WISE), random.integers(1, 7))]
     if across:
-        layers.insert(random.integers(len(layers) + 1), ACROSS_ROWS[across])
+        layers.insert(random.integers(len(layers) + 1), (ACROSS_ROWS | FAR_ACROSS_ROWS)[across])
     chain = Chain(random)
     for layer in layers:
         chain.last = layer(chain, chain.last)

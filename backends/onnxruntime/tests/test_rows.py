@@ -12,7 +12,7 @@ import pytest
 from onnx.helper import make_node
 from support.loader import normal, parameters, tensors
 from support.onnx_models import build, onnx_file, tensor
-from support.row_graphs import ACROSS_ROWS, ROW_WISE, WIDTH, detector, generated, single
+from support.row_graphs import ACROSS_ROWS, FAR_ACROSS_ROWS, ROW_WISE, WIDTH, detector, generated, single
 
 from despina.testing import write_model
 from despina_onnxruntime.runtime import ort
@@ -55,6 +55,28 @@ def test_generated_graphs_that_mix_rows_are_never_joined(loader, across):
         assert not batching(loader, name)[1], seed
         check_against_the_runtime(loader, name, model, seed)
         loader.client.unload_model(name)
+
+
+@pytest.mark.parametrize("across", [None, *FAR_ACROSS_ROWS])
+def test_generated_graphs_are_probed_at_their_largest_batch(loader, across):
+    for seed in range(200, 204):
+        model = generated(seed, across)
+        name = loader.load(onnx_file(model), "max_batch_size: 64")
+        assert batching(loader, name) == (64, across is None), seed
+        check_against_the_runtime(loader, name, model, seed)
+        loader.client.unload_model(name)
+
+
+@pytest.mark.parametrize("axis", ["time", "T", "seq_len", "sequenceLength", "timesteps", "num_frames", "N_NODES"])
+def test_an_axis_that_is_named_for_a_sequence_or_a_graph_is_no_batch(loader, axis):
+    name = loader.load(onnx_file(single(FAR_ACROSS_ROWS["lag_7"], (axis, axis))))
+    assert batching(loader, name) == (0, False)
+    assert loader.infer(name, {"x": np.ones((9, WIDTH), np.float32)})["y"][:, 0].tolist() == [1] * 7 + [0] * 2
+
+
+@pytest.mark.parametrize("axis", ["batch_of_frames", "n_samples", "num_sequences", "sentences"])
+def test_other_names_may_be_a_batch(loader, axis):
+    assert batching(loader, loader.load(onnx_file(single(ROW_WISE["bias"], (axis, axis))))) == (4, True)
 
 
 @pytest.mark.parametrize("hosting", ["thread", "process"])
@@ -126,14 +148,16 @@ def test_without_evidence_only_the_joining_is_left_off(loader, reason):
     assert reason in line
 
 
+BRANCHING = """g (float[N, 4] x) => (float[N, 4] y) {
+    most = ReduceMax<keepdims=0>(x)
+    rare = Constant<value_float=5000.0>()
+    hit = Greater(most, rare)
+    y = If(hit) <then_branch = a () => (float[N, 4] p) { p = Neg(x) },
+                 else_branch = b () => (float[N, 4] q) { q = Abs(x) }> }"""
+
+
 def test_a_branch_that_values_choose_is_not_joined(loader):
-    text = """g (float[N, 1] x) => (float[N, 1] y) {
-        most = ReduceMax<keepdims=0>(x)
-        rare = Constant<value_float=123456.0>()
-        hit = Equal(most, rare)
-        y = If(hit) <then_branch = a () => (float[N, 1] p) { p = Neg(x) },
-                     else_branch = b () => (float[N, 1] q) { q = Abs(x) }> }"""
-    assert batching(loader, loader.load(onnx_file(parsed(text)))) == (0, False)
+    assert batching(loader, loader.load(onnx_file(parsed(BRANCHING)))) == (0, False)
 
 
 def exported(module, arguments, axes):
@@ -190,6 +214,9 @@ def test_check_probes_configs_that_ask_for_batching(tmp_path):
     write_model(
         tmp_path, "random", "dynamic_batching { }", onnx_file(parsed(UNPROVEN["differs from one run to the next"]))
     )
+    write_model(tmp_path, "branching", joined, onnx_file(parsed(BRANCHING)))
+    write_model(tmp_path, "series", joined, onnx_file(single(FAR_ACROSS_ROWS["lag_63"], ("time", "time"))))
+    write_model(tmp_path, "weekly", None, onnx_file(single(FAR_ACROSS_ROWS["lag_7"], ("time", "time"))))
     write_model(tmp_path, "apart", apart, onnx_file(single(ACROSS_ROWS["centre"])))
     write_model(tmp_path, "could_join", apart, onnx_file(generated(0)))
     write_model(tmp_path, "no_config", None, onnx_file(detector()))
@@ -198,7 +225,8 @@ def test_check_probes_configs_that_ask_for_batching(tmp_path):
     result = despina("check", tmp_path, "--json")
     models = {model["name"]: model for model in json.loads(result.stdout)["models"]}
     faults = {name: " ".join(model["faults"]) for name, model in models.items() if model["faults"]}
-    assert (result.returncode, sorted(faults)) == (1, ["centred", "detector", "versions"])
+    assert (result.returncode, sorted(faults)) == (1, ["branching", "centred", "detector", "series", "versions"])
+    assert "If node" in faults["branching"] and "remove dynamic_batching" in faults["branching"]
     assert "config.pbtxt:2: requests are joined, but the rows of the model are not independent" in faults["centred"]
     assert "set max_batch_size to 0" in faults["detector"]
     assert "the rows of version 1 are not independent" in faults["versions"]
@@ -223,6 +251,10 @@ def test_add_writes_batching_only_for_independent_rows(tmp_path):
     assert [joins(name) for name in ("detector", "centred", "sound")] == [False, False, True]
     refused = add("sound", single(ACROSS_ROWS["centre"]))
     assert "nothing was added, because the model would answer wrongly" in refused.stderr
+    assert "remove dynamic_batching" in add("sound", parsed(BRANCHING)).stderr
+    noise = single(lambda chain, x: chain.op("RandomNormalLike", x))
+    assert "Remove dynamic_batching from" in add("sound", noise).stderr
     assert not (tmp_path / "models/sound/2").exists()
-    doubted = add("sound", single(lambda chain, x: chain.op("RandomNormalLike", x)))
-    assert "nothing shows that this version's rows are independent" in doubted.stderr
+    write_model(tmp_path / "models", "vouched", "dynamic_batching { }", onnx_file(noise))
+    doubted = add("vouched", noise)
+    assert doubted.returncode == 0 and "nothing shows that this version's rows are independent" in doubted.stderr

@@ -6,6 +6,7 @@ requests gives one client another's data. The evidence is what the model file sa
 
 import math
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -25,6 +26,13 @@ Run = Callable[[dict[str, Any], Sequence[str]], Mapping[str, Any]]
 # What exporters call an axis that the author did not name: tf2onnx, PyTorch's two exporters and Paddle2ONNX.
 _GENERATED_NAME = re.compile(r"|unk__\d+|.*_dim_\d+|.*_dynamic_axes_\d+|[su]\d+|.*DynamicDimension.*|\?|None|-1")
 _BATCH_NAME = re.compile(r".*batch.*|n|b|bs", re.IGNORECASE)
+# Words in the name of an axis that runs along one sequence or one graph.
+_NO_BATCH_WORD = re.compile(
+    r"t|(num|n|max|src|tgt)?((time)?steps?|time(stamp)?s?|seq(uence)?(len|length)?|len|length|frames?|tokens?"
+    r"|nodes?|edges?|vertices|atoms)",
+    re.IGNORECASE,
+)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 # Sizes to try for the other variable axes. Images want multiples of 32, or three channels, and audio a whole window.
 _FREE_SIZES = (32, 8, 3, 224, 1024)
@@ -32,6 +40,11 @@ _MOST_FREE_ELEMENTS = 1 << 18
 _MOST_ELEMENTS = 1 << 24
 _WORDS = (b"good", b"the film was bad", b"a", b"No", b"one two three")
 _EXTREME = 1000.0
+
+# The most that one run of a full batch may take, so that a large model is not slow to load.
+_FULL_ROWS, _FULL_ELEMENTS, _FULL_SECONDS = 4096, 1 << 18, 0.25
+# The batch to try where the config has none yet.
+_USUAL_BATCH = 64
 
 # As shares of a row's largest answer. A runtime may round differently for another batch size, but not for other
 # values in a batch of the same size.
@@ -86,7 +99,7 @@ def examine_rows(config: Config, run: Run, hints: RowHints) -> RowFinding:
         for tensor, name in hints.first_axes.items()
         if tensor in served and not _GENERATED_NAME.fullmatch(name)
     }
-    objection = hints.objection or _disagreement(axes, hints.first_axes)
+    objection = hints.objection or _disagreement(axes, hints.first_axes) or _named_no_batch(axes)
     try:
         if hints.hazard:
             raise _Inconclusive(f"it is not safe to try on made-up inputs, since {hints.hazard}")
@@ -111,6 +124,13 @@ def _disagreement(axes: Mapping[str, str], spelt: Mapping[str, str]) -> str:
     return f"the model file calls the first axis of '{one}' '{spelt[one]}', but that of '{other}' '{spelt[other]}'"
 
 
+def _named_no_batch(axes: Mapping[str, str]) -> str:
+    for tensor, name in axes.items():
+        if any(_NO_BATCH_WORD.fullmatch(word) for word in _WORD.findall(name)):
+            return f"the model file calls the first axis of '{tensor}' '{name}', which is no name for a batch"
+    return ""
+
+
 def _with_batch_axis(config: Config) -> Config:
     if config["max_batch_size"] > 0:
         return config
@@ -118,11 +138,11 @@ def _with_batch_axis(config: Config) -> Config:
         side: [{**entry, "reshape": {"shape": model_shape(entry, False)[1:]}} for entry in config[side]]
         for side in ("input", "output")
     }
-    return {**config, **sides, "max_batch_size": 3}
+    return {**config, **sides, "max_batch_size": _USUAL_BATCH}
 
 
 class _Probe:
-    """Runs two rows alone, then with a third between them, then with extreme values in the third: 14 rows in all."""
+    """Runs two rows alone, then with a third between them, then with extreme values in the third, then full batches."""
 
     def __init__(self, config: Config, run: Run, shapes: Mapping[str, Shape]) -> None:
         self._config = config
@@ -132,6 +152,7 @@ class _Probe:
         self._layout = BatchLayout(config, {entry["name"]: model_shape(entry, True) for entry in config["output"]})
         self._outputs = tuple(dict.fromkeys(entry["name"] for entry in config["output"]))
         self._scattered = {name for rule in config.get("batch_output", ()) for name in rule["target_name"]}
+        self._seconds_a_row = math.inf
 
     def compare(self) -> None:
         """Return if the rows are independent, and raise otherwise."""
@@ -144,15 +165,45 @@ class _Probe:
                 self._check_repeatable(rows, together)
                 raise _Dependent(f"output '{name}' is not the same for a row alone and in a batch")
         for extreme in (_EXTREME, -_EXTREME, 0.0):
-            neighbour = {name: _extreme_like(tensor, extreme) for name, tensor in rows[1].items()}
-            try:
-                answers = self._answers([rows[0], neighbour, *rows[2:]])
-            except _Inconclusive:
-                continue  # A batch that fails is taken apart, so it harms nobody.
-            for place in range(0, len(rows), 2):
-                if name := _differing(answers[place], together[place], _SAME_SIZE):
-                    self._check_repeatable(rows, together)
-                    raise _Dependent(f"output '{name}' of one row changes with the values of another")
+            self._compare_beside(rows, together, {1}, extreme)
+        elements = max(1, sum(tensor.size for tensor in rows[0].values()))
+        affordable = min(_FULL_ROWS, _FULL_ELEMENTS // elements, int(_FULL_SECONDS / max(self._seconds_a_row, 1e-9)))
+        count = min(self._config["max_batch_size"], affordable)
+        while count > len(rows) and not self._compare_full(rows, together, count):
+            count //= 2  # As the server does with a batch that fails.
+
+    def _compare_full(self, rows: list[Row], known: list[Row], count: int) -> bool:
+        """A row may read one that is far from it, such as last week's. False if the model refuses so many rows."""
+        random = np.random.default_rng(0)
+        picks = random.integers(len(rows), size=count).tolist()
+        batch = [rows[pick] for pick in picks]
+        try:
+            answers = self._answers(batch)
+        except _Inconclusive:
+            return False
+        for answer, pick in zip(answers, picks, strict=True):
+            if name := _differing(answer, known[pick], _ACROSS_SIZES):
+                self._check_repeatable(batch, answers)
+                raise _Dependent(f"output '{name}' is not the same for a row alone and in a batch of {count}")
+        # Each half is changed in turn. The first row is in one and the last in the other, for the longest reach.
+        half = {0, *(place for place in range(count - 1) if random.integers(2))}
+        for changed in (half, set(range(count)) - half):
+            self._compare_beside(batch, answers, changed, _EXTREME)
+        return True
+
+    def _compare_beside(self, rows: list[Row], before: list[Row], changed: set[int], extreme: float) -> None:
+        """Give the rows at the places `changed` extreme values. The others must keep their answers."""
+        batch = list(rows)
+        for place in changed:
+            batch[place] = {name: _extreme_like(tensor, extreme) for name, tensor in rows[place].items()}
+        try:
+            answers = self._answers(batch)
+        except _Inconclusive:
+            return  # A batch that fails is taken apart, so it harms nobody.
+        for place, answer in enumerate(answers):
+            if place not in changed and (name := _differing(answer, before[place], _SAME_SIZE)):
+                self._check_repeatable(rows, before)
+                raise _Dependent(f"output '{name}' of one row changes with the values of another")
 
     def _check_repeatable(self, rows: list[Row], before: list[Row]) -> None:
         for again, first in zip(self._answers(rows), before, strict=True):
@@ -198,7 +249,9 @@ class _Probe:
             request.outputs = self._outputs
         try:
             inputs, wanted = self._layout.join(requests)
+            started = time.perf_counter()
             results = self._run(inputs, wanted)
+            self._seconds_a_row = min(self._seconds_a_row, (time.perf_counter() - started) / len(rows))
             for name in wanted:
                 shape = as_tensor(results[name]).shape
                 if name not in self._scattered and shape[:1] != (len(rows),):

@@ -67,6 +67,13 @@ def _report(review: RowReview, finding: RowFinding, subject: str, joins: bool, b
         )
         review.faults.append(ConfigError(message, "dynamic_batching"))
         review.verdict, review.reason = finding.verdict, finding.reason
+    elif joins and not finding.batch_axis:
+        message = (
+            f"requests are joined, but the file of {subject} shows that one client's answer can depend on another's "
+            f"request: {finding.reason}; remove dynamic_batching or, if the rows are independent, export the model "
+            "so that it shows this"
+        )
+        review.faults.append(ConfigError(message, "dynamic_batching"))
     elif joins:
         message = f"requests are joined, but nothing shows that the rows of {subject} are independent: {finding.reason}"
         review.advice.append(ConfigError(message, "dynamic_batching"))

@@ -220,14 +220,24 @@ def _add_version(parts: Parts, loader: _Loader, flags: argparse.Namespace) -> in
         loader.require(checked, "\nA new version shares the model's config; for another model, use --name.")
         _compare_names(checked, loader, flags.allow_other_names)
         if checked.rows == "unknown" and "dynamic_batching" in config:
-            doubt = f"nothing shows that this version's rows are independent: {checked.rows_reason}"
-            note(plain(f"The config joins requests, but {doubt}."))
+            _doubt_rows(checked, loader)
     publish(trial, folder / str(number))
     if (folder / ROLLOUT).exists():
         note(f"This model has a rollout, so version {number} is served once it is staged or promoted.")
     elif not selected:
         note(f"The version_policy in {folder / CONFIG} does not select version {number}, so it is not served yet.")
     return number
+
+
+def _doubt_rows(new: Checked, loader: _Loader) -> None:
+    """Only where the live version is joined without evidence has the config's author vouched for the rows."""
+    doubt = plain(f"nothing shows that this version's rows are independent: {new.rows_reason}")
+    if loader.examine(loader.final).rows != "unknown":
+        raise InvalidArgument(
+            f"nothing was added, because the config joins requests, but {doubt}. Remove dynamic_batching from "
+            f"{loader.final / CONFIG}, or use another --name. If you know that they are, put it back afterwards"
+        )
+    note(f"The config joins requests, but {doubt}.")
 
 
 def _compare_names(new: Checked, loader: _Loader, allowed: bool) -> None:
