@@ -1,8 +1,10 @@
 """What is loaded does not change until it is loaded again, and a model still finds and keeps what is around it."""
 
+import contextlib
 import re
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -168,6 +170,125 @@ def test_it_is_kept_apart_from_files_that_have_replaced_the_models(api, models):
     assert kept.read_text() == "5\n" and str(kept.parents[1]) in api.server.log
 
 
+def finalizing(initialize, finalize, before="pass", answer="0"):
+    return {"1/model.py": f"{script(answer, initialize, before)}\n    def finalize(self):\n        {finalize}\n"}
+
+
+def unload(api, cache, name):
+    ok(api.unload(name))
+    wait_until(lambda: not subprocess.run(["find", cache, "-path", f"*/work/*/{name}/1"], capture_output=True).stdout)
+
+
+def reload(api, folder):
+    with (folder / "config.pbtxt").open("a") as config:
+        config.write(f'\nparameters {{ key: "at{config.tell()}" value {{ string_value: "" }} }}')
+    ok(api.load(folder.name))
+
+
+def test_it_gets_there_while_the_model_serves(api, models):
+    folder = write_model(models, "serving", PYTHON, writer())
+    ok(api.load("serving"))
+    api.infer("serving", 5)
+    wait_until(lambda: (folder / "1/log").exists() and (folder / "1/log").read_text() == "5\n")
+
+
+def test_a_lock_that_the_model_removes_does_not_stop_its_next_load(api, models, cache):
+    take = f"os.mkdir({HERE} / 'lock'); open({HERE} / 'lock/pid', 'x')"
+    folder = write_model(models, "locking", PYTHON, finalizing(take, f"__import__('shutil').rmtree({HERE} / 'lock')"))
+    for _ in range(2):
+        ok(api.load("locking"))
+        assert (folder / "1/lock/pid").exists()
+        unload(api, cache, "locking")
+        assert not (folder / "1/lock").exists()
+
+
+def test_cleaning_the_cache_removes_nothing_from_the_repository(api, models, cache):
+    folder = write_model(models, "cleaned", PYTHON, writer())
+    ok(api.load("cleaned"))
+    [copy] = cache.glob("loaded/**/cleaned/1/made")
+    shutil.rmtree(copy.parent)
+    ok(api.load("cleaned"))
+    assert (folder / "1/model.py").exists() and (folder / "1/made/table").exists()
+    assert not list(folder.glob(".written-*"))
+
+
+def test_a_database_keeps_every_row_through_reloads_and_leaves_no_journal(api, models, cache):
+    connect = f"self.db = __import__('sqlite3').connect({HERE} / 'db', isolation_level=None, check_same_thread=False)"
+    insert = "self.db.execute('insert into seen values (?)', [x.item()])"
+    files = finalizing(f"{connect}; self.db.execute('select * from seen').fetchall()", "self.db.close()", insert)
+    folder = write_model(models, "storing", PYTHON, files)
+    killed = "import os, sqlite3; db = sqlite3.connect('db'); db.executescript(input()); os._exit(0)"
+    statements = b"pragma journal_mode=wal; create table seen (x); insert into seen values (4)"
+    subprocess.run([sys.executable, "-c", killed], input=statements, cwd=folder / "1", check=True)
+    assert (folder / "1/db-wal").exists()
+    for value in (5, 6, 7):
+        reload(api, folder)
+        api.infer("storing", value)
+    unload(api, cache, "storing")
+    assert sorted(path.name for path in (folder / "1").iterdir()) == ["db", "model.py"]
+    with contextlib.closing(sqlite3.connect(folder / "1/db")) as db:
+        assert db.execute("select * from seen").fetchall() == [(4,), (5,), (6,), (7,)]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_what_the_old_copy_writes_last_does_not_divert_the_new_one(api, models, cache, whole):
+    name, state = f"saving{whole}", f"({HERE} / 'state')"
+    save = f"{state}.unlink(); " * whole + f"{state}.open('a').write(self.seen)"
+    files = finalizing("self.seen = ''", save, "self.seen += f'{x.item():g}'") | {"1/state": "4"}
+    folder = write_model(models, name, PYTHON, files)
+    ok(api.load(name))
+    api.infer(name, 5)
+    reload(api, folder)
+    wait_until(lambda: (folder / "1/state").read_text().endswith("5"))
+    api.infer(name, 6)
+    unload(api, cache, name)
+    assert (folder / "1/state").read_text() == ("6" if whole else "456")
+    assert [path.read_text() for path in folder.glob(".written-*/1/state")] == ["5"] * whole
+
+
+def test_a_reload_reads_a_file_that_was_replaced_with_its_size_and_time_kept(api, models):
+    folder = write_model(models, "disguised", PYTHON, {"1/model.py": script(f"int(({HERE} / 'n').read_text())")})
+    for amount in (1, 2):
+        (folder / "1/n").write_text(str(amount))
+        shutil.copystat(folder / "1/model.py", folder / "1/n")
+        ok(api.load("disguised"))
+        assert api.infer("disguised") == amount
+
+
+def test_what_is_written_after_the_folder_has_gone_is_kept_in_the_cache(api, models, cache, tmp_path):
+    folder = write_model(models, "moved", PYTHON, writer())
+    ok(api.load("moved"))
+    folder.rename(tmp_path / "moved")
+    api.infer("moved", 5)
+    unload(api, cache, "moved")
+    [kept] = cache.glob("loaded/v1/kept/moved/*/1/log")
+    assert kept.read_text() == "5\n" and not folder.exists()
+    wait_until(lambda: f"kept in {kept.parents[1]}" in api.server.log)
+
+
+def test_so_is_a_file_that_the_repository_refuses_while_the_others_are_returned(api, models, cache):
+    save = f"os.mkdir({HERE} / 'a'); [({HERE} / name).write_text('saved') for name in ('a/state', 'b/state')]"
+    folder = write_model(models, "refused", PYTHON, finalizing("pass", save) | {"1/b/unused": ""})
+    for _ in range(2):
+        ok(api.load("refused"))
+        (folder / "1/a").write_text("no folder can be made here")
+        unload(api, cache, "refused")
+        (folder / "1/a").unlink()
+    assert (folder / "1/b/state").read_text() == "saved"
+    [kept] = cache.glob("loaded/v1/kept/refused/*/1/a/state")
+    assert kept.read_text() == "saved"
+
+
+def test_writing_the_same_again_is_no_change_for_another_server_to_follow(api, models, cache):
+    folder = write_model(models, "repeating", PYTHON, writer())
+    times = set()
+    for _ in range(2):
+        ok(api.load("repeating"))
+        unload(api, cache, "repeating")
+        times.add((folder / "1/made/table").stat().st_ctime_ns)
+    assert len(times) == 1
+
+
 def test_it_is_no_change_to_poll_mode_and_outlasts_a_killed_server(tmp_path):
     models, env = tmp_path / "models", {"DESPINA_CACHE": str(tmp_path / "cache")}
     folder = write_model(models, "writing", PYTHON, writer())
@@ -234,10 +355,14 @@ def test_with_no_cache_to_write_in_the_copy_is_a_temporary_one(tmp_path):
     weights = save_with_external_weights(tmp_path / "models/mapped/1/model.onnx", 1)
     (temporary := tmp_path / "tmp").mkdir()
     env = {"DESPINA_CACHE": str(Path(sys.executable, "below a file")), "TMPDIR": str(temporary)}
-    with serve(tmp_path / "models", env=env) as api:
+    with ServerProcess(tmp_path / "models", env=env) as server, (api := Control(server)).http:
         overwrite(weights, 2)
         assert api.infer("mapped") == 1
-    assert not list(temporary.iterdir())
+        api.server.stop(signal.SIGKILL)
+    assert list(temporary.rglob("weights.bin"))
+    with serve(tmp_path / "models", env=env):
+        assert len(list(temporary.rglob("weights.bin"))) == 1
+    assert not list(temporary.rglob("weights.bin"))
 
 
 def test_a_model_that_is_loaded_in_place_says_when_a_worker_restarts_from_other_files(tmp_path):

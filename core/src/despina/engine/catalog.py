@@ -61,6 +61,8 @@ class Entry:
     """Its files at the last load, whether or not that succeeded."""
     scratch: set[Path] = field(default_factory=set)
     """Temporary copies of its folder."""
+    returning: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held while what it wrote in them goes to the repository. Not `lock`, which marks a model as changing."""
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     needed: asyncio.Event = field(default_factory=asyncio.Event)

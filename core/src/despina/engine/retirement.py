@@ -1,6 +1,7 @@
 """Closes a model that no longer takes requests once it has answered the last, and gives back its memory and disk."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Coroutine
 from typing import Any, TypeVar
@@ -15,6 +16,8 @@ log = logging.getLogger("despina")
 
 T = TypeVar("T")
 
+_LOOK_FOR_WRITES = 1.0  # Seconds.
+
 
 class Retirement:
     def __init__(self, catalog: Catalog, copies: Copies) -> None:
@@ -22,7 +25,8 @@ class Retirement:
         self._copies = copies
         self._tasks: set[asyncio.Task[Any]] = set()
         self._timeout = 30.0  # Seconds for an idle model's own clean-up.
-        self._closing = False
+        self._closing = asyncio.Event()
+        self._following: asyncio.Task[None] | None = None
         self._trim: asyncio.TimerHandle | None = None
 
     def withdraw(self, entry: Entry, reason: str) -> None:
@@ -42,7 +46,7 @@ class Retirement:
 
     async def _retire(self, entry: Entry, model: Served, reason: str) -> None:
         model.hurry()
-        while (model.leases or model.open_sequences) and not self._closing:
+        while (model.leases or model.open_sequences) and not self._closing.is_set():
             await asyncio.sleep(0.01)
         try:
             await model.close(1.0 if model.leases else self._timeout)
@@ -54,7 +58,7 @@ class Retirement:
                 entry.others[version] = ("UNAVAILABLE", reason)
                 log.info("unloaded '%s' version %d%s", model.name, version, f": {reason}" * (reason != "unloaded"))
             self.tidy(entry)
-            if self._trim is None and not self._closing:
+            if self._trim is None and not self._closing.is_set():
                 self._trim = asyncio.get_running_loop().call_later(0.5, self._release_memory)
 
     def tidy(self, entry: Entry) -> None:
@@ -62,12 +66,26 @@ class Retirement:
         if entry.scratch:
             spawn(self._tasks, self._tidy(entry))
 
-    async def return_writes(self, entry: Entry) -> None:
-        """Put what the model has written in its private copies into the repository. The caller holds its lock."""
-        for scratch in list(entry.scratch):
-            returned = await asyncio.to_thread(self._copies.return_writes, scratch)
-            if entry.stamp is not None:
-                entry.stamp = entry.stamp | returned  # To poll mode, they are no change.
+    async def return_writes(self, entry: Entry, *, retry: bool = True) -> None:
+        """Put what the model has written in its private copies into the repository."""
+        if not entry.scratch:
+            return
+        async with entry.returning:
+            known = entry.stamp
+            stamp = await asyncio.to_thread(self._copies.return_writes, list(entry.scratch), known, retry=retry)
+            if entry.stamp is known:
+                entry.stamp = stamp  # To poll mode, its own writes are no change.
+        if self._following is None:
+            self._following = spawn(self._tasks, self._follow_writes())
+
+    async def _follow_writes(self) -> None:
+        """While models serve, since a container that is killed takes its copies with it."""
+        while not self._closing.is_set():
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), _LOOK_FOR_WRITES)
+            for entry in list(self._catalog.entries.values()):
+                if not entry.lock.locked() and any(map(self._copies.due, entry.scratch)):
+                    await self.return_writes(entry, retry=False)
 
     async def _tidy(self, entry: Entry) -> None:
         async with entry.lock:
@@ -87,7 +105,8 @@ class Retirement:
         spawn(self._tasks, asyncio.to_thread(trim_heap))
 
     async def close(self, timeout: float) -> None:
-        self._timeout, self._closing = timeout, True
+        self._timeout = timeout
+        self._closing.set()
         if self._trim is not None:
             self._trim.cancel()
         for entry in self._catalog.entries.values():

@@ -136,7 +136,7 @@ class Swap:
             reading.stored.fetch(reading.source, {*versions, *checked_versions(config)})
             # A download or an upload is private already, and an ensemble reads nothing once it has loaded.
             if reading.source.scratch is None and not reading.steps and not in_place:
-                self._source = self._lifecycle.copies.make(reading.source, versions, config)
+                self._source = self._lifecycle.copies.make(reading.source, versions, config, self._entry.scratch)
                 assert self._source.scratch is not None
                 self._entry.scratch.add(self._source.scratch)
             verify_checksums(self._source.folder, config)

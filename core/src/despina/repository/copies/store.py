@@ -1,15 +1,17 @@
-"""Makes and removes one server's private copies. Every method but `stop` and `explain` blocks."""
+"""Makes and removes one server's private copies. Every method but `due`, `stop` and `explain` blocks."""
 
 import contextlib
 import errno
 import fcntl
 import itertools
+import logging
 import os
 import re
 import shutil
 import sys
 import tempfile
 import threading
+import time
 import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -20,14 +22,17 @@ from despina.backend.context import cache_root
 from despina.base.errors import Unavailable
 from despina.repository.claims import claim_folder, first_free_folder
 from despina.repository.copies.layout import Layout
-from despina.repository.copies.private_copy import PrivateCopy, signature
+from despina.repository.copies.private_copy import File, PrivateCopy, signature
 from despina.repository.files import Stamp, stamp
 from despina.repository.source import ModelSource
+
+log = logging.getLogger("despina")
 
 _FICLONE = 0x40049409  # Linux's call that makes two files share their blocks until one is written.
 _CHUNK = 4 << 20
 _LARGE = 1 << 20
 _ATTEMPTS = 3
+_REST = 100  # How many times longer a copy is left alone than it took to return its writes.
 
 Identity = tuple[int, ...]
 
@@ -42,17 +47,24 @@ class Copies:
         """By its root, each copy and the model that it was made from."""
         self._shared: dict[Identity, dict[Path, Path]] = {}
         """Each large file's copies, by root. They are hard links to each other, so the disk holds only one."""
+        self._next_look: dict[Path, float] = {}
+        """By root, when to look for writes again."""
         self._stopped = False
 
-    def make(self, source: ModelSource, versions: Collection[int], config: Mapping[str, Any]) -> ModelSource:
-        """Copy these versions, and the files that all versions share. The caller removes the result's `scratch`."""
+    def make(
+        self, source: ModelSource, versions: Collection[int], config: Mapping[str, Any], older: Collection[Path]
+    ) -> ModelSource:
+        """Copy these versions, and the files that all versions share. The caller removes the result's `scratch`.
+
+        `older` has the roots of the model's other copies.
+        """
         root = None
         try:
             work = self._work_folder()
             root = first_free_folder(work, f"{zlib.crc32(os.fsencode(source.name)):08x}-")
             layout = Layout(source, versions, config, work.parent)
             copy = PrivateCopy(root, layout.model_folder)
-            self._fill(copy, layout)
+            self._fill(copy, layout, self._oldest_first(older))
         except BaseException as error:
             if root is not None:
                 self.remove(root)
@@ -73,24 +85,31 @@ class Copies:
             if self._stopped:
                 raise Unavailable("Server is stopping")
             if self._work is None:
-                base = cache_root().absolute() / "loaded" / "v1"
                 try:
-                    base.mkdir(0o700, parents=True, exist_ok=True)
-                    work, self._claim = claim_folder(base / "work", _salvage)
+                    work, self._claim = _claim(cache_root().absolute())
                 except OSError:
-                    work = Path(tempfile.mkdtemp(prefix="despina-loaded-"))  # The user has no home to write in.
+                    work, self._claim = _claim(_temporary_cache())  # The user has no home to write in.
                 self._work = work.resolve()
             return self._work
 
-    def _fill(self, copy: PrivateCopy, layout: Layout) -> None:
+    def _oldest_first(self, roots: Collection[Path]) -> list[PrivateCopy]:
+        copies = [self._copies[root][0] for root in roots if root in self._copies]
+        return sorted(copies, key=lambda copy: copy.made)
+
+    def _fill(self, copy: PrivateCopy, layout: Layout, older: list[PrivateCopy]) -> None:
         for folder in sorted(layout.folders):
             copy.path_of(folder).mkdir(exist_ok=True)
         for file in layout.files:
             target = copy.path_of(file)
             with contextlib.suppress(FileNotFoundError):
+                if any(copy.inherit(file, each) for each in reversed(older)):
+                    if not copy.files[str(file)].written:
+                        self._remember(file.stat(), copy.root, target)
+                    continue
                 status = self._copy_file(file, target)
                 self._remember(status, copy.root, target)
-                copy.files[str(file)] = [status.st_size, status.st_mtime_ns], signature(target)
+                original = [status.st_size, status.st_mtime_ns]
+                copy.files[str(file)] = File(original, signature(target), status.st_ctime_ns)
         # Links come last, so that nothing is ever written through one.
         targets = {link: link for link in layout.links if link not in layout.folders}
         targets |= {alias: copy.path_of(target) for alias, target in layout.aliases.items()}
@@ -143,23 +162,37 @@ class Copies:
         target.chmod(status.st_mode & 0o777 | 0o400)
         os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 
-    def return_writes(self, root: Path) -> Stamp:
-        """Put what a model has written in its copy into the repository. Returns the stamp of those files."""
-        if (found := self._copies.get(root)) is None:
-            return {}
-        copy, source = found
-        if not (returned := set(copy.return_writes())):
-            return {}
-        real = source.folder.resolve()
-        return {
-            name: value
-            for name, value in stamp(source).items()
-            if real / name in returned or (real / name).resolve() in returned
-        }
+    def due(self, root: Path) -> bool:
+        """Whether it is time to look for what a model that is serving has written."""
+        return root in self._copies and time.monotonic() >= self._next_look.get(root, 0)
+
+    def return_writes(self, roots: Collection[Path], known: Stamp | None, *, retry: bool) -> Stamp | None:
+        """Put what a model has written in its copies into the repository. Returns `known` with those changes."""
+        copies = self._oldest_first(roots)
+        for copy in copies:
+            started = time.thread_time()
+            returned = set(copy.return_writes(copies, retry=retry))
+            # Models that have never written share one allowance, so that a thousand cost no more than one.
+            sharers = 1 if any(file.written for file in copy.files.values()) else len(self._copies)
+            self._next_look[copy.root] = time.monotonic() + (time.thread_time() - started) * _REST * sharers
+            if returned and known is not None:
+                source = self._copies[copy.root][1]
+                real, now = source.folder.resolve(), stamp(source)
+                own = {name for name in known | now if {real / name, Path(os.path.realpath(real / name))} & returned}
+                known = {name: value for name, value in known.items() if name not in own}
+                known |= {name: now[name] for name in own if name in now}
+        return known
 
     def remove(self, scratch: Path) -> None:
         """Remove a copy, or any other temporary folder of a model."""
+        if (found := self._copies.get(scratch)) is not None:
+            try:
+                _keep_the_rest(found[0])
+            except OSError as error:
+                log.warning("what model '%s' wrote is left in %s: %s", found[1].name, scratch, error.strerror)
+                return
         self._copies.pop(scratch, None)
+        self._next_look.pop(scratch, None)
         with self._lock:
             for identity, paths in list(self._shared.items()):
                 paths.pop(scratch, None)
@@ -186,7 +219,9 @@ class Copies:
         self.stop()
         with self._lock:
             if self._work is not None:
-                shutil.rmtree(self._work, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    _salvage(self._work)
+                    shutil.rmtree(self._work, ignore_errors=True)
             if self._claim is not None:
                 os.close(self._claim)
                 self._claim = None
@@ -205,7 +240,29 @@ def _clone(source: int, target: int) -> bool:
     return False
 
 
+def _claim(cache: Path) -> tuple[Path, int]:
+    base = cache / "loaded" / "v1"
+    base.mkdir(0o700, parents=True, exist_ok=True)
+    return claim_folder(base / "work", _salvage)
+
+
+def _temporary_cache() -> Path:
+    """The same folder at each start, so that a killed server's copies are found."""
+    folder = Path(tempfile.gettempdir(), f"despina-{os.getuid()}")
+    folder.mkdir(0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise OSError(errno.EACCES, f"it cannot be written, and {folder} is not this user's alone")
+    return folder
+
+
 def _salvage(work: Path) -> None:
-    for root in work.iterdir():
-        if (copy := PrivateCopy.recover(root)) is not None:
-            copy.return_writes()
+    copies = [copy for root in sorted(work.iterdir()) if (copy := PrivateCopy.recover(root)) is not None]
+    for copy in copies:
+        copy.return_writes(copies)
+    for copy in copies:
+        _keep_the_rest(copy)
+
+
+def _keep_the_rest(copy: PrivateCopy) -> None:
+    copy.keep_the_rest(copy.root.parents[2] / "kept" / copy.model_folder.name)
