@@ -206,8 +206,9 @@ def test_cleaning_the_cache_removes_nothing_from_the_repository(api, models, cac
     folder = write_model(models, "cleaned", PYTHON, writer())
     ok(api.load("cleaned"))
     [copy] = cache.glob("loaded/**/cleaned/1/made")
-    shutil.rmtree(copy.parent)
-    ok(api.load("cleaned"))
+    (copy.parent / "model.py").unlink()
+    shutil.rmtree(copy)
+    unload(api, cache, "cleaned")
     assert (folder / "1/model.py").exists() and (folder / "1/made/table").exists()
     assert not list(folder.glob(".written-*"))
 

@@ -176,11 +176,14 @@ class PrivateCopy:
     def _removed_by_the_model(self, gone: list[Path], present: dict[Path, Signature]) -> list[Path]:
         """A program that cleans the cache also removes files, and must not reach the repository through that."""
         own = {path for path, file in self.files.items() if file.written}
-        if all(str(path) in own for path in present) or not (self.root / _RECORD).exists():
+        code_has_gone = any(path.suffix == ".py" and str(path) not in own for path in gone)
+        if code_has_gone or all(str(path) in own for path in present) or not (self.root / _RECORD).exists():
             return []
         # A journal such as `state.db-wal` may be from a server that was killed. It must not outlive its replay.
         journals = tuple(f"{path}{mark}" for path in own for mark in "-.")
-        return [path for path in gone if self._file(path).written or str(path).startswith(journals)]
+        removable = [path for path in gone if str(path) in own or str(path).startswith(journals)]
+        # A folder that could not be listed also looks empty.
+        return [path for path in removable if not os.path.lexists(self.path_of(path))]
 
     def _remove(self, path: Path, others: Sequence["PrivateCopy"]) -> bool:
         original = self.files[str(path)].original
