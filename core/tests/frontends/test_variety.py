@@ -2,11 +2,14 @@
 
 import uuid
 
+import hpack
 import pytest
-from support.http2 import Peer
+from support.http2 import END_HEADERS, END_STREAM, HEADERS, Peer, frame, request
 
 from despina.frontends.access import Access
 from despina.frontends.gate import Gate
+from despina.frontends.grpc.direct import huffman
+from despina.frontends.grpc.direct.fields import literal
 from despina.frontends.http.port import Port
 from despina.frontends.http.replies import Refusal
 from despina.frontends.settings import AccessSettings, LimitSettings
@@ -93,3 +96,28 @@ def test_grpc_calls_with_their_own_metadata_share_a_method_and_keep_their_values
         for name in ("x-request-id", "traceparent"):
             assert call.stream.header(name.encode()).decode() == dict(own).get(name, "")
     assert peer.service.lookups == 3
+
+
+@pytest.mark.parametrize("trailers", [False, True])
+@pytest.mark.parametrize("sizes", [[3900], [190] * 17])
+def test_an_entry_of_the_table_is_decoded_once_however_often_it_is_named(monkeypatch, sizes, trailers):
+    decoded, decode = [], huffman.decode
+    monkeypatch.setattr(huffman, "decode", lambda coded: decoded.append(len(coded)) or decode(coded))
+    peer, encoder = Peer(), hpack.Encoder()
+    fields = [("x", f"{number:02}".ljust(size, "0")) for number, size in enumerate(sizes)]
+    ours = b"".join(literal(name.encode(), value.encode()) for name, value in request("Manual"))
+    for stream in range(1, 200, 2):
+        many = encoder.encode((fields * 200)[: 60 if trailers else 200])
+        peer.send(frame(HEADERS, END_HEADERS, stream, ours if trailers else ours + many))
+        if trailers:
+            peer.send(frame(HEADERS, END_HEADERS | END_STREAM, stream, many))
+    assert 0 < sum(decoded) <= 3 * sum(sizes)
+
+
+def test_a_long_token_leaves_the_other_values_coded(monkeypatch):
+    peer, token = Peer(), ("x-envoy-peer-metadata", "t" * 2000)
+    others = [(f"x-{number}", "a") for number in range(12)]
+    assert peer.call(b"", token, *others, ("x-request-id", "first")).status == 0
+    peer.call(b"", token, *others, ("x-request-id", "second"))
+    monkeypatch.setattr(huffman, "decode", lambda coded: pytest.fail("a value that nothing reads was decoded"))
+    assert peer.call(b"", token, *others, ("x-request-id", "third")).status == 0

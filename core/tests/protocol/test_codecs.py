@@ -150,3 +150,12 @@ def test_large_binary_tensors_are_not_copied():
     request, plan = protobuf_infer.decode(message)
     assert np.shares_memory(request.inputs["x"], np.frombuffer(message, np.uint8))
     assert np.shares_memory(np.asarray(protobuf_infer.encode(Response({"y": array}), plan)[-1]), array)
+
+
+def test_a_message_of_too_many_fields_is_refused():
+    outputs = [{"name": "y"}] * protobuf_infer.MAX_FIELDS
+    message = service_pb2.ModelInferRequest(model_name="m", model_version="1", id="a", outputs=outputs)
+    assert len(protobuf_infer.decode(message.SerializeToString())[0].outputs) == protobuf_infer.MAX_FIELDS
+    message.outputs.add(name="y")
+    with pytest.raises(InvalidArgument, match="more than 16384 inputs"):
+        protobuf_infer.decode(message.SerializeToString())

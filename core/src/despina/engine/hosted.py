@@ -77,7 +77,7 @@ class HostedModel(Served):
                 self._call_soon(self._dispatch_when_quiet if self._reads_first else self._dispatch_arrivals)
 
     def _dispatch_when_quiet(self, waited_before: int = 0) -> None:
-        """Dispatch once a turn of the loop has brought no more requests, or a batch is full.
+        """Dispatch once a turn of the loop has brought no more requests, or `max_batch_size` of them wait.
 
         On one core, reading a request takes the same time from the model whether or not a batch is running. If the
         reading comes first, that request joins the batch.

@@ -40,6 +40,8 @@ _StreamResponse = message_class("ModelStreamInferResponse")
 _MODEL, _VERSION, _ID, _PARAMETER, _INPUT, _OUTPUT, _RAW_INPUT = (number << 3 | 2 for number in range(1, 8))
 _RAW_OUTPUT, _INFER_RESPONSE = 6 << 3 | 2, 2 << 3 | 2
 
+MAX_FIELDS = 16_384
+_ENOUGH_STEPS = range(MAX_FIELDS + 4)  # The model, version and id are fields too, and one step finds the end.
 _REMEMBERED = 4096  # Fields of each kind.
 _LONGEST_REMEMBERED = 512
 _JOINED = 32 << 10  # Below this many bytes, copying beats sending in parts.
@@ -85,7 +87,9 @@ def _decode(message: Any) -> tuple[Request, Plan]:
     parameters: dict[str, Any] = {}
     position = 0
     try:
-        while position < size:
+        for _ in _ENOUGH_STEPS:
+            if position >= size:
+                break
             tag, length, start = message[position], message[position + 1], position + 2
             if length > 127:
                 length, start = _varint(message, position + 1)
@@ -109,6 +113,8 @@ def _decode(message: Any) -> tuple[Request, Plan]:
                 request.version = value.decode()
             else:
                 raise _Unusual
+        else:
+            raise InvalidArgument(f"the request has more than {MAX_FIELDS} inputs, raw tensors, outputs and parameters")
     except IndexError:
         raise _Unusual from None
     if position > size:

@@ -38,7 +38,7 @@ class ApiPort(Port):
             self.gate.access.rights(route.headers)
         except Denied:
             # Some routes check the caller's rights only once the body has been read, and open ones never do.
-            route.max_body = min(_ANONYMOUS_BODY, self.max_body)
+            route.max_body, route.is_anonymous = min(_ANONYMOUS_BODY, self.max_body), True
         method, path, headers = route.method, route.path, route.headers
         if method == "OPTIONS" and b"access-control-request-method" in headers and b"origin" in headers:
             route.action, route.counted = _preflight, False

@@ -117,6 +117,8 @@ class Route(Fields):
         """The action that runs FastAPI, to which a short cut may leave a request."""
         self.refusal: Refusal | None = None
         self.max_body = 0
+        self.is_anonymous = False
+        """Whether the server has keys, and the caller has none of them."""
         self.counted = True
         """Whether admission limits apply. Probes are exempt."""
         self.takes_tensors = False

@@ -40,7 +40,7 @@ class Origins:
     def check_host(self, head: Fields) -> None:
         """A page sends no `Origin` with a GET or HEAD to its own host, so there only `Host` gives it away."""
         host = head.text(b"host")
-        if head.method in ("GET", "HEAD") and host and "*" not in self._allowed and self._may_be_rebound(host):
+        if head.method in ("GET", "HEAD") and host and self._may_be_rebound(host):
             raise Refusal(
                 403,
                 f"this server listens on loopback, but was called as {quote(host)}, as a web page that rebinds its "

@@ -67,8 +67,8 @@ class Port(abc.ABC):
             route.refusal = refusal.with_traceback(None)
         except Error as error:
             route.refusal = Refusal.of(error)
-        # Each refusal is counted, and a caller who is refused should not push out the routes of others.
-        if route.refusal is not None or len(first_line) + sum(map(len, keys)) > _LONGEST_KEPT:
+        # Each refusal is counted, and a caller without a key should not push out the routes of others.
+        if route.refusal is not None or route.is_anonymous or len(first_line) + sum(map(len, keys)) > _LONGEST_KEPT:
             raise NotKept(route)
         return route
 

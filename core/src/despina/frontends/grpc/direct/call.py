@@ -62,7 +62,7 @@ class Call:
         return self._layout.header(self._values, name) if name in self._layout.positions else b""
 
     def metadata(self) -> Metadata:
-        return self._layout.metadata(self._values)
+        return self._layout.metadata(self.session.heads.decoder.texts(self._values))
 
     def reply(self, message: Message) -> None:
         if not self.live:

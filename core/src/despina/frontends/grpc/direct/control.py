@@ -85,6 +85,7 @@ class Control:
     def _trailers(self, flags: int, id: int, block: bytes) -> None:
         session = self._session
         names, values = session.heads.decoder.decode(block)
+        texts = session.heads.decoder.texts(values)
         if (call := session.calls.get(id)) is None:
             # Trailers may have crossed our reset, but a request cannot have.
             if b":method" in names:
@@ -92,7 +93,7 @@ class Control:
             session.charge("frames on closed streams")
         elif not call.sending:
             session.reject(call, Code.STREAM_CLOSED)
-        elif not flags & frames.END_STREAM or len(names) > bounds.MAX_TRAILERS or not are_trailers(names, values):
+        elif not flags & frames.END_STREAM or len(names) > bounds.MAX_TRAILERS or not are_trailers(names, texts):
             session.reject(call, Code.PROTOCOL_ERROR)
         elif self.end_request(call):
             call.feed(_NOTHING)

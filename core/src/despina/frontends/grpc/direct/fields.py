@@ -7,6 +7,8 @@ The size of such a value is unknown, so this table drops an entry later than the
 newest entry, so every index that a client may send means the same in both.
 """
 
+from collections.abc import Sequence
+
 from hpack.hpack import encode_integer
 from hpack.table import HeaderTable
 
@@ -34,6 +36,14 @@ def literal(name: bytes, value: bytes) -> bytes:
 def text_of(value: Value) -> bytes:
     """Raises `Violation` if the code is faulty."""
     return huffman.decode(value[0]) if isinstance(value, tuple) else value
+
+
+def most_bytes(names: Sequence[bytes], values: Sequence[Value]) -> int:
+    """The greatest size that these fields can have once decoded."""
+    size = ENTRY_OVERHEAD * len(names) + sum(map(len, names))
+    for value in values:
+        size += len(value[0]) * 8 // 5 if isinstance(value, tuple) else len(value)
+    return size
 
 
 class Decoder:
@@ -96,12 +106,26 @@ class Decoder:
             raise _corrupt("is cut short")
         # The Huffman codes of CR and LF are so long that each fills two bytes with ones.
         if 255 in block and block.find(b"\xff\xff") >= 0:
-            self.suspect |= any(10 in text or 13 in text for text in map(text_of, set(values)))
+            odd = [value for value in set(values) if isinstance(value, tuple) and b"\xff\xff" in value[0]]
+            self.suspect |= any(10 in text or 13 in text for text in self.texts(odd))
         if self._has_long_entry:
+            # Such an entry could be read for every call that names it, and its true size decides what it pushes out.
+            self.texts([value for _, value in table if isinstance(value, tuple) and len(value[0]) > 126])
             self._evict()
         elif len(table) > _MOST_ENTRIES:
             del table[:-_MOST_ENTRIES]
         return names, values
+
+    def texts(self, values: Sequence[Value]) -> list[bytes]:
+        """The values, decoded. Raises `Violation`.
+
+        One byte of a block can name a long entry, so the table keeps the texts too, and no entry is decoded twice.
+        """
+        coded = {value for value in values if isinstance(value, tuple)}
+        decoded: dict[Value, bytes] = {value: huffman.decode(value[0]) for value in coded}
+        if decoded:
+            self._table[:] = [(name, decoded.get(value, value)) for name, value in self._table]
+        return [decoded[value] if isinstance(value, tuple) else value for value in values]
 
     def _name(self, block: bytes, at: int) -> tuple[bytes, int]:
         """Read the name of a field that has a literal value."""

@@ -12,13 +12,15 @@ from typing import NoReturn
 from despina.base.caching import NotKept
 from despina.frontends.grpc.direct.bounds import MAX_METADATA
 from despina.frontends.grpc.direct.compression import WINDOW_BITS
-from despina.frontends.grpc.direct.fields import ENTRY_OVERHEAD, Decoder, Value, literal, text_of
+from despina.frontends.grpc.direct.fields import ENTRY_OVERHEAD, Decoder, Value, literal, most_bytes, text_of
 from despina.frontends.grpc.direct.metadata import DEFINING, Layout, Malformed, is_value, read_metadata, show
 from despina.frontends.grpc.direct.responses import ACCEPTED, RESPONSE, refusal
 from despina.frontends.grpc.interface import Handler, Refusal, Service, Status, Stream
 
 # By the unit's letter.
 _SECONDS = dict(zip(b"HMSmun", (3600.0, 60.0, 1.0, 1e-3, 1e-6, 1e-9), strict=True))
+
+_MOST_USUAL_FIELDS = 16
 
 # For each connection.
 _MAX_LAYOUTS, _MAX_HEADS = 32, 256
@@ -45,15 +47,19 @@ class Heads:
     def __init__(self, service: Service, compress: bool) -> None:
         self.decoder = Decoder()
         self._find_layout = functools.lru_cache(_MAX_LAYOUTS)(functools.partial(_make_layout, service))
-        self._find_head = functools.lru_cache(_MAX_HEADS)(functools.partial(_make_head, service, compress))
+        self._find_head = functools.lru_cache(_MAX_HEADS)(
+            functools.partial(_make_head, service, compress, self.decoder)
+        )
 
     def read(self, block: bytes) -> tuple[Head, Layout, list[Value], float, int]:
         """Also returns the timeout in seconds, or 0 for none, and the content's length, or -1."""
         decoder = self.decoder
         names, values = decoder.decode(block)
         try:
-            if decoder.suspect or len(names) * decoder.largest_field > MAX_METADATA:
-                _check_every_value(names, values)
+            if decoder.suspect or (
+                len(names) * decoder.largest_field > MAX_METADATA and most_bytes(names, values) > MAX_METADATA
+            ):
+                _check_every_value(names, decoder.texts(values))
             try:
                 layout = self._find_layout(*names)
             except NotKept as outcome:
@@ -71,10 +77,9 @@ class Heads:
         return head, layout, values, timeout, length
 
 
-def _check_every_value(names: Sequence[bytes], values: Sequence[Value]) -> None:
+def _check_every_value(names: Sequence[bytes], texts: Sequence[bytes]) -> None:
     size = 0
-    for name, value in zip(names, values, strict=True):
-        text = text_of(value)
+    for name, text in zip(names, texts, strict=True):
         size += ENTRY_OVERHEAD + len(name) + len(text)
         if size > MAX_METADATA:
             raise _Refused(Status.RESOURCE_EXHAUSTED, f"too much metadata: the limit is {MAX_METADATA} bytes")
@@ -89,8 +94,11 @@ def _make_layout(service: Service, *names: bytes) -> Layout:
     return layout
 
 
-def _make_head(service: Service, compress: bool, names: Sequence[bytes], values: Sequence[Value]) -> Head:
-    texts = list(map(text_of, values))
+def _make_head(
+    service: Service, compress: bool, decoder: Decoder, names: Sequence[bytes], values: Sequence[Value]
+) -> Head:
+    # `texts` changes the values in the table, and so the key of this head. Only an odd client's many fields need it.
+    texts = decoder.texts(values) if len(values) > _MOST_USUAL_FIELDS else list(map(text_of, values))
     defining: dict[bytes, bytes] = {}
     credentials = []
     for name, value in zip(names, texts, strict=True):

@@ -58,11 +58,11 @@ class Layout:
             return b""
         return b"" if 0 in text else text
 
-    def metadata(self, values: Sequence[Value]) -> list[tuple[bytes, bytes]]:
-        """Raises as `read_metadata` does, or `Violation`."""
-        pairs = zip(self.names, values, strict=True)
+    def metadata(self, texts: Sequence[bytes]) -> list[tuple[bytes, bytes]]:
+        """Raises as `read_metadata` does."""
+        pairs = zip(self.names, texts, strict=True)
         others = (pair for pair in pairs if pair[0] not in DEFINING and pair[0] not in (TIMEOUT, LENGTH))
-        return [read_metadata(name, text_of(value)) for name, value in others]
+        return [read_metadata(name, text) for name, text in others]
 
 
 def read_metadata(name: bytes, value: bytes) -> tuple[bytes, bytes]:
@@ -80,9 +80,9 @@ def read_metadata(name: bytes, value: bytes) -> tuple[bytes, bytes]:
         raise Refusal(Status.INTERNAL, f"metadata {show(name)} is not in base64") from None
 
 
-def are_trailers(names: Sequence[bytes], values: Sequence[Value]) -> bool:
+def are_trailers(names: Sequence[bytes], texts: Sequence[bytes]) -> bool:
     good_names = all(_is_name(name) and name not in _FORBIDDEN for name in names)
-    return good_names and all(is_value(text_of(value)) for value in values)
+    return good_names and all(map(is_value, set(texts)))
 
 
 def show(value: bytes) -> str:
