@@ -16,7 +16,7 @@ LFS_POINTER = "version https://git-lfs"
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # What `surrogateescape` makes of a byte that it cannot decode.
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_COMMENT = re.compile(r"""("(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|["'].*)|#.*""")
+_COMMENT = re.compile(r"""("[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\\\n]*(?:\\.[^'\\\n]*)*'|["'].*)|#.*""")
 
 
 class EncodingError(InvalidArgument):
