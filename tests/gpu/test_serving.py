@@ -212,8 +212,9 @@ def test_instances_go_to_the_gpus_that_they_name(tmp_path):
     assert index["absent"]["state"] == "UNAVAILABLE"
     assert re.search(r"(?i)gpu.* 2\b", index["absent"]["reason"])
     on_gpus = {event: count for event, count in events(server).items() if "on GPU" in event}
-    # The probe of rows accounts for six of the runs.
-    assert on_gpus == {"deserialize on GPU 1": 1, "run on GPU 1 profile 0": 7}
+    # The probe of rows runs the model too, as often as its speed allows.
+    assert on_gpus.keys() == {"deserialize on GPU 1", "run on GPU 1 profile 0"}
+    assert on_gpus["deserialize on GPU 1"] == 1
 
 
 @pytest.mark.parametrize("hosting", ["thread", "process"])
