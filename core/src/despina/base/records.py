@@ -140,3 +140,8 @@ class Request:
 
     def reschedule(self) -> None:
         self.outlet.reschedule(self)
+
+
+def tagged(request: Request, text: str) -> str:
+    """An error's text with Triton's prefix, which clients match."""
+    return f"[request id: {request.id[:200] or '<id_unknown>'}] {text}"

@@ -9,8 +9,8 @@ from despina.base.errors import InvalidArgument, quote, suggest
 from despina.base.records import Request
 from despina.base.shapes import Shape, client_shape, convert, fits, model_shape
 from despina.base.tensors import on_host, show_shape
+from despina.protocol.plan import refusal
 from despina.scheduling.padding import Padding
-from despina.scheduling.scheduler import tagged
 
 
 class _InputRule:
@@ -190,7 +190,3 @@ def _shape_hint(shape: Shape, pattern: Shape, batched: bool) -> str:
             ", and is the batch dimension missing?" if len(shape) < len(pattern) else "?"
         )
     return ""
-
-
-def refusal(request: Request, text: str) -> InvalidArgument:
-    return InvalidArgument(tagged(request, text))

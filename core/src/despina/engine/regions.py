@@ -12,8 +12,8 @@ from despina.base.datatypes import BY_NAME
 from despina.base.errors import Code, Error, InvalidArgument, NotFound, Unsupported, quote
 from despina.base.records import Callback, Request, Response
 from despina.base.tensors import from_raw, show_shape, to_raw
-from despina.engine.admission import refusal
 from despina.engine.cuda_ipc import CudaRegion
+from despina.protocol.plan import refusal
 from despina.protocol.regions import Span
 
 _MAX_REGIONS = 4096

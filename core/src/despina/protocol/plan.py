@@ -8,7 +8,7 @@ import numpy as np
 
 from despina.base.datatypes import BY_NAME, Array
 from despina.base.errors import InvalidArgument, quote, suggest
-from despina.base.records import Request
+from despina.base.records import Request, tagged
 from despina.base.tensors import from_raw, show_shape
 from despina.protocol.parameters import BINARY_OUTPUT, EMPTY_FINAL, apply_parameters, count, flag
 from despina.protocol.regions import Placement, read_span
@@ -106,7 +106,7 @@ def repeated_input(request: Request, names: Sequence[str]) -> InvalidArgument:
 
 
 def refusal(request: Request, text: str) -> InvalidArgument:
-    return InvalidArgument(f"[request id: {request.id[:200] or '<id_unknown>'}] {text}")
+    return InvalidArgument(tagged(request, text))
 
 
 def _placement(request: Request) -> Placement:

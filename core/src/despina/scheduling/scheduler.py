@@ -5,12 +5,7 @@ import collections
 from collections.abc import Iterable
 
 from despina.base.errors import Error, Unavailable
-from despina.base.records import Request, Response
-
-
-def tagged(request: Request, text: str) -> str:
-    """Triton's prefix, which clients match."""
-    return f"[request id: {request.id[:200] or '<id_unknown>'}] {text}"
+from despina.base.records import Request, Response, tagged
 
 
 def overflow(request: Request, detail: str) -> Unavailable:
