@@ -9,7 +9,7 @@ from fuzz.tensors import assert_holds, leaves, raw_of, sample
 from despina.base.datatypes import BY_NAME
 from despina.base.errors import InvalidArgument
 from despina.base.records import Response
-from despina.protocol import json_arrays, json_infer
+from despina.protocol import json_arrays, json_envelope, json_infer
 
 mutate = change_json
 
@@ -36,13 +36,16 @@ def attempt(data, header_size):
 
 
 def check(data):
-    # A header size turns the short way off, and a low threshold sends every array the long way.
-    results = [attempt(data, None), attempt(data, len(data))]
+    results = [attempt(data, None)]
+    # Without the parser that knows datatypes, the codec checks everything itself.
+    with mock.patch.object(json_envelope, "_decode_checked", json_envelope._parse_leniently):
+        results.append(attempt(data, len(data)))
+    # A low threshold sends every array the long way.
     with mock.patch.multiple(json_arrays, LONG=2, _PIECE=len(data) % 16):
         results.append(attempt(data, None))
     if results == [None] * 3:
         return "refused"
-    assert None not in results, f"accepted by the short, usual and long ways: {[bool(each) for each in results]}"
+    assert None not in results, f"accepted by the typed, lenient and long ways: {[bool(each) for each in results]}"
     # Text in a field that nothing reads is not checked.
     document = json.loads(data.decode(json.detect_encoding(data), errors="replace"))
     for request, plan in results:

@@ -1,4 +1,4 @@
-"""gRPC's inference message. The codec cuts it up and remembers layouts, and must read what protobuf reads."""
+"""gRPC's inference message. The codec cuts it up and remembers its small fields, and must read what protobuf reads."""
 
 from fuzz.mutations import change_protobuf
 from fuzz.tensors import assert_holds, raw_of, sample
@@ -42,7 +42,7 @@ def attempt(data):
 def check(data):
     protobuf_infer.identify(data)
     protobuf_infer.is_heavy(data)
-    # The second reading uses the plan, and the third the layout.
+    # The later readings use the fields that the first remembered.
     results = [attempt(data), attempt(memoryview(data)), attempt(data)]
     try:
         message = Message.FromString(data)
