@@ -56,4 +56,4 @@ $(BIN)/uv:
 		--editable examples/skops-backend --requirements examples/requirements.txt
 	@touch $@ .venv/.served
 
-include $(wildcard backends/*/*.mk extensions/*/*.mk tests/*/*.mk deploy/*.mk)
+include $(wildcard backends/*/*.mk extensions/*/*.mk tests/*/*/*.mk deploy/*.mk)

@@ -4,7 +4,7 @@ from despina import Error
 from despina.cli.flags import parse
 from despina.server.options import Options
 
-# tritonserver's flags, each with a value that it takes. tests/flags_and_fields has their effects, and the other flags.
+# tritonserver's flags, each with a value that it takes. tests/compatibility/flags_and_fields has the other flags.
 ACTED_ON = """
     model-repository=a model-store=a model-control-mode=poll repository-poll-secs=5 model-config-name=a
     model-namespacing=true model-load-retry-count=1 disable-auto-complete-config strict-model-config=true id=a

@@ -1,5 +1,0 @@
-# The root's Makefile includes this file.
-.PHONY: soak
-
-soak: setup setup-tensorflow
-	PYTHONPATH=tests $(BIN)/python -m soak --tensorflow=$(TENSORFLOW) $(FLAGS)
