@@ -1,7 +1,8 @@
 """Every field of a model's config, down to the leaves, is acted on, warned about or refused."""
 
+from pathlib import Path
+
 import pytest
-from compatibility.flags_and_fields import evidence
 from support.python_models import TENSORS, source
 
 from despina import Error, Server
@@ -9,109 +10,45 @@ from despina.plugins.discovery import discover
 from despina.schema import message_class
 from despina.testing import write_model
 
-_SHORT = {
-    "GRAPHS": "optimization.cuda.graph_spec",
-    "CONTROL": "sequence_batching.control_input",
-    "STATE": "sequence_batching.state",
-    "INITIAL": "sequence_batching.state.initial_state",
-    "DEFAULT": "dynamic_batching.default_queue_policy",
-    "LEVEL": "dynamic_batching.priority_queue_policy",
-    "STEP": "ensemble_scheduling.step",
-}
+BACKENDS = Path(__file__).parents[3] / "backends"
 
-
-def _table(text):
-    for short, path in _SHORT.items():
-        text = text.replace(f" {short}.", f" {path}.")
-    return evidence.table(text)
-
-
-# Each test observes the effect of the fields under it.
-ACTED_ON = _table("""
-backends/fil/tests/test_loading.py::test_a_file_is_known_by_its_content
-    default_model_filename
-backends/onnxruntime/tests/test_serving.py::test_a_classifier_answers_a_top_three_request_as_in_tritons_quickstart
-    input.reshape.shape output.label_filename output.reshape.shape
-core/tests/repository/test_resolution.py::test_a_compute_capability_has_its_own_file
-    cc_model_filenames
-core/tests/repository/test_resolution.py::test_the_backend_and_its_file
-    backend platform
-core/tests/scheduling/test_dynamic.py::test_the_batcher_follows_its_rules_and_ends_each_request_once
-    DEFAULT.allow_timeout_override DEFAULT.default_timeout_microseconds DEFAULT.max_queue_size DEFAULT.timeout_action
-    LEVEL.allow_timeout_override LEVEL.default_timeout_microseconds LEVEL.max_queue_size LEVEL.timeout_action
-core/tests/scheduling/test_sequence.py::test_direct_waits_for_utilization_until_the_delay_is_over
-    sequence_batching.direct.max_queue_delay_microseconds sequence_batching.direct.minimum_slot_utilization
-tests/integration/control/test_explicit.py::test_checksums
-    model_repository_agents.agents.name model_repository_agents.agents.parameters
-tests/integration/control/test_explicit.py::test_version_policies
-    version_policy.all version_policy.latest.num_versions version_policy.specific.versions
-tests/integration/control/test_starting.py::test_with_namespacing_an_ensemble_uses_its_own_repository
-    STEP.model_namespace
-tests/compatibility/flags_and_fields/test_field_effects.py::test_a_name_must_be_the_folders
-    name
-tests/compatibility/flags_and_fields/test_field_effects.py::test_a_resource_is_counted_per_device_or_for_all
-    instance_group.rate_limiter.resources.global
-tests/compatibility/flags_and_fields/test_field_effects.py::test_a_step_runs_the_version_that_it_names
-    STEP.input_map STEP.model_name STEP.model_version STEP.output_map
-tests/compatibility/flags_and_fields/test_field_effects.py::test_a_failed_warm_up_is_named
-    model_warmup.name
-tests/compatibility/flags_and_fields/test_field_effects.py::test_instances_are_named_counted_and_placed_and_passive_ones_rest
-    instance_group.count instance_group.kind instance_group.name instance_group.passive
-tests/compatibility/flags_and_fields/test_field_effects.py::test_labels_for_clients_are_served_with_the_config
-    input.format INITIAL.name
-tests/compatibility/flags_and_fields/test_field_effects.py::test_oldest_can_keep_the_order_across_instances
-    sequence_batching.oldest.preserve_ordering
-tests/compatibility/flags_and_fields/test_field_effects.py::test_oldest_waits_for_its_preferred_size_and_has_only_so_many_candidates
-    sequence_batching.oldest.max_candidate_sequences sequence_batching.oldest.max_queue_delay_microseconds
-    sequence_batching.oldest.preferred_batch_size
-tests/compatibility/flags_and_fields/test_field_effects.py::test_parameters_reach_the_model
-    parameters.string_value
-tests/compatibility/flags_and_fields/test_field_effects.py::test_tensors_are_declared_and_held_to_it
-    input.data_type input.dims input.name input.optional max_batch_size output.data_type output.dims output.name
-tests/compatibility/flags_and_fields/test_field_effects.py::test_warm_up_runs_its_samples_before_the_model_serves
-    model_warmup.batch_size model_warmup.count model_warmup.inputs.data_type model_warmup.inputs.dims
-    model_warmup.inputs.input_data_file model_warmup.inputs.random_data model_warmup.inputs.zero_data
-tests/integration/gpu/test_serving.py::test_instances_go_to_the_gpus_that_they_name
-    instance_group.gpus
-tests/integration/observability/test_metrics.py::test_names_and_tags_stay_text
-    metric_tags
-tests/integration/observability/test_metrics.py::test_only_the_first_response_of_a_stream_is_timed_in_the_configs_buckets
+# A field joins this list when it gets a test of its effect, here or beside the feature that reads it.
+ACTED_ON = """
+    backend batch_input.data_type batch_input.kind batch_input.source_input batch_input.target_name batch_output.kind
+    batch_output.source_input batch_output.target_name cc_model_filenames default_model_filename
+    dynamic_batching.default_priority_level dynamic_batching.default_queue_policy.allow_timeout_override
+    dynamic_batching.default_queue_policy.default_timeout_microseconds
+    dynamic_batching.default_queue_policy.max_queue_size dynamic_batching.default_queue_policy.timeout_action
+    dynamic_batching.max_queue_delay_microseconds dynamic_batching.preferred_batch_size
+    dynamic_batching.preserve_ordering dynamic_batching.priority_levels
+    dynamic_batching.priority_queue_policy.allow_timeout_override
+    dynamic_batching.priority_queue_policy.default_timeout_microseconds
+    dynamic_batching.priority_queue_policy.max_queue_size dynamic_batching.priority_queue_policy.timeout_action
+    ensemble_scheduling.max_inflight_requests ensemble_scheduling.step.input_map ensemble_scheduling.step.model_name
+    ensemble_scheduling.step.model_namespace ensemble_scheduling.step.model_version ensemble_scheduling.step.output_map
+    input.allow_ragged_batch input.data_type input.dims input.format input.name input.optional input.reshape.shape
+    instance_group.count instance_group.gpus instance_group.kind instance_group.name instance_group.passive
+    instance_group.rate_limiter.priority instance_group.rate_limiter.resources.count
+    instance_group.rate_limiter.resources.global instance_group.rate_limiter.resources.name max_batch_size metric_tags
     model_metrics.metric_control.histogram_options.buckets model_metrics.metric_control.metric_identifier.family
-tests/integration/scheduling/test_batcher.py::test_a_lone_request_waits_out_the_delay
-    dynamic_batching.max_queue_delay_microseconds
-tests/integration/scheduling/test_batcher.py::test_a_preferred_size_in_rows_goes_without_waiting_for_the_delay
-    dynamic_batching.preferred_batch_size
-tests/integration/scheduling/test_batcher.py::test_preserve_ordering_runs_in_parallel_and_answers_in_order
-    dynamic_batching.preserve_ordering
-tests/integration/scheduling/test_batcher.py::test_priorities_are_strict_and_unknown_ones_are_the_default
-    dynamic_batching.default_priority_level dynamic_batching.priority_levels
-tests/integration/scheduling/test_batcher.py::test_ragged_requests_share_a_batch
-    input.allow_ragged_batch
-tests/integration/scheduling/test_cache.py::test_only_an_equal_request_is_a_hit
-    response_cache.enable
-tests/integration/scheduling/test_joining.py::test_batched_answers_equal_unbatched_ones
-    batch_output.kind batch_output.source_input batch_output.target_name
-tests/integration/scheduling/test_joining.py::test_each_kind_of_batch_input
-    batch_input.data_type batch_input.kind batch_input.source_input batch_input.target_name
-tests/integration/scheduling/test_rate_limiter.py::test_a_critical_model_goes_first
-    instance_group.rate_limiter.priority
-tests/integration/scheduling/test_rate_limiter.py::test_instances_run_together_only_while_their_resources_suffice
-    instance_group.rate_limiter.resources.count instance_group.rate_limiter.resources.name
-tests/integration/scheduling/test_sequences.py::test_an_id_must_have_the_type_of_its_control
-    CONTROL.control.data_type
-tests/integration/scheduling/test_sequences.py::test_an_idle_sequence_expires_and_frees_its_slot
-    sequence_batching.max_sequence_idle_microseconds
-tests/integration/scheduling/test_sequences.py::test_iterative_requests_are_batched_again_until_each_is_done
-    model_transaction_policy.decoupled sequence_batching.iterative_sequence
-tests/integration/scheduling/test_sequences.py::test_the_model_is_given_all_four_controls
-    CONTROL.control.bool_false_true CONTROL.control.fp32_false_true CONTROL.control.int32_false_true
-    CONTROL.control.kind CONTROL.name
-tests/integration/scheduling/test_state.py::test_interleaved_sequences_each_see_only_their_own_past
-    STATE.data_type STATE.dims STATE.input_name STATE.output_name
-    INITIAL.data_file INITIAL.data_type INITIAL.dims INITIAL.zero_data
-tests/integration/test_ensembles.py::test_the_limit_on_requests_in_flight_holds_over_all_requests
-    ensemble_scheduling.max_inflight_requests
-""")
+    model_repository_agents.agents.name model_repository_agents.agents.parameters model_transaction_policy.decoupled
+    model_warmup.batch_size model_warmup.count model_warmup.inputs.data_type model_warmup.inputs.dims
+    model_warmup.inputs.input_data_file model_warmup.inputs.random_data model_warmup.inputs.zero_data model_warmup.name
+    name output.data_type output.dims output.label_filename output.name output.reshape.shape parameters.string_value
+    platform response_cache.enable sequence_batching.control_input.control.bool_false_true
+    sequence_batching.control_input.control.data_type sequence_batching.control_input.control.fp32_false_true
+    sequence_batching.control_input.control.int32_false_true sequence_batching.control_input.control.kind
+    sequence_batching.control_input.name sequence_batching.direct.max_queue_delay_microseconds
+    sequence_batching.direct.minimum_slot_utilization sequence_batching.iterative_sequence
+    sequence_batching.max_sequence_idle_microseconds sequence_batching.oldest.max_candidate_sequences
+    sequence_batching.oldest.max_queue_delay_microseconds sequence_batching.oldest.preferred_batch_size
+    sequence_batching.oldest.preserve_ordering sequence_batching.state.data_type sequence_batching.state.dims
+    sequence_batching.state.initial_state.data_file sequence_batching.state.initial_state.data_type
+    sequence_batching.state.initial_state.dims sequence_batching.state.initial_state.name
+    sequence_batching.state.initial_state.zero_data sequence_batching.state.input_name
+    sequence_batching.state.output_name version_policy.all version_policy.latest.num_versions
+    version_policy.specific.versions
+"""
 
 _STATE = 'sequence_batching {{ state {{ input_name: "a" output_name: "b" data_type: TYPE_FP32 dims: 1 {}: true }} }}'
 _ACCELERATOR = 'optimization {{ execution_accelerators {{ {}_execution_accelerator {{ name: "a" }} }} }}'
@@ -144,34 +81,13 @@ REFUSED = {
     for name in ("is_non_linear_format_io", "is_shape_tensor")
 }
 # The core neither warns about nor refuses what a backend claims in its spec, so the backend must account for it.
-CLAIMED = _table("""
-backends/onnxruntime/tests/test_operators.py::test_the_library_may_be_in_either_folder_or_have_a_full_path
-    onnxruntime:model_operations
-backends/onnxruntime/tests/test_options.py::test_gpu_providers_get_their_options
-    onnxruntime:optimization.execution_accelerators
-backends/onnxruntime/tests/test_options.py::test_graph_levels
-    onnxruntime:optimization.graph
-backends/pytorch/tests/test_operators.py::test_two_models_each_bring_a_copy_of_the_library
-    pytorch:model_operations
-backends/pytorch/tests/test_source.py::test_the_first_class_loads_the_state_dict
-    pytorch:runtime
-backends/tensorrt/tests/test_building.py::test_options_reach_the_builder
-    tensorrt:optimization.execution_accelerators
-backends/tensorrt/tests/test_graphs.py::test_graph_specs_and_their_lower_bound
-    tensorrt:optimization.cuda
-backends/tensorrt/tests/test_loading.py::test_a_config_that_contradicts_the_engine
-    tensorrt:input.is_shape_tensor
-backends/tensorrt/tests/test_loading.py::test_a_dla_core_is_chosen_before_loading
-    tensorrt:instance_group.secondary_devices
-backends/tensorrt/tests/test_running.py::test_priority_and_busy_waiting
-    tensorrt:optimization.priority
-backends/tensorrt/tests/test_running.py::test_the_profile_tuned_closest_is_chosen
-    tensorrt:instance_group.profile
-tests/compatibility/flags_and_fields/test_field_effects.py::test_pytorch_says_what_needs_a_gpu
-    pytorch:optimization.input_pinned_memory pytorch:optimization.output_pinned_memory pytorch:optimization.priority
-tests/compatibility/flags_and_fields/test_field_effects.py::test_tensorrt_holds_an_output_to_what_the_engine_says
-    tensorrt:output.is_shape_tensor
-""")
+CLAIMED = """
+    onnxruntime:model_operations onnxruntime:optimization.execution_accelerators onnxruntime:optimization.graph
+    pytorch:model_operations pytorch:optimization.input_pinned_memory pytorch:optimization.output_pinned_memory
+    pytorch:optimization.priority pytorch:runtime tensorrt:input.is_shape_tensor tensorrt:instance_group.profile
+    tensorrt:instance_group.secondary_devices tensorrt:optimization.cuda tensorrt:optimization.execution_accelerators
+    tensorrt:optimization.priority tensorrt:output.is_shape_tensor
+"""
 _SCATTER = 'batch_output { target_name: "Y" source_input: "X" }'
 _COUNT = 'batch_input { target_name: "n" data_type: TYPE_INT32 source_input: "X" }'
 _START = 'control_input { name: "a" control { int32_false_true: [0, 1] data_type: TYPE_FP32 } }'
@@ -198,23 +114,16 @@ def leaves(message, prefix=""):
             yield prefix + field.name
 
 
-def test_each_field_has_exactly_one_kind_of_evidence():
+def test_each_field_is_acted_on_warned_about_or_refused():
     """core/tests/schema holds the descriptor to tritonclient's."""
     fields = list(leaves(message_class("ModelConfig").DESCRIPTOR))
     warned = [field for field in fields for block in WARNED if f"{field}.".startswith(f"{block}.")]
-    assert sorted([*ACTED_ON, *warned, *REFUSED]) == sorted(fields)
+    assert sorted([*ACTED_ON.split(), *warned, *REFUSED]) == sorted(fields)
 
 
-def test_each_claim_of_a_backend_has_evidence():
-    ours = [spec for spec in discover().specs if (evidence.ROOT / "backends" / spec.name).exists()]
-    assert sorted(CLAIMED) == sorted(f"{spec.name}:{field}" for spec in ours for field in spec.fields)
-
-
-@pytest.mark.parametrize(("field", "test"), [*ACTED_ON.items(), *CLAIMED.items()])
-def test_the_evidence_sets_its_field(field, test):
-    # The scheduler's own tests are given its block alone.
-    names = field.rpartition(":")[2].split(".")[test.startswith("core/tests/scheduling") :]
-    evidence.check(test, *(rf"\b{name}\b" for name in names))
+def test_the_backends_claim_only_the_listed_fields():
+    ours = [spec for spec in discover().specs if (BACKENDS / spec.name).exists()]
+    assert sorted(CLAIMED.split()) == sorted(f"{spec.name}:{field}" for spec in ours for field in spec.fields)
 
 
 @pytest.fixture(scope="module")

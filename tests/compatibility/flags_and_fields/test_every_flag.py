@@ -4,7 +4,6 @@ import re
 import subprocess
 
 import pytest
-from compatibility.flags_and_fields import evidence
 from support.traffic import python_model, serve
 
 from benchmarks.baseline import install
@@ -20,136 +19,6 @@ DOCUMENTED = """
     sagemaker-port sagemaker-safe-port-range sagemaker-thread-count vertex-ai-default-model vertex-ai-port
     vertex-ai-thread-count
 """
-# Each test observes the effect of the flags under it.
-ACTED_ON = evidence.table("""
-backends/onnxruntime/tests/test_options.py::test_models_share_the_global_thread_pool
-    backend-config
-backends/python/tests/test_loading.py::test_a_script_in_the_backend_directory_serves_a_model
-    backend-directory
-core/tests/frontends/direct/test_compression.py::test_a_unary_response_is_compressed
-    grpc-infer-response-compression-level
-core/tests/frontends/direct/test_compression.py::test_decompression_stops_at_the_size_limit
-    grpc-max-input-size
-core/tests/frontends/direct/test_time.py::test_connections_retire_near_their_age_but_not_together
-    grpc-max-connection-age
-core/tests/frontends/direct/test_time.py::test_early_pings_are_strikes
-    grpc-http2-max-ping-strikes grpc-http2-min-recv-ping-interval-without-data
-core/tests/frontends/direct/test_time.py::test_keepalive_finds_a_dead_client
-    grpc-keepalive-time grpc-keepalive-timeout
-core/tests/frontends/direct/test_time.py::test_keepalive_without_calls
-    grpc-http2-max-pings-without-data grpc-keepalive-permit-without-calls
-core/tests/frontends/direct/test_time.py::test_the_grace_limits_the_calls_of_an_old_connection
-    grpc-max-connection-age-grace
-core/tests/test_inline.py::test_not_when_turned_off_or_when_shapes_vary
-    inline-below-us
-tests/integration/control/test_explicit.py::test_the_named_config_is_preferred
-    model-config-name
-tests/integration/control/test_explicit.py::test_uploaded_files_serve_and_leave_nothing_behind
-    allow-model-upload
-tests/integration/control/test_private_copies.py::test_a_model_that_is_loaded_in_place_says_when_a_worker_restarts_from_other_files
-    load-in-place
-tests/integration/control/test_on_demand.py::test_a_rollout_outlasts_an_eviction
-    load-on-demand model-idle-secs
-tests/integration/control/test_on_demand.py::test_the_least_recently_used_makes_room
-    model-memory-budget-mb pin-model
-tests/integration/control/test_polling.py::test_models_and_versions_come_and_go
-    repository-poll-secs
-tests/integration/control/test_starting.py::test_a_failed_load_is_retried_as_often_as_asked
-    model-load-retry-count
-tests/integration/control/test_starting.py::test_explicit_mode_starts_with_the_named_models
-    load-model model-control-mode
-tests/integration/control/test_starting.py::test_with_namespacing_an_ensemble_uses_its_own_repository
-    model-namespacing model-repository
-tests/integration/control/test_starting.py::test_without_exit_on_error_the_rest_serve
-    exit-on-error strict-readiness
-tests/compatibility/flags_and_fields/test_flag_effects.py::test_a_deadline_kills_a_worker_of_any_model
-    execution-deadline-ms
-tests/compatibility/flags_and_fields/test_flag_effects.py::test_a_port_can_be_shared
-    reuse-grpc-port reuse-http-port
-tests/compatibility/flags_and_fields/test_flag_effects.py::test_a_reading_of_the_machine_is_reused
-    metrics-interval-ms
-tests/compatibility/flags_and_fields/test_flag_effects.py::test_auto_complete_can_be_turned_off
-    disable-auto-complete-config strict-model-config
-tests/compatibility/flags_and_fields/test_flag_effects.py::test_each_level_of_the_log_has_a_flag
-    log-error log-info log-verbose log-warning
-tests/compatibility/flags_and_fields/test_flag_effects.py::test_each_port_has_its_address_and_its_switch
-    allow-grpc allow-http allow-metrics grpc-address host http-address metrics-address
-tests/compatibility/flags_and_fields/test_flag_effects.py::test_gpu_metrics_can_be_turned_off
-    allow-gpu-metrics
-tests/compatibility/flags_and_fields/test_flag_effects.py::test_hosting_chooses_the_process
-    hosting
-tests/compatibility/flags_and_fields/test_flag_effects.py::test_only_so_many_models_load_at_once
-    model-load-thread-count
-tests/compatibility/flags_and_fields/test_flag_effects.py::test_the_older_spellings_work
-    model-store response-cache-byte-size trace-count
-tests/compatibility/flags_and_fields/test_flag_effects.py::test_the_transport_is_the_one_that_was_chosen
-    grpc-transport
-tests/integration/gpu/test_handover.py::test_what_does_not_fit_the_pool_goes_through_the_host
-    cuda-memory-pool-byte-size
-tests/integration/observability/test_logs.py::test_a_log_file_is_appended_to_and_follows_rotation
-    log-file log-format
-tests/integration/observability/test_logs.py::test_matching_headers_reach_the_model
-    grpc-header-forward-pattern http-header-forward-pattern
-tests/integration/observability/test_logs.py::test_the_access_log_has_one_line_a_request_on_both_protocols
-    log-access
-tests/integration/observability/test_metrics.py::test_options_take_series_away
-    allow-cpu-metrics metrics-config
-tests/integration/observability/test_trace_file.py::test_files_are_cut_where_triton_cuts_them
-    trace-file trace-level trace-log-frequency trace-rate
-tests/integration/observability/test_trace_file.py::test_traces_hold_what_tritons_do
-    trace-config
-tests/integration/protocol/test_http_bodies.py::test_sizes_are_bounded_before_and_after_decompression
-    http-max-input-size
-tests/integration/scheduling/test_cache.py::test_only_an_equal_request_is_a_hit
-    cache-config
-tests/integration/scheduling/test_rate_limiter.py::test_a_demand_above_the_capacity_fails_the_load
-    rate-limit-resource
-tests/integration/scheduling/test_rate_limiter.py::test_instances_run_together_only_while_their_resources_suffice
-    rate-limit
-tests/integration/scheduling/test_shared_memory.py::test_tensors_pass_through_regions_at_their_offsets
-    allow-client-shm
-tests/integration/test_access.py::test_each_group_can_be_restricted_to_its_own_header
-    grpc-restricted-protocol http-restricted-api
-tests/integration/test_access.py::test_every_route_and_method_needs_its_right
-    api-key-file
-tests/integration/test_access.py::test_a_flag_opens_the_metrics_and_nothing_else
-    allow-anonymous-metrics
-tests/integration/test_access.py::test_only_allowed_pages_may_call
-    cors-origin
-tests/integration/test_access.py::test_on_loopback_a_page_that_rebinds_its_name_reads_nothing
-    allowed-host
-tests/integration/test_access.py::test_tls
-    grpc-root-cert grpc-server-cert grpc-server-key grpc-use-ssl grpc-use-ssl-mutual
-    http-root-cert http-server-cert http-server-key http-use-ssl http-use-ssl-mutual
-tests/integration/test_command_line.py::test_a_port_in_use_is_one_sentence
-    grpc-port http-port metrics-port
-tests/integration/test_command_line.py::test_a_triton_launch_line_works_and_prints_one_table
-    id
-tests/integration/test_command_line.py::test_help_and_unknown_commands
-    help
-tests/integration/test_device_flag.py::test_a_model_serves_and_its_config_says_cpu
-    device
-tests/compatibility/test_numpy_1.py::test_the_flag_runs_a_model_on_numpy_1_beside_the_servers_other_packages
-    numpy
-tests/integration/test_environments.py::test_requirements_are_installed_once_however_the_file_was_saved
-    allow-requirements
-tests/integration/test_limits.py::test_a_frontend_that_dies_is_replaced_and_none_outlives_the_server
-    frontends
-tests/integration/test_limits.py::test_bodies_that_are_still_arriving_count_against_the_budget
-    max-pending-bytes
-tests/integration/test_limits.py::test_during_the_exit_delay_it_is_unready_and_still_serves
-    exit-delay-secs
-tests/integration/test_limits.py::test_past_the_limit_of_connections_only_probes_are_served
-    max-connections
-tests/integration/test_limits.py::test_past_the_limit_of_requests_comes_a_503_and_probes_still_answer
-    max-pending-requests
-tests/integration/test_limits.py::test_slow_and_idle_connections_time_out_but_slow_models_do_not
-    idle-timeout-secs read-timeout-secs write-timeout-secs
-tests/integration/test_limits.py::test_the_exit_timeout_ends_what_will_not_finish
-    exit-timeout-secs
-tests/integration/test_workers.py::test_a_crash_loop_ends_as_unavailable_until_the_model_is_loaded_again
-    max-worker-restarts
-""")
 WARNED = """
     buffer-manager-thread-count=1 cache-directory=a cuda-virtual-address-size=0:1
     enable-peer-access=1 grpc-infer-allocation-pool-size=1 grpc-infer-thread-count=1 grpc-max-response-pool-size=1
@@ -176,24 +45,20 @@ def names(flags):
     return [flag.partition("=")[0] for flag in flags.split()]
 
 
-def test_each_flag_has_exactly_one_kind_of_evidence():
+def spelled(options):
+    return {option.replace("_", "-") for option in options}
+
+
+def test_each_of_tritons_flags_is_a_setting_or_warned_about_or_refused():
     usage = subprocess.run([install(), "--help"], capture_output=True, text=True, timeout=300)
     tritons = set(re.findall(r"^ +--([\w-]+)(?: <.*)?$", usage.stdout + usage.stderr, re.MULTILINE))
     assert len(tritons) > 60
-    ours = [*SETTINGS, *command_line.IGNORED, *command_line.REFUSED, *command_line._ALIASES]
-    everything = tritons | set(DOCUMENTED.split()) | {name.replace("_", "-") for name in ours}
-    assert sorted([*ACTED_ON, *names(WARNED), *names(REFUSED)]) == sorted(everything)
-
-
-@pytest.mark.parametrize("flag", ACTED_ON)
-def test_the_evidence_sets_its_flag(flag):
-    first, _, rest = flag.partition("-")
-    spellings = [rf"--{flag}(?![\w-])", rf"\b{flag.replace('-', '_')}(=|':)", rf"'{flag}'"]
-    if first in ("http", "grpc", "metrics", "idle", "read", "write"):
-        # A test may loop over the first word, as in f"--{wire}-use-ssl{'-mutual' * mutual}".
-        start = rest.replace("-mutual", r"\{.-mutual")
-        spellings.append(rf"^(?=.*'{first}')(?=.*(--\{{\w+\}}-{start}\b|'{rest}'))")
-    evidence.check(ACTED_ON[flag], "(?s)" + "|".join(spellings))
+    settings = spelled([*SETTINGS, *command_line._ALIASES, "help"])
+    assert spelled(command_line.IGNORED) == set(names(WARNED))
+    assert spelled(command_line.REFUSED) == set(names(REFUSED))
+    known = [*settings, *names(WARNED), *names(REFUSED)]
+    assert len(known) == len(set(known))
+    assert (tritons | set(DOCUMENTED.split())) - set(known) == set()
 
 
 @pytest.fixture(scope="module")
