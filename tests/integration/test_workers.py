@@ -4,7 +4,6 @@ import itertools
 import os
 import signal
 import threading
-import time
 
 import numpy as np
 import psutil
@@ -224,18 +223,21 @@ def test_the_deadline_is_for_each_batch_and_not_for_the_queue(server):
 
 
 def test_requests_that_wait_in_the_worker_can_still_be_cancelled(server, tmp_path):
-    held = hold(server, "a", tmp_path)
+    for _ in range(3):  # After quick requests, later ones are sent ahead.
+        outputs(infer(server, "a"))
     failures = statistics(server, "a")["inference_stats"]["fail"]["count"]
     code = f"note('{tmp_path}/ran', int(x[0]))"
-    with open_request(server, "models/a/infer", inputs=[floats(1)], parameters={"a": code}):
-        wait_until(lambda: pending(server, "a") == 1)
-        kept = later(infer, server, "a", [2], a=code)
-        wait_until(lambda: pending(server, "a") == 2)
-    wait_until(lambda: statistics(server, "a")["inference_stats"]["fail"]["count"] == failures + 1)
-    assert pending(server, "a") == 1
-    time.sleep(0.5)  # The word has yet to reach the worker.
-    (tmp_path / "go").touch()
-    assert [outputs(reply.result())["Y"] for reply in (held, kept)] == [[1], [2]]
+    # Cancellations reach a worker in order, so it has the waiting request's before this one lets it go on.
+    busy = f"note('{tmp_path}/held'); until(request.is_cancelled)"
+    with open_request(server, "models/a/infer", inputs=[floats(1)], parameters={"a": busy}):
+        wait_until((tmp_path / "held").exists)
+        with open_request(server, "models/a/infer", inputs=[floats(1)], parameters={"a": code}):
+            wait_until(lambda: pending(server, "a") == 1)
+            kept = later(infer, server, "a", [2], a=code)
+            wait_until(lambda: pending(server, "a") == 2)
+        wait_until(lambda: statistics(server, "a")["inference_stats"]["fail"]["count"] == failures + 1)
+        assert pending(server, "a") == 1
+    assert outputs(kept.result())["Y"] == [2]
     assert lines(tmp_path / "ran") == ["2"]
 
 

@@ -2,9 +2,9 @@
 
 import collections
 import contextlib
+import socket
 import ssl
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -100,6 +100,12 @@ def test_kserves_container_serves(tmp_path):
         assert infer_grpc(pod, "echo").tolist() == [infer(pod, "echo").json()["outputs"][0]["data"]] == [[1, 2.5]]
 
 
+def listens(address):
+    host, port = address.split(":")
+    with socket.socket() as connection:
+        return connection.connect_ex((host, int(port))) == 0
+
+
 def test_replicas_restart_in_turn_under_load_and_no_request_fails(tmp_path):
     container = container_of(render(grpc={"maxConnectionAgeSeconds": 1}))
     mounts = {"/models": write_echo(tmp_path / "models", config="dynamic_batching {}")}
@@ -134,7 +140,7 @@ def test_replicas_restart_in_turn_under_load_and_no_request_fails(tmp_path):
         stack.callback(over.set)
         jobs = [pool.submit(kubelet, pod) for pod in pods]
         wait_until(lambda: all((tmp_path / pod.address).exists() for pod in pods))
-        time.sleep(0.5)
+        wait_until(lambda: listens(balancer.http) and listens(balancer.grpc))
         for _ in range(3):
             jobs.append(pool.submit(load, "http", lambda: infer(balancer, "echo", sleep_ms=5)))
             jobs.append(pool.submit(load, "grpc", lambda: infer_grpc(balancer, "echo", parameters={"sleep_ms": 5})))

@@ -2,7 +2,6 @@
 
 import json
 import random
-import time
 
 import numpy as np
 import pytest
@@ -95,8 +94,9 @@ def test_a_client_that_asks_gets_its_connection_closed(wire, request_, change):
 def test_an_old_client_gets_a_stream_without_chunks_or_an_interim_reply(wire):
     request = post_bytes("/v2/models/int32/generate_stream", {"x": [7, 8]}, "Expect: 100-continue")
     head, _, content = request.replace(b"HTTP/1.1", b"HTTP/1.0").partition(b"\r\n\r\n")
-    wire.send(head + b"\r\n\r\n")
-    time.sleep(0.1)  # So that the head is most often read alone.
+    # The reply to the first request shows that the server has read the head without its content.
+    wire.send(METADATA + head + b"\r\n\r\n")
+    assert wire.reply().status == 200
     wire.send(content)
     head, _, events = wire.read().partition(b"\r\n\r\n")
     assert head.startswith(b"HTTP/1.1 200") and b"transfer-encoding" not in head.lower()

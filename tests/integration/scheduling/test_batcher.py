@@ -120,14 +120,14 @@ def test_a_timeout_fires_on_time(despina):
 def test_a_delayed_request_goes_behind_the_others_of_its_level(either):
     with either.holding("levels"):
         futures = [either.enqueue("levels", 0, priority=4, timeout=1000), either.enqueue("levels", 1, priority=4)]
-        time.sleep(0.01)
+        time.sleep(0.01)  # The first request's timeout passes.
     assert order(futures) == [1, 0]
 
 
 def test_a_requests_timeout_with_no_default_is_ignored_only_by_triton(either):
     with either.holding("levels"):
         future = either.enqueue("levels", 1, timeout=1000)
-        time.sleep(0.05)
+        time.sleep(0.05)  # The request's timeout passes.
     (outcome,) = results([future])
     assert outcome["X"] == [1] if either.name == "triton" else outcome.is_a("UNAVAILABLE", "Request timeout expired")
 

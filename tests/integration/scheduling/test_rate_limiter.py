@@ -4,6 +4,7 @@ import time
 
 import pytest
 from support.traffic import python_model, results, serve
+from support.triton import wait_until
 
 
 def limited(count, priority=1, resource="R"):
@@ -22,11 +23,13 @@ MODELS = {
 
 
 def test_instances_run_together_only_while_their_resources_suffice(either):
+    executions = either.statistics("other_half").execution_count
     with either.holding("half"):
         with either.holding("other_half"):
             assert either.ask("apart", 1)["X"] == [1]
             future = either.enqueue("critical", 1)
-        time.sleep(0.1)
+        wait_until(lambda: either.statistics("other_half").execution_count > executions)
+        assert either.pending("critical") == 1
         freed = time.monotonic_ns()
     assert results([future])[0]["started"] > freed
 

@@ -203,7 +203,7 @@ def test_an_idle_sequence_expires_and_frees_its_slot(either):
 def test_a_slow_step_expires_its_own_sequence_only_on_triton(either_grpc):
     name = either_grpc.fresh()
     with either_grpc.holding("brief", **at(name, "S")):
-        time.sleep(0.6)
+        time.sleep(0.6)  # The step outlasts the sequence's idle limit.
         following = either_grpc.enqueue("brief", 1, **at(name, "E"))
     (outcome,) = results([following])
     assert outcome.code == "INVALID_ARGUMENT" if either_grpc.name == "triton" else outcome["X"] == [1]
@@ -211,8 +211,12 @@ def test_a_slow_step_expires_its_own_sequence_only_on_triton(either_grpc):
 
 def cancel(traffic, future):
     future.call.cancel()
-    # No server says when it has heard of it, and Triton looks once a second.
-    time.sleep(1.5)
+    if traffic.name == "triton":
+        time.sleep(1.5)  # Triton looks for cancellations once a second, and shows no sign of having found one.
+    else:
+        # The server reads a connection in order, so it has the cancellation by the time it answers a later call.
+        results([future])
+        assert traffic.grpc.is_server_live()
 
 
 def test_cancelling_a_waiting_step_cancels_the_rest_of_its_sequence(either_grpc):

@@ -24,6 +24,7 @@ from support.http2 import (
     settings,
     window_update,
 )
+from support.python_models import settled
 from support.triton import wait_until
 
 from despina.frontends.grpc.direct.fields import literal
@@ -130,8 +131,7 @@ def test_a_client_that_does_not_read_is_slowed(server, channel):
 
     responses, handler = next_call(server, lambda: channel.stream_stream("/test/Echo")(messages()))
     wait_until(lambda: handler.held)
-    time.sleep(0.5)
-    assert len(sent) < 150
+    assert settled(lambda: len(sent), quiet=0.5) < 150
     assert channel.unary_unary("/test/Unary")(b"others go on", timeout=60) == b"others go on"
     assert [(response[0], len(response)) for response in responses] == [(number, 500_000) for number in range(200)]
 
