@@ -14,6 +14,7 @@ MANIFESTS := constraints.txt pyproject.toml core/pyproject.toml $(PACKAGES:%=%/p
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run setup test test-all lint test-gpu bench bench-gpu
+.PHONY: test-backends test-extensions test-integration test-conformance test-compatibility test-project test-stress
 
 run: .venv/.served
 	@$(BIN)/python examples/prepare.py
@@ -21,11 +22,34 @@ run: .venv/.served
 
 setup: .venv/.complete
 
+# The quick suite needs no system package, and downloads nothing beyond pip's packages.
 test: lint
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) core/tests $(wildcard $(PACKAGES:%=%/tests/unit)) tests/integration/protocol $(FLAGS)
 
-test-all: test
-	$(PYTEST) -m slow
+# `test` and the seven suites below, in one run so that no process idles between them.
+test-all: lint
+	$(PYTEST) $(FLAGS)
+
+test-backends: setup
+	$(PYTEST) backends $(FLAGS)
+
+test-extensions: setup
+	$(PYTEST) extensions $(FLAGS)
+
+test-integration: setup
+	$(PYTEST) tests/integration $(FLAGS)
+
+test-conformance: setup
+	$(PYTEST) tests/conformance $(FLAGS)
+
+test-compatibility: setup
+	$(PYTEST) tests/compatibility $(FLAGS)
+
+test-project: setup
+	$(PYTEST) tests/project $(FLAGS)
+
+test-stress: setup
+	$(PYTEST) tests/stress $(FLAGS)
 
 lint: setup
 	$(BIN)/ruff check .

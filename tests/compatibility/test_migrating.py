@@ -16,8 +16,6 @@ from support.triton import TritonProcess
 
 from despina.testing import ServerProcess, write_model
 
-pytestmark = pytest.mark.slow
-
 PAGE = (Path(__file__).parents[2] / "docs/migrating.md").read_text(encoding="utf-8")
 LINES = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).replace("\\\n", " ").splitlines()
 BATCHED = f"max_batch_size: 8\n{ROW}"

@@ -12,8 +12,6 @@ from support.python_models import TENSORS, infer, outputs, source, tell, write_p
 from despina.backend.numpy1 import REMOVED
 from despina.testing import ServerProcess, write_model
 
-pytestmark = pytest.mark.slow
-
 OLD = """
 def execute(self, requests):
     x = pb.get_input_tensor_by_name(requests[0], "X").as_numpy()

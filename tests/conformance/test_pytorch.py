@@ -6,8 +6,6 @@ from support.torch_models import exported, scripted
 from despina.testing import Conformance, SampleModel
 from despina_pytorch.tensors import to_numpy, to_torch
 
-pytestmark = pytest.mark.slow
-
 ANY = torch.export.Dim.DYNAMIC
 
 

@@ -21,8 +21,6 @@ from despina.hosting.environments import find_environment
 from despina.testing import ServerProcess
 from despina.testing.protocols import ask
 
-pytestmark = pytest.mark.slow
-
 FACTS = """
 import importlib.metadata, importlib.util, sys
 names = [each.name for each in importlib.metadata.distributions()]

@@ -13,8 +13,6 @@ from support.openvino_models import ov
 from support.pretrained import RESNET, minilm_onnx, resnet_labels, resnet_onnx
 from support.torch_models import exported
 
-pytestmark = pytest.mark.slow
-
 PIXELS = tensors("input", "pixels", dims=[3, 224, 224])
 ONE_BATCH = "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 60000000 }\n"
 

@@ -19,8 +19,6 @@ from benchmarks.peers.processes import Family
 from benchmarks.peers.race import Race
 from benchmarks.peers.results import BARE, Cell, Results, Row
 
-pytestmark = pytest.mark.slow
-
 SVG = "{http://www.w3.org/2000/svg}"
 
 

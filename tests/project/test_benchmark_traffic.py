@@ -247,7 +247,6 @@ def test_tritonclient_s_grpc_requests_are_what_it_sends(grpc_server):
     assert grpc_server.seen[0].request == service_pb2.ModelInferRequest.FromString(call.body[5:])
 
 
-@pytest.mark.slow
 def test_a_wrong_answer_or_count_gives_no_figure(tmp_path):
     for name in ("tiny", "other"):
         dataclasses.replace(tiny, name=name).write(tmp_path, DESPINA)
@@ -260,7 +259,6 @@ def test_a_wrong_answer_or_count_gives_no_figure(tmp_path):
             traffic.run(server, [first._replace(model="other")], Clients(2), count=10)
 
 
-@pytest.mark.slow
 def test_every_kind_of_request_is_served(tmp_path):
     rows = list(requests_suite.ROWS)
     table = requests_suite.run(Options(1, 0.02, rows, tmp_path, CORE, baseline=False, control=False))

@@ -119,7 +119,6 @@ def test_the_wheels_install_a_server(wheels, tmp_path):
     check_server(tmp_path / "venv", tmp_path / "models", with_python=False)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("version", ["3.12", "3.13"])
 def test_the_wheels_serve_on_later_pythons(wheels, more_wheels, tmp_path, version):
     (core, backend), venv, models = wheels, tmp_path / "venv", tmp_path / "models"

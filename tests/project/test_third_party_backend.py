@@ -24,8 +24,6 @@ from despina.plugins import hooks
 from despina.testing import ServerProcess, write_model
 from despina.testing.conformance import CAPABILITIES
 
-pytestmark = pytest.mark.slow
-
 ROOT = Path(__file__).parents[2]
 GUIDE = (ROOT / "docs/writing-a-backend.md").read_text(encoding="utf-8")
 LISTINGS = dict(re.findall(r"<!-- (\S+) -->\n```\w+\n(.*?)```", GUIDE, re.DOTALL))

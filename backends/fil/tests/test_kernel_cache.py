@@ -1,9 +1,6 @@
 """Compiled code is kept between starts, and the backend does not depend on that."""
 
-import pytest
 from support.forests import Forests, assert_close, table, train_xgboost
-
-pytestmark = pytest.mark.slow
 
 
 def start_and_predict(folder, cache):

@@ -11,8 +11,6 @@ from support.torch_models import Mixer, exported, mixer_package
 
 from despina_pytorch.contracts import evaluate
 
-pytestmark = pytest.mark.slow
-
 
 def mixer_program():
     rows, length = torch.export.Dim("rows", max=16), torch.export.Dim("length", max=64)

@@ -10,8 +10,6 @@ from support.loader import normal, parameters, tensors
 from support.torch_models import exported, scripted, training_package
 from torch import nn
 
-pytestmark = pytest.mark.slow
-
 CONFIG = "max_batch_size: 8" + tensors("input", "input", dims=[4, 4]) + tensors("output", "OUTPUT__0", dims=[4, 4])
 X = normal(3, 4, 4)
 ROWS = ({0: torch.export.Dim("rows", max=8)},)

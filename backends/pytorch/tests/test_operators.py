@@ -11,8 +11,6 @@ from support.torch_models import exported, scripted
 from despina.testing import ServerProcess, write_model
 from despina.testing.protocols import ask
 
-pytestmark = pytest.mark.slow
-
 CONFIG = tensors("input", "x") + tensors("output", "y")
 X = {"x": floats(1, 2)}
 

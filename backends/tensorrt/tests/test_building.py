@@ -11,8 +11,6 @@ from support.tensorrt_models import ADD_SUB, DOUBLE, SPREAD, build_options, infe
 from despina.backend import ConfigError, Device, Error, InvalidArgument
 from despina_tensorrt.model import TensorRTModel
 
-pytestmark = pytest.mark.slow
-
 
 def load(bench, content, config="", optimization="", **changes):
     return bench.load(content, f"{config} optimization {{ {optimization} }}", file="model.onnx", **changes)

@@ -9,8 +9,6 @@ from tritonclient.utils import _dlpack
 
 from despina.backend import CudaTensor, Device, DeviceTensor, to_bfloat16
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def model(bench):

@@ -5,8 +5,6 @@ from support.tensorrt_models import ADD_SUB, DOUBLE, NONZERO, PAIRS, SPREAD, SPR
 
 from despina.backend import ConfigError
 
-pytestmark = pytest.mark.slow
-
 
 def graphs(specs=""):
     return f"optimization {{ cuda {{ graphs: true {specs} }} }}"

@@ -22,8 +22,6 @@ from support.tensorrt_models import (
 
 from despina.backend import ConfigError, Device, InvalidArgument, Unavailable, Unsupported
 
-pytestmark = pytest.mark.slow
-
 
 def tensors(config):
     return [(entry["name"], entry["data_type"], entry["dims"]) for entry in config["input"] + config["output"]]

@@ -23,8 +23,6 @@ from support.tensorrt_models import (
 
 from despina.backend import Code, ConfigError, Device, Error, InvalidArgument, Unavailable
 
-pytestmark = pytest.mark.slow
-
 BOTH = 'instance_group { profile: ["0", "1"] }'
 
 

@@ -15,8 +15,6 @@ from despina_tools.add import command
 from despina_tools.add.sources import Parts
 from despina_tools.add.staging import publish
 
-pytestmark = pytest.mark.slow
-
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 

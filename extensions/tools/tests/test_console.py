@@ -14,8 +14,6 @@ from support.browser import chromium
 from benchmarks.workloads import tiny
 from despina.testing import ServerProcess, write_model
 
-pytestmark = pytest.mark.slow
-
 USER, ADMIN = "user-0123456789abcdef", "admin-0123456789abcdef"
 MARKUP = "<img src=x onerror=alert(1)> #?%"
 

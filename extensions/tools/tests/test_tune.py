@@ -16,8 +16,6 @@ from despina_tools.tune.search import Search
 from despina_tools.tune.space import Point
 from despina_tools.tune.trials import MAX_CLIENTS, Probe, Trial, next_clients, stalled
 
-pytestmark = pytest.mark.slow
-
 POINT = Point(batch=16, delay_us=0, instances=2, threads=3)
 
 

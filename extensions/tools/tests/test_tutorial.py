@@ -13,8 +13,6 @@ import pytest
 from benchmarks.workloads import mlp, session
 from despina.testing import ServerProcess, load_config
 
-pytestmark = pytest.mark.slow
-
 TUTORIAL = Path(__file__).parents[3] / "docs/tutorial.md"
 
 

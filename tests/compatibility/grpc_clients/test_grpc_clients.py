@@ -29,8 +29,6 @@ from benchmarks import perf_analyzer
 from benchmarks.baseline import cache_folder
 from despina.testing import ServerProcess, write_model
 
-pytestmark = pytest.mark.slow
-
 HERE = Path(__file__).parent
 SERVICE = "inference.GRPCInferenceService"
 CONFIG = """backend: "python"

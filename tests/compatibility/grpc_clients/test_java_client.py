@@ -12,8 +12,6 @@ from support.protocol_models import COUNT, ECHO
 
 from despina.testing import ServerProcess, write_model
 
-pytestmark = pytest.mark.slow
-
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
 PROGRAMS = ("java", "javac", "protoc", "grpc_java_plugin")

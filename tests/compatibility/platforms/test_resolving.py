@@ -30,7 +30,6 @@ def requirements():
             yield from (requirement for requirement in group if not requirement.startswith("despina"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])
 @pytest.mark.parametrize("platform", ["aarch64-manylinux_2_35", "aarch64-apple-darwin"])
 def test_there_is_a_wheel_for_every_requirement(platform, python, tmp_path, monkeypatch):

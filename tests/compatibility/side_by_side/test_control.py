@@ -11,8 +11,6 @@ from compatibility.side_by_side.harness import start_pair
 from compatibility.side_by_side.models import A, B
 from support.triton import wait_until
 
-pytestmark = pytest.mark.slow
-
 INDEX = post("/v2/repository/index")
 CONFIG = {
     "backend": "python",

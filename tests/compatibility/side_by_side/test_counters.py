@@ -2,13 +2,10 @@
 
 import re
 
-import pytest
 from compatibility.side_by_side import differences as known
 from compatibility.side_by_side.asking import Call, Http, get, infer, infer_call, metric_lines
 from compatibility.side_by_side.models import A, B
 from support.triton import wait_until
-
-pytestmark = pytest.mark.slow
 
 TWO_ROWS = [entry | {"shape": [2, 4], "data": entry["data"] * 2} for entry in (A, B)]
 _TIMED = re.compile(r"_us(_sum)?{|_duration|_summary_per_model(_sum)?{")

@@ -5,8 +5,6 @@ from compatibility.side_by_side.asking import SERVICE, Stream, channel, infer_ca
 from compatibility.side_by_side.harness import start_pair
 from support.triton import wait_until
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def servers(common_repository):

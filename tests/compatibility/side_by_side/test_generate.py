@@ -5,7 +5,7 @@ from compatibility.side_by_side import differences as known
 from compatibility.side_by_side.asking import post
 from compatibility.side_by_side.models import CODES, DATATYPES, SAMPLES
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("route", ["generate", "generate_stream"])]
+pytestmark = pytest.mark.parametrize("route", ["generate", "generate_stream"])
 
 FOUR = [1, 2, 3, 4]
 

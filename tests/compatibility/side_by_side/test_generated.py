@@ -10,7 +10,7 @@ from compatibility.side_by_side.models import DATATYPES, packed
 
 from despina.base.datatypes import BY_NAME
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("seed", range(4))]
+pytestmark = pytest.mark.parametrize("seed", range(4))
 
 ROUNDS = 30
 RAW_ONLY = ("FP16", "BF16")

@@ -8,8 +8,6 @@ from compatibility.side_by_side import differences as known
 from compatibility.side_by_side.asking import RawCall, Stream, flat, infer_call, output, tensor
 from compatibility.side_by_side.models import CODES, DATATYPES, SAMPLES, A, B, packed
 
-pytestmark = pytest.mark.slow
-
 BARE_A, BARE_B = tensor("A", "INT32", [1, 4]), tensor("B", "INT32", [1, 4])
 INVALID = "INVALID_ARGUMENT"
 NO_DATA = "unable to find data"

@@ -11,8 +11,6 @@ from compatibility.side_by_side import differences as known
 from compatibility.side_by_side.asking import HEADER_SIZE, infer, output, post, tensor
 from compatibility.side_by_side.models import CODES, DATATYPES, SAMPLES, A, B, packed
 
-pytestmark = pytest.mark.slow
-
 ADD = "/v2/models/add/infer"
 RAW = {HEADER_SIZE: "0"}
 

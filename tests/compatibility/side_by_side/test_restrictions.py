@@ -7,8 +7,6 @@ from compatibility.side_by_side.harness import start_pair
 
 from despina.testing import write_model
 
-pytestmark = pytest.mark.slow
-
 GROUPS = "health,metadata,inference,shared-memory,model-config,model-repository,statistics,trace,logging"
 ROUTES = {
     "GET": (

@@ -5,8 +5,6 @@ from compatibility.side_by_side import differences as known
 from compatibility.side_by_side.asking import Call, Http, RawCall, flat, get, infer, post, typed
 from compatibility.side_by_side.models import LOADED
 
-pytestmark = pytest.mark.slow
-
 
 def test_health(both):
     for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/add/ready", "/v2/models/add/versions/1/ready"):

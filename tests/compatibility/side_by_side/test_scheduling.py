@@ -8,8 +8,6 @@ from compatibility.side_by_side.asking import Stream, infer, infer_call, metric_
 from compatibility.side_by_side.models import A, B
 from support.triton import wait_until
 
-pytestmark = pytest.mark.slow
-
 X = tensor("X", "INT32", [1, 1], [5])
 
 

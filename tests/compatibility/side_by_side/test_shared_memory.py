@@ -8,8 +8,6 @@ from compatibility.side_by_side import differences as known
 from compatibility.side_by_side.asking import Asking, Call, get, infer, infer_call, output, post, tensor
 from compatibility.side_by_side.models import A, B, packed
 
-pytestmark = pytest.mark.slow
-
 SYSTEM, CUDA = "/v2/systemsharedmemory", "/v2/cudasharedmemory"
 INVALID = "INVALID_ARGUMENT"
 

@@ -14,8 +14,6 @@ import despina
 from despina.engine import building, ensemble, residency
 from despina.testing import write_model
 
-pytestmark = pytest.mark.slow
-
 X = {"x": np.zeros((1, 1), np.float32)}
 PATIENCE = 60
 ZEROS = '{ key: "x" value { data_type: TYPE_FP32 dims: 1 zero_data: true } }'

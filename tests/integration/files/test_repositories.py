@@ -16,8 +16,6 @@ from support.loader import parameters
 
 from despina.testing import ServerProcess, write_model
 
-pytestmark = pytest.mark.slow
-
 KINDS = ("onnx", "external", "openvino", "torchscript", "module", "forest", "script")
 LEVELS = ("repository", "model", "version")
 ENCODINGS = ("utf-8-sig", "utf-16")

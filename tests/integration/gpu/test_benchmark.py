@@ -10,8 +10,6 @@ import pytest
 from support.gpu_doubles.install import environment
 from support.gpu_doubles.machine import MISUSE
 
-pytestmark = pytest.mark.slow
-
 
 def run(*arguments, **variables):
     command = [sys.executable, "-m", "benchmarks.gpu", "--rounds=1", "--seconds=0.2", *arguments]

@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 from stress.fuzz.run import TARGETS
 
-pytestmark = pytest.mark.slow
-
 RUNS = {"config_text": 600, "http2_frames": 600, "http_api": 1500, "grpc_api": 1500}
 
 

@@ -21,8 +21,6 @@ from despina.frontends.http.routing import _inlined
 from despina.testing import ServerProcess
 from despina_openai import schema as openai
 
-pytestmark = pytest.mark.slow
-
 LONG = int(os.environ.get("FUZZ_EXAMPLES", 0))
 AIMS = 10  # Generating is the slow part, so each generated request is also sent in this many aimed forms.
 OPENAI = {

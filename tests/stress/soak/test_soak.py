@@ -25,7 +25,6 @@ ASK_TWICE = """for each in requests * 2:
             pb_utils.InferenceRequest(model_name="sound", **options).exec()"""
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_a_minute_of_mixed_traffic_and_faults(tmp_path):
     soak = Soak(tmp_path, all_models())
@@ -38,7 +37,6 @@ def test_a_minute_of_mixed_traffic_and_faults(tmp_path):
     assert sum(fault.kind == "worker killed" for fault in ledger.faults) >= 8
 
 
-@pytest.mark.slow
 def test_flawed_models_are_caught(tmp_path):
     models = [
         python_model("steady", FLAWED.format("time.sleep(0.004); answers.reverse()")),

@@ -12,8 +12,6 @@ from compatibility.side_by_side.python_api import cases, generated
 from compatibility.side_by_side.python_api.differences import DIFFERENT, FATAL, MORE_NAMES
 from compatibility.side_by_side.python_api.models import evaluate
 
-pytestmark = pytest.mark.slow
-
 PAGE = "backends/python/README.md"
 MODELS = ("probe", "double", "refusing", "telling", "counting", "sequence")
 

@@ -14,8 +14,6 @@ from support.triton import wait_until
 
 from despina.testing import write_model
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize(
     "code",
