@@ -10,9 +10,9 @@ import pytest
 
 from benchmarks.workloads import tensor, tiny
 from despina.base.errors import Error
+from despina.discovery.backends import Backends
+from despina.discovery.first_party import FIRST_PARTY, how_to_install
 from despina.plugins import BackendSpec
-from despina.plugins.discovery import Backends
-from despina.plugins.first_party import FIRST_PARTY, how_to_install
 from despina.repository import ModelSource, resolve
 from despina.testing import write_model
 

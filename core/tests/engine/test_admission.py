@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from despina.base.errors import InvalidArgument
 from despina.base.records import Request
-from despina.engine.admission import Admission
+from despina.engine.execution.validation import Admission
 
 DIMS = st.lists(st.sampled_from([-1, 1, 2]), min_size=1, max_size=2)
 ENTRIES = st.fixed_dictionaries({"dims": DIMS, "optional": st.booleans(), "data_type": st.just("TYPE_FP32")})

@@ -7,7 +7,7 @@ import pytest
 from support.http2 import END_HEADERS, END_STREAM, HEADERS, Peer, frame, request
 
 from despina.frontends.access import Access
-from despina.frontends.gate import Gate
+from despina.frontends.gate import AdmissionController
 from despina.frontends.grpc.direct import huffman
 from despina.frontends.grpc.direct.fields import literal
 from despina.frontends.http.port import Port
@@ -19,7 +19,7 @@ class CountingPort(Port):
     max_body = 1 << 20
 
     def __init__(self):
-        super().__init__(Gate(None, Access(AccessSettings()), LimitSettings(), name="", log_access=False))
+        super().__init__(AdmissionController(None, Access(AccessSettings()), LimitSettings(), name="", log_access=False))
         self.routed = []
 
     def route(self, route):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from despina.base.datatypes import DATATYPES
 from despina.base.errors import Code, ConfigError, NotFound
 from despina.base.records import Request, Response
-from despina.hosting import arena
-from despina.hosting.frames import Codec, Splitter
+from despina.ipc import arena
+from despina.ipc.frames import Codec, Splitter
 
 
 def codecs(shared=True):

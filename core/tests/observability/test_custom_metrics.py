@@ -8,8 +8,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from despina.backend import InvalidArgument, Metrics
-from despina.engine.catalog import Catalog
-from despina.engine.custom_metrics import Handles
+from despina.engine.models.registry import Catalog
+from despina.engine.statistics.custom_metrics import Handles
 from despina.frontends.metrics import Exporter, MetricsSettings
 
 

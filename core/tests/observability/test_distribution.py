@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from despina.engine.distribution import BACKLOG, Distribution, Window
-from despina.engine.statistics import BOUNDS
+from despina.engine.statistics.counters import BOUNDS
+from despina.engine.statistics.distribution import BACKLOG, Distribution, Window
 
 SECOND = 10**9
 durations = st.one_of(st.integers(0, 1000 * SECOND), st.sampled_from(BOUNDS))

@@ -5,11 +5,11 @@ import logging
 import pytest
 
 from despina.base.errors import InvalidArgument
-from despina.engine.logs import Logs, LogSettings
-from despina.engine.tracing import TraceSettings
-from despina.engine.tracing.file import TraceFile
-from despina.engine.tracing.settings import read_options
+from despina.builtin.tracing import TraceSettings
+from despina.builtin.tracing.file import TraceFile
+from despina.builtin.tracing.settings import read_options
 from despina.frontends.metrics import MetricsSettings
+from despina.server.logs import Logs, LogSettings
 
 
 @pytest.mark.parametrize(

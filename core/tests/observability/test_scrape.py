@@ -1,8 +1,8 @@
 import asyncio
 from types import SimpleNamespace
 
-from despina.engine.catalog import Catalog
-from despina.engine.statistics import Statistics
+from despina.engine.models.registry import Catalog
+from despina.engine.statistics.counters import Statistics
 from despina.frontends.metrics import Exporter, MetricsSettings
 
 

@@ -1,7 +1,7 @@
 import json
 
-from despina.engine.tracing.file import TraceFile
-from despina.engine.tracing.trace import Trace
+from despina.builtin.tracing.file import TraceFile
+from despina.builtin.tracing.trace import Trace
 
 
 def trace(number):

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from despina.base.errors import Error
+from despina.builtin.rollouts.rollout import Rollout, read_rollout
 from despina.config import normalise
 from despina.repository.plan import Plan, Recipe, plan
-from despina.repository.rollout import Rollout, read_rollout
 from despina.repository.versions import rolled_out
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from despina.base.errors import Error
 from despina.config import normalise
+from despina.discovery.backends import Backends
 from despina.plugins import BackendSpec
-from despina.plugins.discovery import Backends
 from despina.repository import ModelSource, resolve, scan
 
 # Invented, since the core must know no backend by name.

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from despina.base.errors import ConfigError
-from despina.scheduling.limiter import CPU, RateLimiter
+from despina.builtin.rate_limiter.resources import CPU, RateLimiter
 
 
 def join(limiter, priority=0, device=CPU, everywhere=False, **counts):

@@ -8,7 +8,7 @@ import pytest
 from support.fake_clock import US, request
 
 from despina.base.records import Response
-from despina.engine.clock import Clock
+from despina.base.timers import Clock
 from despina.scheduling.ordering import Ordering
 
 

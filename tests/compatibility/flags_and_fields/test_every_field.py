@@ -6,7 +6,7 @@ import pytest
 from support.python_models import TENSORS, source
 
 from despina import Error, Server
-from despina.plugins.discovery import discover
+from despina.discovery.backends import discover
 from despina.schema import message_class
 from despina.testing import write_model
 

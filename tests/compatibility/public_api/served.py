@@ -14,7 +14,7 @@ from support.onnx_models import identity, onnx_file
 from support.watched import TENSORS, infer, stream, write_family, write_stream
 
 from despina import cli
-from despina.repository.rollout import Rollout
+from despina.builtin.rollouts.rollout import Rollout
 from despina.schema import SERVICE
 from despina.testing import ServerProcess, write_model
 

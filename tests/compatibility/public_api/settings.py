@@ -9,9 +9,9 @@ from unittest import mock
 from compatibility.public_api.packages import ROOT, extensions
 
 from despina import cli
+from despina.builtin.tracing import settings as tracing
 from despina.cli import flags
-from despina.engine.options import Options
-from despina.engine.tracing import settings as tracing
+from despina.engine.models.parameters import Options
 from despina.frontends.metrics import settings as metrics
 from despina.scheduling.padding import PAD, TRIM
 from despina.server.options import SETTINGS

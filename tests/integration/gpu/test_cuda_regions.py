@@ -10,7 +10,7 @@ from support.gpu_doubles.fixtures import HARDWARE, child_environment, on
 
 from despina.base.cuda import libcuda
 from despina.base.errors import InvalidArgument, Unsupported
-from despina.engine.cuda_ipc import CudaRegion
+from despina.builtin.shared_memory.cuda_region import CudaRegion
 
 # A real allocation is rounded up, to 2 MiB at most.
 SIZE = 2 << 20

@@ -19,8 +19,8 @@ from despina.backend.batching import BatchLayout
 from despina.base.cuda import device
 from despina.base.records import Request
 from despina.engine.settings import HostingSettings
-from despina.hosting.borrower import Borrower
-from despina.hosting.lender import Lender
+from despina.hosting.borrower import CudaIpcImporter
+from despina.hosting.lender import CudaIpcExporter
 
 MIB = 1 << 20
 FLOAT = np.dtype(np.float32)
@@ -40,7 +40,7 @@ def hardware(request):
 
 def lender(limit=None):
     routes = collections.Counter()
-    return Lender("worker", {} if limit is None else {0: limit}, lambda route: routes.update([route])), routes
+    return CudaIpcExporter("worker", {} if limit is None else {0: limit}, lambda route: routes.update([route])), routes
 
 
 def foreign(values):
@@ -160,7 +160,7 @@ def test_a_worker_that_cannot_open_the_pool_sends_a_host_copy(machine):
             {"fell_back": sharer.fell_back, "returned": sharer.take_back}[kind](*fields)
 
     tensors = {"y": foreign(rows(2))}
-    Borrower(Server()).stage([tensors])
+    CudaIpcImporter(Server()).stage([tensors])
     assert tensors["y"].tolist() == rows(2).tolist()
     assert routes == {"driver": 1}
 

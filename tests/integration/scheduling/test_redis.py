@@ -13,7 +13,7 @@ from support.traffic import RECORDER, ensemble, python_model, serve
 from support.triton import wait_until
 
 from despina.base.errors import InvalidArgument
-from despina.engine.cache_stores import open_store
+from despina.builtin.cache.stores import open_store
 
 CACHED = "response_cache { enable: true }"
 PASSWORD = "a secret, with=signs"

@@ -14,12 +14,12 @@ from support import onnx_models
 from support.control import TENSORS, adder, chain
 from support.protocol_models import write_classifier
 
-from despina.engine.logs import Logs
 from despina.frontends.access import Access
-from despina.frontends.gate import Gate
+from despina.frontends.gate import AdmissionController
 from despina.frontends.settings import AccessSettings, LimitSettings
-from despina.server.assembly import Assembly
+from despina.server.logs import Logs
 from despina.server.options import Options
+from despina.server.runtime import Assembly
 from despina.testing import write_model
 
 ECHOED = ("FP32", "INT64", "BOOL", "BF16", "BYTES")
@@ -58,7 +58,7 @@ class Served(logging.Handler):
         assembly = Assembly([str(root)], options, Logs(options.logs))
         assert not await assembly.engine.start()
         limits = LimitSettings(max_pending_bytes=1 << 28)
-        return Gate(assembly.gateway, Access(AccessSettings()), limits, name="", log_access=True)
+        return AdmissionController(assembly.gateway, Access(AccessSettings()), limits, name="", log_access=True)
 
     def emit(self, record):
         if record.exc_info:

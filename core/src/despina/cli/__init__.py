@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from despina import __version__
 from despina.base.errors import Error, quote, suggest
 from despina.cli.tables import escaped
+from despina.discovery.backends import registered
 from despina.plugins import CommandSpec
-from despina.plugins.discovery import registered
 
 _OWN = (
     CommandSpec("serve", "despina.cli.serve:main", "serve a repository, a model's folder or a model file"),

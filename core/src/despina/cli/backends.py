@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from despina.cli.tables import table
-from despina.plugins.discovery import discover
+from despina.discovery.backends import discover
 
 _PROBE = "import pkgutil, sys; pkgutil.resolve_name(sys.argv[1])"
 

@@ -10,8 +10,8 @@ from despina.backend.cores import usable_cores
 from despina.base.datatypes import BY_CONFIG_NAME
 from despina.base.errors import ConfigError, Error
 from despina.base.records import Request, Response
-from despina.engine.calls import cancel
 from despina.engine.engine import Engine
+from despina.engine.execution.inner_calls import cancel
 from despina.scheduling.controls import blank
 
 Config = Mapping[str, Any]
@@ -28,7 +28,7 @@ _PROBE_SECONDS = 20
 
 
 async def advise(engine: Engine, name: str) -> list[ConfigError]:
-    config = engine.catalog.find(name).config
+    config = engine.registry.find(name).config
     if "ensemble_scheduling" in config:
         return []
     advice = list(_threads(config))
@@ -66,7 +66,7 @@ def _threads(config: Config) -> Iterator[ConfigError]:
 
 async def _time_full_batch(engine: Engine, name: str) -> float:
     """The least microseconds of three runs on zeros, or 0 if the model does not take those."""
-    model = engine.catalog.find(name)
+    model = engine.registry.find(name)
     config, statistics, times = model.config, model.statistics, []
     rows, inputs = max(config["dynamic_batching"]["preferred_batch_size"], default=0), {}
     for entry in config["input"]:

@@ -10,6 +10,7 @@ from typing import Any
 from google.protobuf import text_format
 
 from despina.base.errors import ConfigError, Error
+from despina.builtin.rollouts.rollout import read_rollout
 from despina.cli.check_numpy import numpy_warning
 from despina.cli.check_scripts import Scripts, read_scripts
 from despina.config import ConfigFile, fill_defaults, normalise, read_config, validate
@@ -19,13 +20,12 @@ from despina.config.file import config_text
 from despina.config.outline import Node, outline
 from despina.config.vocabulary import CONFIG
 from despina.engine.engine import Engine
-from despina.engine.names import label_file, read_output_labels
-from despina.engine.options import Options
-from despina.engine.places import on_device
+from despina.engine.models.names import label_file, read_output_labels
+from despina.engine.models.parameters import Options
+from despina.engine.models.placement import on_device
 from despina.hosting.environments import SERVERS_NUMPY
 from despina.repository import ModelSource, Resolved, resolve, select_versions
 from despina.repository.foreign import named_backend, never_loads
-from despina.repository.rollout import read_rollout
 from despina.repository.source import ROLLOUT
 from despina.schema import message_class
 

@@ -18,9 +18,9 @@ from despina.cli.check_advice import advise
 from despina.cli.check_files import Inspection, inspect_files
 from despina.cli.check_needs import Need, needs_of
 from despina.cli.check_rows import review_rows
-from despina.engine.catalog import Entry
 from despina.engine.engine import Engine
-from despina.engine.names import with_labels
+from despina.engine.models.names import with_labels
+from despina.engine.models.registry import ModelRecord
 from despina.repository import ModelSource
 from despina.repository.local import LocalModel
 from despina.repository.repositories import Listing
@@ -70,7 +70,7 @@ async def _examine(paths: Sequence[str], options: Options, records: list[logging
     try:
         failures = await engine.start()
         listing = await asyncio.to_thread(engine.repositories.scan)
-        entries, inspections = dict(engine.catalog.entries), {}
+        entries, inspections = dict(engine.registry.entries), {}
         models = [Checked(key, faults=[error.message]) for key, error in failures.items() if key not in entries]
         for key, entry in sorted(entries.items()):
             if source := _source(entry, listing, options.repository.model_namespacing):
@@ -90,7 +90,7 @@ async def _examine(paths: Sequence[str], options: Options, records: list[logging
     return report
 
 
-def _source(entry: Entry, listing: Listing, namespacing: bool) -> ModelSource | None:
+def _source(entry: ModelRecord, listing: Listing, namespacing: bool) -> ModelSource | None:
     """A model in cloud storage has local files only while it is loaded."""
     for model in entry.serving.values():
         return model.source
@@ -100,7 +100,7 @@ def _source(entry: Entry, listing: Listing, namespacing: bool) -> ModelSource | 
     return stored[0].open() if len(stored) == 1 and isinstance(stored[0], LocalModel) else None
 
 
-async def _check(engine: Engine, entry: Entry, files: Inspection | None) -> Checked:
+async def _check(engine: Engine, entry: ModelRecord, files: Inspection | None) -> Checked:
     checked = Checked(entry.key, files.backend if files else "")
     if entry.failure:
         # The engine stops at its first kind of fault, and joins those of that kind.
@@ -108,7 +108,7 @@ async def _check(engine: Engine, entry: Entry, files: Inspection | None) -> Chec
         checked.faults = _merged(first, files.faults if files else [])
     elif entry.serving and files is not None:
         checked.versions = list(map(str, sorted(entry.serving)))
-        model = engine.catalog.find(entry.key)
+        model = engine.registry.find(entry.key)
         checked.config = model.config
         checked.names = with_labels(model.names, model.labels)
         checked.backend = model.config["backend"] or model.config["platform"]

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from despina.cli.check_files import Inspection
+from despina.discovery.first_party import FIRST_PARTY, how_to_install, reader_of
 from despina.engine.engine import Engine
-from despina.plugins.first_party import FIRST_PARTY, how_to_install, reader_of
 from despina.repository.foreign import way_forward
 
 

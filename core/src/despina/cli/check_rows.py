@@ -6,9 +6,9 @@ from typing import Any
 
 from despina.backend.rows import RowFinding
 from despina.base.errors import ConfigError
-from despina.engine.hosted import HostedModel
-from despina.engine.joining import probe_rows
-from despina.engine.served import Served
+from despina.engine.execution.backend_model import BackendModel
+from despina.engine.execution.model_version import ModelVersion
+from despina.engine.models.row_probe import probe_rows
 
 Config = Mapping[str, Any]
 
@@ -21,12 +21,12 @@ class RowReview:
     advice: list[ConfigError] = field(default_factory=list)
 
 
-async def review_rows(versions: Sequence[Served], written: Config) -> RowReview:
+async def review_rows(versions: Sequence[ModelVersion], written: Config) -> RowReview:
     """`written` is the model's config before it was completed. The verdict is that of the worst version."""
     review = RowReview()
     for model in versions:
         config = model.config
-        if not isinstance(model, HostedModel) or not _could_join(config):
+        if not isinstance(model, BackendModel) or not _could_join(config):
             continue
         joins = "dynamic_batching" in config
         finding: RowFinding | None

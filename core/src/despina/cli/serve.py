@@ -14,11 +14,11 @@ from despina.base.errors import Error, InvalidArgument
 from despina.cli.flags import CommandLine, help_text, parse
 from despina.cli.tables import table
 from despina.engine.gpus import hide_gpus
-from despina.engine.logs import Logs
 from despina.frontends.process import settle, tune_process
-from despina.server.assembly import Assembly
-from despina.server.frontage import Frontage, LoadFailure
+from despina.server.frontends import FrontendManager, LoadFailure
+from despina.server.logs import Logs
 from despina.server.options import Options
+from despina.server.runtime import ServerRuntime
 
 log = logging.getLogger("despina")
 
@@ -35,10 +35,10 @@ def main(arguments: list[str]) -> int:
     if "--help" in arguments or "-h" in arguments:
         print(help_text(_USAGE))
         return 0
-    return run("serve", parse(arguments), Assembly)
+    return run("serve", parse(arguments), ServerRuntime)
 
 
-def run(command: str, line: CommandLine, assemble: Callable[[Sequence[str], Options, Logs], Frontage]) -> int:
+def run(command: str, line: CommandLine, assemble: Callable[[Sequence[str], Options, Logs], FrontendManager]) -> int:
     """Serve until a signal comes, and return the exit status."""
     options = Options.of(line.values)
     if not (options.http.allow_http or options.grpc.allow_grpc):
@@ -60,7 +60,7 @@ def run(command: str, line: CommandLine, assemble: Callable[[Sequence[str], Opti
     return _leave(status)
 
 
-async def _serve(assemble: Callable[[], Frontage], options: Options) -> None:
+async def _serve(assemble: Callable[[], FrontendManager], options: Options) -> None:
     loop = asyncio.get_running_loop()
     stop: asyncio.Future[None] = loop.create_future()
     hurry: asyncio.Future[None] = loop.create_future()
@@ -89,7 +89,7 @@ async def _serve(assemble: Callable[[], Frontage], options: Options) -> None:
         await assembly.close()
 
 
-async def _announce(assembly: Frontage, options: Options) -> None:
+async def _announce(assembly: FrontendManager, options: Options) -> None:
     rows = [("Model", "Version", "Status")]
     for row in await assembly.gateway.call("index"):
         if "state" in row:

@@ -16,28 +16,28 @@ from despina.base.errors import Error, InvalidArgument, NotFound, Unavailable, e
 from despina.base.records import Callback, Request
 from despina.base.settings import scoped_pairs
 from despina.base.shapes import client_shape
-from despina.engine.cache import ResponseCache
-from despina.engine.cache_stores import open_store
-from despina.engine.catalog import Catalog, Entry
-from despina.engine.clock import Clock
-from despina.engine.custom_metrics import Family
-from despina.engine.deadlocks import Deadlocks
-from despina.engine.demand import Demand
+from despina.base.timers import Clock
+from despina.builtin.cache.responses import ResponseCache
+from despina.builtin.cache.stores import open_store
+from despina.builtin.on_demand.loading import Demand
+from despina.builtin.rate_limiter.plugin import InstanceRateLimiter
+from despina.builtin.rollouts.calls import Rollouts
+from despina.builtin.shared_memory.regions import Regions
+from despina.discovery.backends import discover
+from despina.discovery.first_party import FIRST_PARTY
+from despina.engine.execution.backend_model import BackendModel
+from despina.engine.execution.deadlocks import Deadlocks
+from despina.engine.execution.model_version import ModelVersion
 from despina.engine.gpus import discover_gpus
-from despina.engine.hosted import HostedModel
-from despina.engine.lifecycle import Lifecycle
-from despina.engine.operation import Operation, Target, key_of, targets_of
-from despina.engine.overrides import read_override
-from despina.engine.polling import Poller
-from despina.engine.regions import Regions
-from despina.engine.retirement import spawn
-from despina.engine.rollouts import Rollouts
-from despina.engine.served import Served
+from despina.engine.models.load_deadlocks import check_loads
+from despina.engine.models.manager import ModelManager
+from despina.engine.models.operation import Operation, Target, key_of, targets_of
+from despina.engine.models.overrides import read_override
+from despina.engine.models.polling import Poller
+from despina.engine.models.registry import ModelRecord, ModelRegistry
+from despina.engine.models.unloader import spawn
 from despina.engine.settings import HostingSettings, RepositorySettings, SharingSettings
-from despina.engine.stalls import check_loads
-from despina.engine.turns import Turns
-from despina.plugins.discovery import discover
-from despina.plugins.first_party import FIRST_PARTY
+from despina.engine.statistics.custom_metrics import Family
 from despina.repository.repositories import Listing, Repositories
 from despina.repository.scanning import printable
 from despina.repository.source import is_model_name
@@ -55,19 +55,19 @@ class Engine:
         self.hosting = hosting
         self.backends = discover()
         self.gpus = () if hosting.device == "cpu" else discover_gpus()
-        self.catalog = Catalog()
+        self.registry = ModelRegistry()
         store = open_store(sharing.cache_config)
-        self.cache = None if store is None else ResponseCache(store, self.catalog)
-        self.turns = None if sharing.rate_limit == "off" else Turns(sharing.capacities())
+        self.cache = None if store is None else ResponseCache(store, self.registry)
+        self.turns = None if sharing.rate_limit == "off" else InstanceRateLimiter(sharing.capacities())
         self.regions = Regions(sharing.allow_client_shm)
         self.custom_metrics: dict[str, Family] = {}
-        self.deadlocks = Deadlocks(functools.partial(check_loads, self.catalog))
+        self.deadlocks = Deadlocks(functools.partial(check_loads, self.registry))
         self.clock = Clock()
         self.repositories = Repositories(())
-        self._lifecycle = Lifecycle(self)
-        self._demand = Demand(self._lifecycle, self.catalog) if repository.load_on_demand else None
-        self.rollouts = Rollouts(self._lifecycle, self.catalog, self._demand, self._check_rollouts)
-        self._route = self.catalog.route if self._demand is None else self._demand.route
+        self._lifecycle = ModelManager(self)
+        self._demand = Demand(self._lifecycle, self.registry) if repository.load_on_demand else None
+        self.rollouts = Rollouts(self._lifecycle, self.registry, self._demand, self._check_rollouts)
+        self._route = self.registry.route if self._demand is None else self._demand.route
         self._chores: set[asyncio.Task[None]] = set()
         self._overriding: set[asyncio.Task[Any]] = set()
         self._leaving = self._stopping = False
@@ -121,25 +121,25 @@ class Engine:
             return await self._demand.loadable(name, version)
         if name:
             try:
-                return await _is_ready(self.catalog.find(name, version))
+                return await _is_ready(self.registry.find(name, version))
             except NotFound:
                 return False
         if self._leaving or not self.repository.strict_readiness:
             return not self._leaving
-        entries = self.catalog.entries.values()
+        entries = self.registry.entries.values()
         # No client can take the server out of service by asking for a broken model, and no version on trial can.
         if any(entry.failure and not entry.serving and not entry.demanded for entry in entries):
             return False
         staged = {entry.trial.staged for entry in entries if entry.trial is not None}
         return await _all_ready([m for entry in entries for m in entry.serving.values() if m not in staged])
 
-    async def _find(self, name: str, version: str) -> Served:
+    async def _find(self, name: str, version: str) -> ModelVersion:
         if self._demand is not None:
             await self._demand.warm(name)
-        return self.catalog.find(name, version)
+        return self.registry.find(name, version)
 
     async def metadata(self, name: str, version: str = "") -> dict[str, Any]:
-        model, entry = await self._find(name, version), self.catalog.entry(name)
+        model, entry = await self._find(name, version), self.registry.entry(name)
         assert entry is not None
         config = model.config
         properties = copy.deepcopy(model.properties) | as_properties(model.names)
@@ -161,24 +161,24 @@ class Engine:
         return copy.deepcopy((await self._find(name, version)).config)
 
     def statistics(self, name: str = "", version: str = "") -> list[dict[str, Any]]:
-        entry = self.catalog.entry(name)
+        entry = self.registry.entry(name)
         if name and not (entry and entry.serving):
             raise InvalidArgument(f"requested model {quote(name)} is not available")
-        models = self.catalog if entry is None else entry.serving.values()
+        models = self.registry if entry is None else entry.serving.values()
         chosen = [model for model in models if version in ("", model.version)]
         if name and not chosen:
             raise InvalidArgument(f"requested model version is not available for model '{name}'")
         return [{"name": model.name, "version": model.version, **model.statistics.report()} for model in chosen]
 
     async def index(self, ready: bool = False) -> list[dict[str, str]]:
-        entries = dict(self.catalog.entries)
+        entries = dict(self.registry.entries)
         listing = Listing() if ready else await self._lifecycle.blocking(self.repositories.scan)
         for outage in listing.outages.values():
             log.warning("the index lists only the models that have been loaded from there: %s", outage.message)
         for stored in itertools.chain.from_iterable(listing.models.values()):
             key = key_of(name := printable(stored.name), stored.namespace, self.repository.model_namespacing)
-            entries[key] = self.catalog.entries.get(key) or Entry(key, name)
-        models = await asyncio.gather(*(self.catalog.rows(entries[key]) for key in sorted(entries)))
+            entries[key] = self.registry.entries.get(key) or ModelRecord(key, name)
+        models = await asyncio.gather(*(self.registry.rows(entries[key]) for key in sorted(entries)))
         return [row for rows in models for row in rows if not ready or row.get("state") == "READY"]
 
     async def load(self, name: str, config: str = "", files: Mapping[str, bytes | str] | None = None) -> None:
@@ -216,7 +216,7 @@ class Engine:
 
     async def unload(self, name: str, dependents: bool = False) -> None:
         self._check_control()
-        for entry in list(self.catalog.named(name)):
+        for entry in list(self.registry.named(name)):
             await asyncio.shield(self._lifecycle.unload(entry, dependents=dependents))
 
     def _check_control(self) -> None:
@@ -243,8 +243,8 @@ class Engine:
     def _loading_on_demand(self) -> set[asyncio.Task[None]]:
         return set() if self._demand is None else self._demand.tasks
 
-    def _all_models(self) -> list[Served]:
-        return [*self.catalog, *(model for entry in self.catalog.entries.values() for model in entry.retiring)]
+    def _all_models(self) -> list[ModelVersion]:
+        return [*self.registry, *(model for entry in self.registry.entries.values() for model in entry.retiring)]
 
     def turn_unready(self) -> None:
         """The server will stop soon, but serves everything until then."""
@@ -289,16 +289,16 @@ def _unknown(name: str, listing: Listing) -> Error:
     return InvalidArgument(f"failed to load {quote(name)}, failed to poll from model repository{hint}")
 
 
-async def _all_ready(models: list[Served]) -> bool:
+async def _all_ready(models: list[ModelVersion]) -> bool:
     """Only a model that has to be asked costs a task."""
     slow = []
     for model in models:
-        if not isinstance(model, HostedModel) or model.probed:
+        if not isinstance(model, BackendModel) or model.probed:
             slow.append(model)
         elif not await _is_ready(model):
             return False
     return all(await asyncio.gather(*map(_is_ready, slow)))
 
 
-async def _is_ready(model: Served) -> bool:
+async def _is_ready(model: ModelVersion) -> bool:
     return (await model.health())[0] == "READY"

@@ -6,8 +6,8 @@ from typing import Any
 
 from despina.base.errors import InvalidArgument
 from despina.base.records import DECOUPLED, Callback, Request
-from despina.engine.calls import ADMINISTRATION, cancel, pause
 from despina.engine.engine import Engine
+from despina.engine.execution.inner_calls import ADMINISTRATION, cancel, pause
 
 _ROLLOUTS = ("status", "stage", "promote", "roll_back", "clear")
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from despina.engine.options import Options
-from despina.engine.samples import initial_states
+from despina.engine.execution.warmup import initial_states
+from despina.engine.models.parameters import Options
 from despina.scheduling.dynamic import DynamicBatcher, Fifo
 from despina.scheduling.latency import LatencyTarget
 from despina.scheduling.lengths import LengthGrouper

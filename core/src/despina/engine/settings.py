@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from despina.base.errors import InvalidArgument, quote
 from despina.base.settings import check_settings, flag_of, scoped_pairs, setting
-from despina.scheduling.limiter import Pool
+from despina.builtin.rate_limiter.resources import Pool
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Denied(Exception):
 
 class Access:
     def __init__(self, settings: AccessSettings, inherited: Mapping[str, Iterable[str]] | None = None) -> None:
-        """`inherited` is the `bequest` of another process. It holds if the file is faulty by now."""
+        """`inherited` is the `snapshot` of another process. It holds if the file is faulty by now."""
         self._restricted = {
             "http": _restrictions("--http-restricted-api", settings.http_restricted_api, ""),
             "grpc": _restrictions(
@@ -78,7 +78,7 @@ class Access:
         names = {name for name, _ in self._restricted[wire].values()}
         return names if self._keys is None else names | {b"authorization"}
 
-    def bequest(self) -> dict[str, list[str]]:
+    def snapshot(self) -> dict[str, list[str]]:
         """The digests of the keys in force, and their rights."""
         return {digest.hex(): sorted(rights) for digest, rights in (self._keys or {}).items()}
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from despina.base.errors import InvalidArgument, Unsupported, quote
-from despina.protocol.parameters import flag
+from despina.base.parameters import flag
 
 FILE = "file:"
 

@@ -8,11 +8,11 @@ from time import monotonic_ns
 from typing import Any
 
 from despina.base.errors import InvalidArgument, quote
+from despina.base.parameters import is_reserved
 from despina.base.records import Request, Response
 from despina.frontends.access import Access, Headers
 from despina.frontends.gateway import Gateway
 from despina.frontends.settings import LimitSettings
-from despina.protocol.parameters import is_reserved
 
 access_log = logging.getLogger("despina.access")
 
@@ -20,7 +20,7 @@ HEAVY = 512 << 10
 """Bytes of text that take about a millisecond to read or write. More than that is done off the loop."""
 
 
-class Gate:
+class AdmissionController:
     def __init__(self, gateway: Gateway, access: Access, limits: LimitSettings, *, name: str, log_access: bool) -> None:
         """`limits` are this process's share."""
         self.gateway = gateway

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 from despina import __version__
 from despina.base.errors import Code, Error, InvalidArgument, as_error
+from despina.base.parameters import check_options
 from despina.base.records import Callback, Request, Response
 from despina.protocol.json_values import TOO_DEEP
-from despina.protocol.parameters import check_options
 
 log = logging.getLogger("despina")
 

@@ -12,7 +12,7 @@ from typing import Any
 from despina.base.client import Client
 from despina.base.tasks import Tasks
 from despina.frontends.access import Access
-from despina.frontends.gate import Gate
+from despina.frontends.gate import AdmissionController
 from despina.frontends.gateway import ClientPort, Gateway
 from despina.frontends.http.connection import Connection
 from despina.frontends.http.origins import Origins
@@ -49,7 +49,7 @@ class Ports:
         self._spec = spec
         self._loop = asyncio.get_running_loop()
         access = Access(spec.access, spec.keys)
-        self.gate = Gate(gateway, access, spec.limits, name=spec.name, log_access=spec.log_access)
+        self.gate = AdmissionController(gateway, access, spec.limits, name=spec.name, log_access=spec.log_access)
         self._origins = {
             wire: Origins(spec.access.cors_origin, spec.access.allowed_host, loopback=wire in spec.loopback)
             for wire in ("http", "metrics")
@@ -69,10 +69,10 @@ class Ports:
         if spec.access.api_key_file:
             self._chores.append(self._loop.create_task(self._follow_keys()))
 
-    def bequest(self) -> PortsSpec:
+    def snapshot(self) -> PortsSpec:
         """The spec for a frontend process that starts now."""
         files = {path: content for tls in self._tls.values() if tls for path, content in tls.contents.items()}
-        return replace(self._spec, keys=self.gate.access.bequest(), tls_files=files)
+        return replace(self._spec, keys=self.gate.access.snapshot(), tls_files=files)
 
     async def serve(self, wires: Collection[str]) -> None:
         """Get ready for `http`, `grpc` or both. Their libraries are slow to import, so that is left until now."""
@@ -166,14 +166,14 @@ class Ports:
                 for port in self._http.values():
                     port.forget_routes()
 
-    def discourage(self) -> None:
+    def disable_keepalive(self) -> None:
         """The server will stop soon. HTTP clients are told to reconnect, which may bring them to another replica."""
         for port in self._http.values():
             port.closing = True
 
     async def drain(self, timeout: float) -> None:
         """Let each connection finish what it has begun, and close it."""
-        self.discourage()
+        self.disable_keepalive()
         if self._service is not None:
             self._service.stopping.set()
         stopping = None if self._grpcio is None else asyncio.ensure_future(self._grpcio.stop(timeout))

@@ -6,7 +6,7 @@ import gc
 import resource
 import sys
 
-from despina.engine.memory import keep_free_memory
+from despina.base.memory import keep_free_memory
 
 _M_MMAP_THRESHOLD = -3
 

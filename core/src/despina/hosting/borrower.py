@@ -44,7 +44,7 @@ class _Unopened:
         self.loan, self.dtype, self.shape = loan, dtype, shape
 
 
-class Borrower:
+class CudaIpcImporter:
     """`open` and `stage` wait for the server, so neither the thread that reads its replies nor a lock may be theirs."""
 
     active = False

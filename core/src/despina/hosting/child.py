@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from despina.base.errors import Error
-from despina.hosting import arena
 from despina.hosting.environments import Environment
-from despina.hosting.frames import Codec
+from despina.ipc import arena
+from despina.ipc.frames import Codec
 
 
 class Child:

@@ -49,7 +49,7 @@ def reach(uuid: str) -> device.Gpu:
         raise Fallback("driver" if isinstance(error, DriverError) else "visibility", error) from None
 
 
-class Lender:
+class CudaIpcExporter:
     """What one worker has of the pool. Used on the engine's loop."""
 
     def __init__(self, name: str, limits: Mapping[int, int], count: Callable[[str], None]) -> None:

@@ -16,10 +16,10 @@ from despina.base.records import Request, Response
 from despina.base.tasks import Tasks
 from despina.hosting.child import Child
 from despina.hosting.environments import Environment
-from despina.hosting.frames import Splitter, pack_error, unpack_error
 from despina.hosting.host import Host, Listener, Port
-from despina.hosting.lender import Lender
+from despina.hosting.lender import CudaIpcExporter
 from despina.hosting.runner import InstanceSpec, Times
+from despina.ipc.frames import Splitter, pack_error, unpack_error
 
 log = logging.getLogger("despina")
 
@@ -50,7 +50,7 @@ class ProcessHost(Host, asyncio.Protocol):
         self._child = Child(name, modules, environment, self._exited)
         self._log_level = log.level
         self._codec = self._child.codec
-        self._codec.devices = self._lender = Lender(name, gpu_pools or {}, listener.crossed)
+        self._codec.devices = self._lender = CudaIpcExporter(name, gpu_pools or {}, listener.crossed)
         self._takes_device_tensors = False
         self._splitter = Splitter()
         self._numbers = itertools.count(1)

@@ -19,9 +19,9 @@ from despina.backend.context import SharedObjects
 from despina.base.errors import Cancelled, Error, InvalidArgument, as_error
 from despina.base.records import Callback, Request, Response
 from despina.base.tensors import DeviceTensor
-from despina.hosting.borrower import Borrower
-from despina.hosting.frames import Codec, Splitter, pack_error, unpack_error
+from despina.hosting.borrower import CudaIpcImporter
 from despina.hosting.runner import InstanceSpec, Runner, Times, current_batch, guarded
+from despina.ipc.frames import Codec, Splitter, pack_error, unpack_error
 
 _LOGGED = (
     *("name", "levelno", "levelname", "pathname", "filename", "module", "lineno", "funcName"),
@@ -36,7 +36,7 @@ class Worker:
         self._work = work
         self._control = control
         self._codec = codec
-        codec.devices = self._borrower = Borrower(self)
+        codec.devices = self._borrower = CudaIpcImporter(self)
         # Reentrant, because a finalizer can send in the middle of another frame's encoding.
         self._lock = threading.RLock()
         self._runner = Runner(self, self, SharedObjects(), isolated=True)

@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from despina.base.errors import InvalidArgument, quote, suggest
+from despina.base.parameters import apply_parameters, check_options
 from despina.base.records import Request, Response
 from despina.base.tensors import show_shape
 from despina.protocol.json_values import TOO_DEEP, UNPARSABLE, dumps, flatten, parse, read_values, write_values
-from despina.protocol.parameters import apply_parameters, check_options
 
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 

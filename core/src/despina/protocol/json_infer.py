@@ -10,12 +10,12 @@ import numpy as np
 
 from despina.base.datatypes import BY_NAME, NAME_OF
 from despina.base.errors import InvalidArgument, quote
+from despina.base.parameters import count
 from despina.base.records import Request, Response
 from despina.base.tensors import bytes_array, show_shape, to_raw
 from despina.protocol import json_arrays
 from despina.protocol.json_envelope import Input, parse, parse_around_arrays
 from despina.protocol.json_values import dumps, read_values, write_values
-from despina.protocol.parameters import count
 from despina.protocol.plan import (
     PLAIN,
     SMALL,

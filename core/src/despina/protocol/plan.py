@@ -8,9 +8,9 @@ import numpy as np
 
 from despina.base.datatypes import BY_NAME, Array
 from despina.base.errors import InvalidArgument, quote, suggest
+from despina.base.parameters import BINARY_OUTPUT, EMPTY_FINAL, apply_parameters, count, flag
 from despina.base.records import Request, tagged
 from despina.base.tensors import from_raw, show_shape
-from despina.protocol.parameters import BINARY_OUTPUT, EMPTY_FINAL, apply_parameters, count, flag
 from despina.protocol.regions import Placement, read_span
 
 Buffer = bytes | memoryview

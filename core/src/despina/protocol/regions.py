@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from despina.base.errors import InvalidArgument, quote
-from despina.protocol.parameters import count
+from despina.base.parameters import count
 
 REGION = "shared_memory_region"
 _SIZE, _OFFSET = "shared_memory_byte_size", "shared_memory_offset"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from despina.base.errors import Error
 from despina.config.file import config_text
-from despina.plugins.discovery import Backends
+from despina.discovery.backends import Backends
 from despina.repository.source import ModelSource
 
 _PYTHON = 'call its library from a Python model (backend: "python")'

@@ -9,9 +9,9 @@ from typing import Any
 
 from despina.base.errors import ConfigError, Error, InvalidArgument, NotFound, lookalike, quote, suggest
 from despina.config import LFS_POINTER, check_file_names, is_ensemble, normalise
+from despina.discovery.backends import Backends
+from despina.discovery.first_party import FIRST_PARTY, reader_of
 from despina.plugins import BackendSpec
-from despina.plugins.discovery import Backends
-from despina.plugins.first_party import FIRST_PARTY, reader_of
 from despina.repository.files import contents
 from despina.repository.foreign import way_forward
 from despina.repository.source import ModelSource, entries, listing

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from despina.base.errors import ConfigError, NotFound
-from despina.repository.rollout import Rollout
+from despina.builtin.rollouts.rollout import Rollout
 from despina.repository.source import SETTINGS, ModelSource, entries, is_version, listing, version_folders
 
 

@@ -10,11 +10,11 @@ import uvloop
 
 from despina.base.client import Client
 from despina.base.errors import Unavailable
-from despina.engine.calls import Calls
-from despina.engine.logs import Logs
+from despina.engine.execution.inner_calls import Calls
 from despina.hosting.thread import LoopTransport
-from despina.server.assembly import Assembly
+from despina.server.logs import Logs
 from despina.server.options import Options
+from despina.server.runtime import ServerRuntime
 
 __all__ = ["Server"]
 
@@ -33,7 +33,7 @@ class Server(Client):
         self._own_log = any(name.startswith("log_") for name in options)
         self._thread: threading.Thread | None = None
         self._running: LoopTransport | None = None
-        self._assembly: Assembly | None = None  # For extensions, on the server's loop.
+        self._assembly: ServerRuntime | None = None  # For extensions, on the server's loop.
         self.addresses: dict[str, str] = {}
         """`host:port` of each of `http`, `grpc` and `metrics` that is open."""
 
@@ -70,7 +70,7 @@ class Server(Client):
         try:
             if self._own_log:
                 logs.install()
-            assembly = Assembly(self._paths, self._options, logs)
+            assembly = ServerRuntime(self._paths, self._options, logs)
             if await assembly.start_unless(stop):
                 self._assembly, self.addresses = assembly, assembly.addresses
                 self._running = LoopTransport(asyncio.get_running_loop(), Calls(assembly.engine))

@@ -8,11 +8,11 @@ from typing import Any
 
 from despina.base.errors import InvalidArgument, quote, suggest
 from despina.base.settings import flag_of
-from despina.engine.logs import LogSettings
+from despina.builtin.tracing import TraceSettings
 from despina.engine.settings import HostingSettings, RepositorySettings, SharingSettings
-from despina.engine.tracing import TraceSettings
 from despina.frontends.metrics import MetricsSettings
 from despina.frontends.settings import AccessSettings, GrpcSettings, HttpSettings, LimitSettings, ServerSettings
+from despina.server.logs import LogSettings
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ray.serve.exceptions import RayServeException
 
 from despina.base.errors import Error, NotFound, Unavailable, quote, suggest
 from despina.cli.tables import table
-from despina.hosting.frames import unpack_error
+from despina.ipc.frames import unpack_error
 from despina_ray.applications import Applications, State
 from despina_ray.placement import Plan, Unit
 from despina_ray.relay import Relay, trouble

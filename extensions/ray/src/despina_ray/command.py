@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from despina.base.errors import InvalidArgument
 from despina.cli.serve import run
-from despina.engine.logs import Logs
-from despina.server.frontage import Frontage
+from despina.server.frontends import Frontage
+from despina.server.logs import Logs
 from despina.server.options import Options
 from despina_ray.flags import USAGE, Flags, read_flags
 from despina_ray.placement import Plan, make_plan

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from despina.base.errors import InvalidArgument, Unsupported, quote
 from despina.base.settings import flag_of
+from despina.builtin.tracing.settings import read_options
 from despina.cli.flags import CommandLine, parse
-from despina.engine.tracing.settings import read_options
 from despina.repository.storage.location import is_url
 from despina.server.options import GROUPS, SETTINGS, Options
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from despina.engine.logs import Logs
-from despina.server.frontage import Frontage
+from despina.server.frontends import Frontage
+from despina.server.logs import Logs
 from despina_ray.applications import Applications
 from despina_ray.cluster import Cluster
 from despina_ray.flags import Flags

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from despina.base.records import DECOUPLED, Request, Response
-from despina.hosting.frames import Codec
+from despina.ipc.frames import Codec
 
 Parcel = tuple[Any, ...]
 

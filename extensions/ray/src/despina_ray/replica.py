@@ -14,7 +14,7 @@ from despina.base.records import Response
 from despina.frontends.gateway import explained
 from despina.frontends.metrics.models import prepare
 from despina.frontends.metrics.settings import read_options
-from despina.hosting.frames import pack_error
+from despina.ipc.frames import pack_error
 from despina_ray.hosting import start_server
 from despina_ray.line import Line, Order
 from despina_ray.parcels import Parcel, pack_response, unpack_request

@@ -10,7 +10,7 @@ from typing import Any
 
 from despina.base.errors import Error, InvalidArgument
 from despina.config import is_ensemble, read_config
-from despina.engine.places import on_device
+from despina.engine.models.placement import on_device
 from despina.engine.settings import RepositorySettings
 from despina.repository.repositories import Repositories
 from despina.repository.scanning import conflict

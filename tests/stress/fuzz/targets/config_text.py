@@ -11,7 +11,7 @@ from despina.base.errors import ConfigError, InvalidArgument
 from despina.cli.check_files import Inspection, _salvage
 from despina.config import ConfigFile, fill_defaults, normalise, parse_json, read_config, to_message, validate, warnings
 from despina.config.convert import to_dict
-from despina.engine.options import Options
+from despina.engine.models.parameters import Options
 from despina.schema import message_class
 
 Message = message_class("ModelConfig")

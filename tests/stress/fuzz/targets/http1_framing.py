@@ -5,7 +5,7 @@ from stress.fuzz.mutations import change_tokens
 from stress.fuzz.sockets import Socket
 
 from despina.frontends.access import Access
-from despina.frontends.gate import Gate
+from despina.frontends.gate import AdmissionController
 from despina.frontends.http import connection
 from despina.frontends.http.head import ROUTING_HEADERS
 from despina.frontends.http.port import Port
@@ -13,7 +13,7 @@ from despina.frontends.http.replies import Refusal
 from despina.frontends.settings import AccessSettings, LimitSettings
 
 connection._LARGE = 16  # So that short bodies are read in place too.
-GATE = Gate(None, Access(AccessSettings()), LimitSettings(max_pending_bytes=1 << 20), name="", log_access=False)
+GATE = AdmissionController(None, Access(AccessSettings()), LimitSettings(max_pending_bytes=1 << 20), name="", log_access=False)
 
 REQUESTS = [
     b"GET /a?b=c HTTP/1.1\r\nHost: h\r\n\r\n",

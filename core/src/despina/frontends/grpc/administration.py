@@ -6,7 +6,7 @@ from typing import Any
 
 from despina.config import to_message
 from despina.frontends.control import load_arguments, refuse_repository, unloads_dependents
-from despina.frontends.gate import Gate
+from despina.frontends.gate import AdmissionController
 from despina.frontends.gateway import server_metadata
 from despina.protocol.protobuf_infer import read_values
 
@@ -14,7 +14,7 @@ Fields = dict[str, Any]
 Answer = Callable[[Any], Awaitable[Fields | None]]
 
 
-def methods(gate: Gate) -> dict[str, tuple[str, Answer]]:
+def methods(gate: AdmissionController) -> dict[str, tuple[str, Answer]]:
     """By name, each with its access group."""
     call = gate.gateway.call
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from despina.base.errors import Code, Error
 from despina.frontends.access import Denied
-from despina.frontends.gate import Forwarder, Gate
+from despina.frontends.gate import AdmissionController, Forwarder
 from despina.frontends.gateway import explained
 from despina.frontends.grpc.interface import Handler, Metadata, Refusal, Status, Stream
 
@@ -46,7 +46,7 @@ class Caller:
 
     def __init__(
         self,
-        gate: Gate,
+        gate: AdmissionController,
         forwarder: Forwarder,
         name: str,
         group: str,

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from despina.base.errors import InvalidArgument, Unavailable, quote
 from despina.frontends.access import PUBLIC
-from despina.frontends.gate import Forwarder, Gate
+from despina.frontends.gate import AdmissionController, Forwarder
 from despina.frontends.grpc import administration, standard
 from despina.frontends.grpc.calls import Caller, status_of
 from despina.frontends.grpc.inference import NO_MESSAGE, Infer, StreamInfer
@@ -42,7 +42,7 @@ class _Procedure(NamedTuple):
 
 
 class Service:
-    def __init__(self, gate: Gate, settings: GrpcSettings) -> None:
+    def __init__(self, gate: AdmissionController, settings: GrpcSettings) -> None:
         self._gate = gate
         self.budget: Budget = gate
         self.credentials: Collection[bytes] = gate.access.credentials("grpc")

@@ -3,7 +3,7 @@
 import re
 
 from despina.frontends.access import Denied
-from despina.frontends.gate import Forwarder, Gate
+from despina.frontends.gate import AdmissionController, Forwarder
 from despina.frontends.http import inference
 from despina.frontends.http.app import build_app
 from despina.frontends.http.asgi import Application
@@ -24,7 +24,7 @@ _ANONYMOUS_BODY = 16 << 10
 
 
 class ApiPort(Port):
-    def __init__(self, gate: Gate, settings: HttpSettings, origins: Origins, extensions: list[Extension]) -> None:
+    def __init__(self, gate: AdmissionController, settings: HttpSettings, origins: Origins, extensions: list[Extension]) -> None:
         super().__init__(gate)
         self.max_body = settings.http_max_input_size
         self._origins = origins

@@ -9,7 +9,7 @@ from starlette.routing import Match, Route
 
 from despina import __version__
 from despina.base.errors import Error
-from despina.frontends.gate import Gate
+from despina.frontends.gate import AdmissionController
 from despina.frontends.gateway import explained
 from despina.frontends.http import control_routes, docs, inference_routes, rollout, status_routes
 from despina.frontends.http.extensions import Extension, refusal_body
@@ -17,7 +17,7 @@ from despina.frontends.http.replies import ADVICE, Refusal
 from despina.frontends.http.routing import Routes
 
 
-def build_app(gate: Gate, max_body: int, extensions: Sequence[Extension]) -> FastAPI:
+def build_app(gate: AdmissionController, max_body: int, extensions: Sequence[Extension]) -> FastAPI:
     app = FastAPI(
         title="Despina",
         version=__version__,

@@ -11,10 +11,10 @@ from fastapi import APIRouter
 
 from despina.base.client import Client
 from despina.base.errors import quote
+from despina.discovery.backends import registered
 from despina.frontends.access import PUBLIC, RIGHTS
 from despina.frontends.http.replies import Refusal, error_body
 from despina.plugins import RoutesSpec
-from despina.plugins.discovery import registered
 
 log = logging.getLogger("despina")
 

@@ -9,7 +9,7 @@ from fastapi.responses import StreamingResponse
 
 from despina.base import records
 from despina.base.errors import Cancelled, Code, Error, InvalidArgument
-from despina.frontends.gate import HEAVY, Gate, text_weight
+from despina.frontends.gate import HEAVY, AdmissionController, text_weight
 from despina.frontends.gateway import Gateway, decoding_fault
 from despina.frontends.http import inference
 from despina.frontends.http.replies import STATUS_OF, error_body
@@ -157,11 +157,11 @@ async def _plain_body(routes: Routes, request: Request) -> Buffer:
     return plain
 
 
-async def _write(gate: Gate, response: records.Response) -> bytes:
+async def _write(gate: AdmissionController, response: records.Response) -> bytes:
     return await _work(gate, text_weight(response, numbers=True), generate.encode, response)
 
 
-async def _work(gate: Gate, weight: int, function: Callable[..., T], *arguments: Any) -> T:
+async def _work(gate: AdmissionController, weight: int, function: Callable[..., T], *arguments: Any) -> T:
     if weight > HEAVY:
         return await asyncio.get_running_loop().run_in_executor(gate.threads, function, *arguments)
     return function(*arguments)

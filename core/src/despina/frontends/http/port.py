@@ -10,7 +10,7 @@ from despina.base.caching import NotKept
 from despina.base.errors import Error
 from despina.base.tasks import Tasks
 from despina.frontends.access import Denied
-from despina.frontends.gate import Gate
+from despina.frontends.gate import AdmissionController
 from despina.frontends.gateway import explained
 from despina.frontends.http.connection import Connection
 from despina.frontends.http.head import ROUTING_HEADERS, Head, Route, line_splitter, not_http
@@ -27,7 +27,7 @@ _LONGEST_KEPT = 1024  # Bytes of a first line and its routing headers.
 class Port(abc.ABC):
     max_body = 0
 
-    def __init__(self, gate: Gate) -> None:
+    def __init__(self, gate: AdmissionController) -> None:
         self.gate = gate
         self.connections: set[Connection] = set()
         self.closing = False
@@ -116,7 +116,7 @@ def _live(connection: Connection, head: Head, body: Buffer) -> None:
 class MetricsPort(Port):
     """It answers probes too, since an orchestrator may be unable to pass the other ports' TLS."""
 
-    def __init__(self, gate: Gate, origins: Origins, content_type: str, render: Callable[[], Awaitable[bytes]]) -> None:
+    def __init__(self, gate: AdmissionController, origins: Origins, content_type: str, render: Callable[[], Awaitable[bytes]]) -> None:
         super().__init__(gate)
         self._origins = origins
 

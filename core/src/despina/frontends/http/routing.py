@@ -11,7 +11,7 @@ from starlette.convertors import Convertor, register_url_convertor
 
 from despina.base.errors import InvalidArgument
 from despina.frontends.access import Denied
-from despina.frontends.gate import Gate
+from despina.frontends.gate import AdmissionController
 from despina.frontends.http.head import Route
 from despina.frontends.http.replies import Refusal
 from despina.protocol.json_values import UNPARSABLE, check_depth, dumps, parse
@@ -35,20 +35,20 @@ class _Digits(Convertor[str]):
 register_url_convertor("digits", _Digits())
 
 
-def check_access(gate: Gate, group: str, route: Route) -> None:
+def check_access(gate: AdmissionController, group: str, route: Route) -> None:
     try:
         gate.access.check("http", group, route.headers)
     except Denied as denied:
         raise denial(gate, denied) from None
 
 
-def denial(gate: Gate, denied: Denied) -> Refusal:
+def denial(gate: AdmissionController, denied: Denied) -> Refusal:
     gate.refused["http", "access"] += 1
     return Refusal(401 if denied.reason == "unauthenticated" else 403, denied.message)
 
 
 class Routes:
-    def __init__(self, app: FastAPI, gate: Gate, max_body: int) -> None:
+    def __init__(self, app: FastAPI, gate: AdmissionController, max_body: int) -> None:
         self._app = app
         self.gate = gate
         self.max_body = max_body

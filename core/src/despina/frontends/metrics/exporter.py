@@ -47,7 +47,7 @@ class Exporter:
         self._read_at = -math.inf
         self._turn = asyncio.Lock()
         if settings.allow_metrics:
-            engine.catalog.observers.append(functools.partial(prepare, options=self._options))
+            engine.registry.observers.append(functools.partial(prepare, options=self._options))
 
     async def render(self) -> bytes:
         # Scrapes take turns, so that many at once slow inference no more than one does.
@@ -66,7 +66,7 @@ class Exporter:
     def _write(self, page: Page) -> Iterator[None]:
         """Yields wherever it may be interrupted."""
         engine = self._engine
-        for model in list(engine.catalog):
+        for model in list(engine.registry):
             write_model(page, model, self._options)
             yield
         for (protocol, reason), count in sorted(self.refused.items()):

@@ -7,9 +7,9 @@ from time import monotonic_ns
 
 from despina.base.errors import quote
 from despina.base.records import Request, Response
-from despina.engine.distribution import Distribution
-from despina.engine.served import Served
-from despina.engine.statistics import BOUNDS, PHASES
+from despina.engine.execution.model_version import ModelVersion
+from despina.engine.statistics.counters import BOUNDS, PHASES
+from despina.engine.statistics.distribution import Distribution
 from despina.frontends.metrics.page import Family, Page, label_text
 from despina.frontends.metrics.settings import Options
 from despina.hosting.lender import FALLBACKS, IPC
@@ -54,7 +54,7 @@ _SECONDS = tuple(bound / 1e9 for bound in BOUNDS)
 _CUT_REASONS = ("full", "preferred", "shape", "delay", "idle")
 
 
-def prepare(model: Served, options: Options) -> None:
+def prepare(model: ModelVersion, options: Options) -> None:
     """Have a model record what is not recorded by default."""
     if options.summary_latencies:
         model.statistics.keep_summaries()
@@ -70,7 +70,7 @@ def prepare(model: Served, options: Options) -> None:
             )
 
 
-def _first_response_bounds(model: Served) -> tuple[float, ...]:
+def _first_response_bounds(model: ModelVersion) -> tuple[float, ...]:
     for control in model.config.get("model_metrics", {}).get("metric_control", ()):
         buckets = control.get("histogram_options", {}).get("buckets")
         if buckets and control.get("metric_identifier", {}).get("family") == _FIRST.name:
@@ -78,7 +78,7 @@ def _first_response_bounds(model: Served) -> tuple[float, ...]:
     return (100, 500, 2000, 5000)
 
 
-def _time_first_responses(model: Served) -> None:
+def _time_first_responses(model: ModelVersion) -> None:
     bounds = [round(bound * 1e6) for bound in _first_response_bounds(model)]
     distribution = model.statistics.first_response
     if distribution is None or distribution.bounds != bounds:
@@ -101,7 +101,7 @@ def _time_first_responses(model: Served) -> None:
     model.begin = timed
 
 
-def write_model(page: Page, model: Served, options: Options) -> None:
+def write_model(page: Page, model: ModelVersion, options: Options) -> None:
     statistics, config = model.statistics, model.config
     tags = {f"_{key}": value for key, value in config["metric_tags"].items()}
     names = {"model": model.name, "version": model.version, **tags, **model.metric_labels}

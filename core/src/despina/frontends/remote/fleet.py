@@ -15,7 +15,7 @@ from collections.abc import Callable
 from despina.base.errors import Error
 from despina.frontends.gateway import Gateway
 from despina.frontends.ports import PortsSpec
-from despina.frontends.remote.member import Member
+from despina.frontends.remote.member import FrontendProcess
 
 log = logging.getLogger("despina")
 
@@ -23,7 +23,7 @@ log = logging.getLogger("despina")
 _FIRST_PAUSE, _LONGEST_PAUSE, _STABLE, _RETRY = 0.05, 5.0, 30.0, 0.01
 
 
-class Fleet:
+class FrontendPool:
     def __init__(self, gateway: Gateway, spec: Callable[[], PortsSpec], wires: list[str], size: int) -> None:
         """`spec` is asked again for each frontend."""
         limits = spec().limits
@@ -34,7 +34,7 @@ class Fleet:
         self._wires = wires
         self._size = size
         self._most_waiting = limits.max_connections
-        self._serving: collections.deque[Member] = collections.deque()
+        self._serving: collections.deque[FrontendProcess] = collections.deque()
         self._waiting: collections.deque[tuple[str, socket.socket]] = collections.deque()
         self._keepers: list[asyncio.Task[None]] = []
         self._discouraged = self._draining = False
@@ -62,11 +62,11 @@ class Fleet:
             await asyncio.sleep(pause)
 
     async def _run(self, first: asyncio.Future[Error | None]) -> str:
-        member = Member(self._gateway)
+        member = FrontendProcess(self._gateway)
         try:
             await member.start(dataclasses.replace(self._spec(), limits=self._share), self._wires)
             if self._discouraged:
-                member.send("discourage")
+                member.send("disable_keepalive")
             self._serving.append(member)
             if first.done():
                 log.info("frontend process %d has taken over", member.process.pid)
@@ -100,10 +100,10 @@ class Fleet:
                 asyncio.get_running_loop().call_later(_RETRY, self._deal)
                 return
 
-    def discourage(self) -> None:
+    def disable_keepalive(self) -> None:
         self._discouraged = True
         for member in self._serving:
-            member.send("discourage")
+            member.send("disable_keepalive")
 
     async def drain(self, timeout: float) -> None:
         self._draining = True

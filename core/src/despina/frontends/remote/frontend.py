@@ -19,7 +19,7 @@ from despina.frontends.gateway import explained
 from despina.frontends.ports import Ports, PortsSpec
 from despina.frontends.process import settle, tune_process
 from despina.frontends.remote.link import FRONTEND_FIELDS, RECEIPTS, WIRES, Link
-from despina.hosting.frames import Codec, unpack_error
+from despina.ipc.frames import Codec, unpack_error
 
 log = logging.getLogger("despina")
 
@@ -119,9 +119,9 @@ class Frontend(RemoteGateway):
                     self.ports.adopt(WIRES[arrival[0][0]], socket.socket(fileno=descriptor))
             self.loop.remove_reader(self._arrivals.fileno())
 
-    def _on_discourage(self) -> None:
+    def _on_disable_keepalive(self) -> None:
         if self.ports is not None:
-            self.ports.discourage()
+            self.ports.disable_keepalive()
 
     def _on_drain(self, timeout: float) -> None:
         async def drain() -> None:

@@ -4,7 +4,7 @@ import asyncio
 import sys
 from typing import Any, cast
 
-from despina.hosting.frames import Codec, Splitter
+from despina.ipc.frames import Codec, Splitter
 
 FRONTEND_FIELDS = ("announce", "paused", "shared_memory", "top_classes")
 """What only frontends set on a request, besides `wire` and `received`."""

@@ -19,13 +19,13 @@ from despina.base.tasks import Tasks
 from despina.frontends.gateway import Gateway, explained
 from despina.frontends.ports import PortsSpec
 from despina.frontends.remote.link import RECEIPTS, WIRES, Link
-from despina.hosting import arena
-from despina.hosting.frames import Codec, pack_error
+from despina.ipc import arena
+from despina.ipc.frames import Codec, pack_error
 
 _EXIT_TIMEOUT = 2.0
 
 
-class Member(Link):
+class FrontendProcess(Link):
     def __init__(self, gateway: Gateway) -> None:
         with contextlib.ExitStack() as theirs:
             self._socket, messages = socket.socketpair()

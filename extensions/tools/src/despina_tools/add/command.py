@@ -12,8 +12,8 @@ from typing import Any
 from despina.base.errors import InvalidArgument, NotFound, quote, suggest
 from despina.cli.check_loading import Checked, examine
 from despina.config import check_file_names, read_config
-from despina.engine.names import names_difference
-from despina.plugins.discovery import discover
+from despina.discovery.backends import discover
+from despina.engine.models.names import names_difference
 from despina.repository import read_labels, scan, wanted_versions
 from despina.repository.source import CONFIG, ROLLOUT, entries, is_version, version_folders
 from despina_tools.add import hub

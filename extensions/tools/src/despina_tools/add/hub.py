@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from despina.base.errors import Error, InvalidArgument, Unavailable, quote, suggest
-from despina.plugins.discovery import Backends
+from despina.discovery.backends import Backends
 from despina_tools.add.sources import Parts, external_data, from_file
 
 ID = re.compile(

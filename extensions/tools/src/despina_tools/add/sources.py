@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from despina.base.errors import InvalidArgument, quote
-from despina.plugins.discovery import Backends
+from despina.discovery.backends import Backends
 from despina.repository import ModelSource, resolve, scan
 from despina.repository.source import CONFIG, entries, version_folders
 

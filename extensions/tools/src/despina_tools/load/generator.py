@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from despina.base.errors import Unavailable
-from despina.engine.clock import Clock
+from despina.base.timers import Clock
 from despina_tools.client.wire import sequence_step
 from despina_tools.load.link import Lane, Link
 

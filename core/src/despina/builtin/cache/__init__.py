@@ -1,0 +1,1 @@
+"""Answers a repeated request from memory or from Redis."""

@@ -1,0 +1,1 @@
+"""Makes instances take turns at the resources that their configs name."""

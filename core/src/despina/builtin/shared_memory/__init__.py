@@ -1,0 +1,1 @@
+"""Lets clients pass tensors through system and CUDA shared memory."""

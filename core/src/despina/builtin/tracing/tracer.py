@@ -1,0 +1,182 @@
+"""Decides which requests are traced, by settings that hold for the server or for one model."""
+
+import collections
+import itertools
+import logging
+import re
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from despina.base.errors import InvalidArgument, Unsupported, quote
+from despina.base.records import Request
+from despina.base.settings import refuse_unknown
+from despina.builtin.tracing.recording import Recording
+from despina.builtin.tracing.settings import DEFAULTS, Options, TraceSettings, read_options
+from despina.builtin.tracing.trace import Sink, Trace
+from despina.engine.execution.model_version import ModelVersion
+from despina.engine.models.registry import ModelRegistry
+
+log = logging.getLogger("despina")
+
+_OFF = ("OFF",)
+_SERVER = ""  # The scope that models inherit from.
+# https://www.w3.org/TR/trace-context/#traceparent-header
+_TRACEPARENT = re.compile(r"(?!ff|00.{53}-)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})(-.*)?")
+
+
+class Tracer:
+    """Build it before the engine starts. While no model is traced, requests do not pass through it."""
+
+    def __init__(self, registry: ModelRegistry, settings: TraceSettings) -> None:
+        self._registry = registry
+        self._options = options = read_options(settings)
+        for key in options.unused:
+            log.warning("--trace-config=%s has no effect in the %s trace mode", key, options.mode)
+        self._sink, self._fixed = _open_sink(options)
+        self._scopes: dict[str, dict[str, Any]] = {_SERVER: dict(options.values)}
+        self._seen: collections.Counter[str] = collections.Counter()
+        self._collected: collections.Counter[str] = collections.Counter()
+        self._unfinished: collections.Counter[str] = collections.Counter()
+        self._ids = itertools.count(1)
+        self._open: dict[str, Trace] = {}
+        self._on = False
+        # Not the registry's, which lacks those that are about to serve or are finishing sequences.
+        self._models: weakref.WeakSet[ModelVersion] = weakref.WeakSet()
+        registry.observers.append(self._attach)
+        self._switch()
+
+    def settings(self, model: str = "", changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Make all of the changes or none, and return every setting. None or an empty list undoes a change."""
+        if model:
+            if not (entries := self._registry.named(model)):
+                raise InvalidArgument(f"Request for unknown model : {quote(model, 260)}")
+            model = entries[0].name
+        refuse_unknown("tracing", changes or (), dict.fromkeys([*DEFAULTS, "trace_file", *self._fixed]))
+        scope = dict(self._scopes.get(model, {}))
+        for key, value in (changes or {}).items():
+            cleared = value is None or value == []
+            if key not in DEFAULTS:
+                if not cleared and value not in (fixed := self._fixed.get(key, ""), [fixed]):
+                    what = "trace file location" if key == "trace_file" else key
+                    raise Unsupported(f"{what} can not be updated through network protocol; use --trace-config")
+            elif not cleared:
+                scope[key] = self._options.checked(key, value)
+            elif model:
+                scope.pop(key, None)
+            else:
+                scope[key] = self._options.values[key]
+        if changes:
+            self._scopes[model] = scope
+            self._switch()
+        values = self._scopes[_SERVER] | scope
+        if self._options.mode != "triton":
+            del values["log_frequency"]
+        return {key: list(value) if key == "trace_level" else str(value) for key, value in values.items()} | self._fixed
+
+    def close(self) -> None:
+        """Write what is left. This blocks, so call it once the models have closed."""
+        sink, self._sink = self._sink, None
+        if sink is not None:
+            sink.close(rotate=self._scopes[_SERVER]["log_frequency"] > 0)
+
+    def _switch(self) -> None:
+        """A traced request's steps and calls are traced whatever their own settings, so all models are tapped."""
+        self._on = any(scope.get("trace_level", _OFF) != _OFF for scope in self._scopes.values())
+        for model in list(self._models):
+            self._attach(model)
+
+    def _attach(self, model: ModelVersion) -> None:
+        self._models.add(model)
+        model.tap = self._tap if self._on else None
+
+    def _owner(self, model: str, key: str) -> str:
+        """The scope whose value holds for a model. Models that inherit a rate or a count also share it."""
+        return model if key in self._scopes.get(model, ()) else _SERVER
+
+    def _value(self, model: str, key: str) -> Any:
+        return self._scopes[self._owner(model, key)][key]
+
+    def _tap(self, model: ModelVersion, request: Request) -> None:
+        incoming, request.trace = request.trace, ""
+        parent = self._open.get(incoming) if request.inner else None
+        levels = self._value(model.name, "trace_level") if parent is None else parent.levels
+        context = _TRACEPARENT.fullmatch(incoming) if incoming and self._options.mode != "triton" else None
+        budget = None
+        if self._sink is None or levels == _OFF:
+            sampled = False
+        elif parent is not None:
+            sampled = True
+        elif context is not None:
+            sampled = bool(int(context[1], 16) & 1)
+        else:
+            budget = None if request.inner else self._sample(model.name)
+            sampled = budget is not None
+        if sampled:
+            self._record(model, request, parent, levels, incoming if context else "", budget)
+        else:
+            model.begin(request)
+
+    def _sample(self, model: str) -> str | None:
+        """If this request is the one in `trace_rate`, the scope whose `trace_count` it was taken from."""
+        pace, budget = self._owner(model, "trace_rate"), self._owner(model, "trace_count")
+        rate, left = self._scopes[pace]["trace_rate"], self._scopes[budget]["trace_count"]
+        if not rate or not left:
+            return None
+        self._seen[pace] += 1
+        if self._seen[pace] % rate:
+            return None
+        self._scopes[budget]["trace_count"] = max(left - 1, -1)
+        self._unfinished[budget] += 1
+        return budget
+
+    def _record(
+        self,
+        model: ModelVersion,
+        request: Request,
+        parent: Trace | None,
+        levels: tuple[str, ...],
+        traceparent: str,
+        budget: str | None,
+    ) -> None:
+        assert self._sink is not None
+        if self._options.mode != "triton":
+            levels = ("TIMESTAMPS",)  # Spans hold no tensors.
+        trace = Trace(next(self._ids), parent, levels, model.name, model.version, request.id, request.wire)
+
+        def done() -> None:
+            del self._open[context]
+            if self._sink is not None:
+                self._sink.finish(trace)
+                if budget is not None and self._completes_set(model.name, budget):
+                    self._sink.rotate()
+
+        recording = Recording(trace, model, request, done)
+        request.trace = context = self._sink.start(trace, traceparent)
+        self._open[context] = trace
+        recording.begin()
+
+    def _completes_set(self, model: str, budget: str) -> bool:
+        owner = self._owner(model, "log_frequency")
+        self._unfinished[budget] -= 1
+        self._collected[owner] += 1
+        spent = self._scopes[budget].get("trace_count") == 0 and not self._unfinished[budget]
+        if spent or 0 < self._scopes[owner]["log_frequency"] <= self._collected[owner]:
+            self._collected.clear()
+            return True
+        return False
+
+
+def _open_sink(options: Options) -> tuple[Sink | None, dict[str, str]]:
+    """Also returns the settings that only flags can set."""
+    if options.mode == "opentelemetry":
+        from despina.builtin.tracing.spans import Spans, shown_url
+
+        batching = {key: str(value) for key, value in options.batching.items()}
+        return Spans(options), {"trace_mode": options.mode, "url": shown_url(options.url), **batching}
+    fixed = {"trace_file": options.file, "trace_mode": options.mode}
+    if not options.file:
+        return None, fixed
+    from despina.builtin.tracing.file import TraceFile
+
+    return TraceFile(options.file), fixed

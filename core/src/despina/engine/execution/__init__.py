@@ -1,0 +1,1 @@
+"""The data plane: a loaded model version, its instances, ensembles, and calls between models."""

@@ -1,0 +1,78 @@
+"""Makes an ensemble from its config and the loaded models of its steps."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from despina.backend.names import Feature, Names
+from despina.base.errors import ConfigError, Error, quote
+from despina.engine.execution.ensemble import Ensemble
+from despina.engine.execution.model_version import Blueprint, ModelVersion
+from despina.engine.models.registry import ModelRegistry
+from despina.scheduling.wiring import Wiring, step_version
+
+
+def compose(blueprint: Blueprint, keys: Sequence[str], registry: ModelRegistry) -> Ensemble:
+    """`keys` has the registry's key for the model of each step."""
+    config, members = blueprint.config, []
+    scheduling = config["ensemble_scheduling"]
+    steps = [{**step, "model_name": key} for step, key in zip(scheduling["step"], keys, strict=True)]
+    for index, step in enumerate(steps):
+        try:
+            members.append(registry.find(step["model_name"], step_version(step)))
+        except Error as error:
+            hint = "; write 'model_version: -1' for the latest" if step["model_version"] == 0 else ""
+            message = f"step {index + 1} cannot be served: {error.message}{hint}"
+            raise ConfigError(message, f"ensemble_scheduling.step[{index}].model_name") from None
+    wiring = Wiring(
+        {**config, "ensemble_scheduling": {**scheduling, "step": steps}}, [member.config for member in members]
+    )
+    if wiring.decoupled:
+        if config.get("response_cache", {}).get("enable"):
+            raise ConfigError("an ensemble with a decoupled step cannot be cached", "response_cache")
+        config["model_transaction_policy"] = {"decoupled": True}
+    elif "model_transaction_policy" in config:
+        config["model_transaction_policy"] = {"decoupled": False}
+    # Inputs have the features of the steps that take them, and unlabelled outputs the labels of those that make them.
+    inputs, outputs = ({entry["name"] for entry in config[side]} for side in ("input", "output"))
+    features = {tensor: columns for tensor, columns in _features(steps, members).items() if tensor in inputs}
+    own, labels = dict(blueprint.names.labels), dict(blueprint.labels)
+    for step, member in zip(steps, members, strict=True):
+        for name, tensor in step["output_map"].items():
+            if tensor in outputs and tensor not in labels and name in member.labels:
+                labels[tensor] = member.labels[name]
+                if name in member.names.labels:
+                    own[tensor] = member.names.labels[name]
+    blueprint = dataclasses.replace(blueprint, names=Names(features=features, labels=own), labels=labels)
+    return Ensemble(blueprint, wiring, registry.route, registry.find)
+
+
+def _features(steps: Sequence[Mapping[str, Any]], members: Sequence[ModelVersion]) -> dict[str, Sequence[Feature]]:
+    """The columns of each tensor that steps take. Steps that share a tensor must agree, or one of them is misled."""
+    features: dict[str, Sequence[Feature]] = {}
+    for index, (step, member) in enumerate(zip(steps, members, strict=True)):
+        for name, tensor in step["input_map"].items():
+            if not (columns := member.names.features.get(name)):
+                continue
+            merged = []
+            for place, (earlier, column) in enumerate(zip(features.get(tensor, columns), columns, strict=False)):
+                if conflict := _conflict(earlier, column):
+                    raise ConfigError(
+                        f"step {index + 1} ('{member.name}') takes column {place} of '{tensor}' {conflict}; give each "
+                        "step a tensor of its own, or train the models on the same columns",
+                        f"ensemble_scheduling.step[{index}].input_map",
+                    )
+                # Only the categories that every step knows can be sent.
+                known = [each.categories for each in (earlier, column) if each.categories]
+                merged.append(Feature(earlier.name or column.name, min(known, key=len, default=())))
+            features[tensor] = merged
+    return features
+
+
+def _conflict(earlier: Feature, column: Feature) -> str:
+    if earlier.name and column.name and earlier.name.casefold() != column.name.casefold():
+        return f"as {quote(column.name)}, but an earlier step takes it as {quote(earlier.name)}"
+    for code, (theirs, ours) in enumerate(zip(earlier.categories, column.categories, strict=False)):
+        if theirs != ours:
+            return f"with code {code} for {quote(ours)}, but an earlier step has that code for {quote(theirs)}"
+    return ""

@@ -1,0 +1,1 @@
+"""What the engine counts for each model version, and the metrics that models define."""

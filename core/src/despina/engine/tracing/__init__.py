@@ -1,6 +1,0 @@
-"""Samples requests and records what happened to them, in Triton's trace file or as OpenTelemetry spans."""
-
-from despina.engine.tracing.settings import TraceSettings
-from despina.engine.tracing.tracer import Tracer
-
-__all__ = ["TraceSettings", "Tracer"]

@@ -1,0 +1,1 @@
+"""What the server's processes use to talk to and watch over each other."""

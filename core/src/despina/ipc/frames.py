@@ -1,0 +1,230 @@
+"""The protocol between the server and a worker. Both ends run this file, so it needs no version.
+
+A frame is two lengths, a list `[released blocks, kind, field, ...]`, and a body that holds small tensors. The list has
+only JSON's values. It is written by `marshal`, which runs no code and takes a quarter of the time of `json`.
+"""
+
+import json
+import marshal
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from despina.base.datatypes import BY_NAME, NAME_OF
+from despina.base.errors import Code, ConfigError, Error, error_for
+from despina.base.records import NO_PARAMETERS, Request, Response
+from despina.base.tensors import DeviceTensor, from_raw, on_host, to_raw
+from despina.ipc import arena
+
+_PREFIX = struct.Struct("<IQ")
+_PREFIX_SIZE, _read_prefix, _write_prefix = _PREFIX.size, _PREFIX.unpack_from, _PREFIX.pack
+_ALIGNMENT = 16
+_MAX_HEADER = 1 << 30
+# The two ends may be different releases of Python, and all of them read this one.
+_MARSHAL_VERSION = 2
+_TEXT, _SCALARS = frozenset((str,)), frozenset((str, bool, int, float))
+_PLAIN_REQUEST = Request("", "", {})
+_DTYPES = {name: datatype.dtype for name, datatype in BY_NAME.items()}
+
+_RARE_FIELDS = (
+    "priority",
+    "timeout_us",
+    "sequence_id",
+    "sequence_start",
+    "sequence_end",
+    "cancelled",
+)
+
+
+class Splitter:
+    """Cuts one socket's bytes into headers and bodies."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[tuple[list[Any], bytearray]]:
+        buffer, frames = self._buffer, []
+        buffer += data
+        start, size = 0, len(buffer)
+        while (header := start + _PREFIX_SIZE) <= size:
+            header_size, body_size = _read_prefix(buffer, start)
+            if header_size > _MAX_HEADER:
+                raise ValueError(f"a frame declares a header of {header_size} bytes")
+            body = header + header_size
+            if body + body_size > size:
+                break
+            start = body + body_size
+            frames.append((marshal.loads(buffer[header:body]), buffer[body:start]))
+        del buffer[:start]
+        return frames
+
+
+class Devices(Protocol):
+    """One end of the exchange of device tensors. A frame holds only a tensor's place in GPU memory."""
+
+    def pack(self, tensor: DeviceTensor) -> list[Any] | None:
+        """None if it has to go through the host."""
+
+    def unpack(self, place: list[Any], dtype: np.dtype[Any], shape: Sequence[int]) -> Any: ...
+
+
+class Codec:
+    """One end's encoder and decoder. `pack_*` add to the body of the frame that `frame` then completes."""
+
+    devices: Devices | None = None
+
+    def __init__(self, outgoing: int, incoming: int) -> None:
+        self._writer = arena.Writer(outgoing)
+        self._reader = arena.Reader(incoming)
+
+    def frame(self, kind: str, *fields: Any, body: bytearray | bytes = b"") -> bytes:
+        """Raises `TypeError` unless the fields are plain data."""
+        return self.quick_frame(kind, *_plain(fields), body=body)
+
+    def quick_frame(self, kind: str, *fields: Any, body: bytearray | bytes = b"") -> bytes:
+        """For what `pack_*` return and the engine's own values. Unchecked, a numpy scalar would arrive as bytes."""
+        reader = self._reader
+        released = reader.take_released() if reader.released else ()
+        header = marshal.dumps([released, kind, *fields], _MARSHAL_VERSION)
+        return _write_prefix(len(header), len(body)) + header + body
+
+    def release(self, offsets: list[int]) -> None:
+        for offset in offsets:
+            self._writer.release(offset)
+
+    def close(self) -> None:
+        """The other end has gone. Its shared memory must not wait for the cycle collector, which seldom runs."""
+        self._writer.close()
+        self._reader.close()
+
+    @property
+    def blocks_filled(self) -> int:
+        """How many tensors have gone into shared memory so far."""
+        return self._writer.filled
+
+    def pack_request(self, request: Request, body: bytearray, on_device: bool = True) -> list[Any]:
+        """`on_device` is whether the other end takes inputs in GPU memory."""
+        rare = None
+        if (
+            request.sequence_id != 0  # An empty string must not arrive as 0.
+            or request.timeout_us
+            or request.priority
+            or request.sequence_start
+            or request.sequence_end
+            or request.cancelled
+        ):
+            rare = _plain_dict(
+                {name: it for name in _RARE_FIELDS if (it := getattr(request, name)) != getattr(_PLAIN_REQUEST, name)}
+            )
+        # The tensors come last, so that a refusal leaves no block lent.
+        return [
+            str(request.model),
+            str(request.version),
+            str(request.id),
+            str(request.trace),
+            _plain_dict(request.parameters) if request.parameters else None,
+            tuple(map(str, request.outputs)),
+            request.rows,
+            bool(request.streaming),
+            rare,
+            bool(request.keep_on_device),
+            self._pack(request.inputs, body, on_device),
+        ]
+
+    def unpack_request(self, packed: list[Any], body: bytearray) -> Request:
+        model, version, id, trace, parameters, outputs, rows, streaming, rare, keep_on_device, tensors = packed
+        request = Request(model, version, self._unpack(tensors, body))
+        request.id, request.outputs, request.rows, request.streaming = id, tuple(outputs), rows, streaming
+        if trace:
+            request.trace = trace
+        if parameters:
+            request.parameters = parameters
+        if keep_on_device:
+            request.keep_on_device = True
+        if rare:
+            vars(request).update(rare)
+        return request
+
+    def pack_response(self, response: Response, body: bytearray) -> list[Any]:
+        parameters = _plain_dict(response.parameters) if response.parameters else None
+        error = response.error and pack_error(response.error)
+        return [self._pack(response.outputs, body), parameters, bool(response.final), error]
+
+    def unpack_response(self, packed: list[Any], body: bytearray) -> Response:
+        outputs, parameters, final, error = packed
+        return Response(self._unpack(outputs, body), parameters or NO_PARAMETERS, final, error and unpack_error(error))
+
+    def _pack(self, tensors: Mapping[str, Any], body: bytearray, on_device: bool = True) -> list[Any]:
+        packed: list[Any] = []
+        for name, tensor in tensors.items():
+            raw: bytes | memoryview
+            if type(tensor) is np.ndarray and tensor.nbytes < arena.THRESHOLD and not tensor.dtype.hasobject:
+                raw = tensor.tobytes()
+            else:
+                if type(tensor) is not np.ndarray:
+                    if on_device and (place := self._place(tensor)):
+                        packed.append((str(name), NAME_OF[tensor.dtype], tuple(map(int, tensor.shape)), place, 0, 0))
+                        continue
+                    tensor = on_host(tensor)
+                # The arena takes a strided array as it is, which saves making it contiguous first.
+                data = np.frombuffer(to_raw(tensor), np.uint8) if tensor.dtype.hasobject else tensor
+                if (offset := self._writer.put(data)) is not None:
+                    packed.append((str(name), NAME_OF[tensor.dtype], tensor.shape, True, offset, data.nbytes))
+                    continue
+                raw = to_raw(data)
+            if gap := -len(body) % _ALIGNMENT:
+                body += bytes(gap)
+            packed.append((str(name), NAME_OF[tensor.dtype], tensor.shape, False, len(body), len(raw)))
+            body += raw
+        return packed
+
+    def _place(self, tensor: object) -> list[Any] | None:
+        return self.devices.pack(tensor) if self.devices is not None and isinstance(tensor, DeviceTensor) else None
+
+    def _unpack(self, packed: list[Any], body: bytearray) -> dict[str, Any]:
+        tensors = {}
+        for name, datatype, shape, shared, offset, size in packed:
+            if shared:
+                if shared is True or self.devices is None:
+                    tensors[name] = from_raw(self._reader.view(offset, size), _DTYPES[datatype], shape)
+                else:
+                    tensors[name] = self.devices.unpack(shared, _DTYPES[datatype], shape)
+            elif datatype == "BYTES":
+                tensors[name] = from_raw(memoryview(body)[offset : offset + size], _DTYPES[datatype], shape)
+            else:
+                tensors[name] = np.ndarray(shape, _DTYPES[datatype], body, offset)
+        return tensors
+
+
+def _plain_dict(values: Mapping[str, Any]) -> Any:
+    """The same as `_plain`, but quick for the usual mapping of names to scalars."""
+    if _SCALARS.issuperset(map(type, values.values())) and _TEXT.issuperset(map(type, values)):
+        return dict(values)
+    return _plain(values)
+
+
+def _plain(value: Any) -> Any:
+    """The value in exactly the built-in types."""
+    try:
+        return json.loads(json.dumps(value, default=_as_dict))
+    except (ValueError, RecursionError) as error:
+        raise TypeError(str(error)) from None
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"a {type(value).__name__} is not plain data")
+    return dict(value)
+
+
+def pack_error(error: Error | None) -> list[Any] | None:
+    return None if error is None else [error.code.value, str(error.message), getattr(error, "field", None)]
+
+
+def unpack_error(packed: list[Any] | None) -> Error | None:
+    if packed is None:
+        return None
+    code, message, field = packed
+    return error_for(Code(code), message) if field is None else ConfigError(message, field)
