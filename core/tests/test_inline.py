@@ -10,7 +10,7 @@ import pytest
 from despina import Server
 from despina.backend import TensorModel
 from despina.hosting.inline import Pace
-from despina.plugins import BackendSpec, discovery
+from despina.plugins import BackendSpec, hookimpl
 from despina.testing import write_model
 
 
@@ -25,8 +25,12 @@ class Where(TensorModel):
 @pytest.fixture(autouse=True)
 def backend(monkeypatch):
     monkeypatch.setitem(sys.modules, "where", sys.modules[__name__])
-    spec = BackendSpec("where", "where:Where", filenames=("model.txt",))
-    monkeypatch.setattr(discovery, "registered", lambda *arguments: [("test", spec)])
+
+
+class Plugin:
+    @hookimpl
+    def despina_backends(self):
+        return [BackendSpec("where", "where:Where", filenames=("model.txt",))]
 
 
 def places(tmp_path, seconds, dims=1, limit=500_000):
@@ -35,7 +39,7 @@ def places(tmp_path, seconds, dims=1, limit=500_000):
         output {{ name: "on_loop" data_type: TYPE_BOOL dims: 1 }}
     """
     write_model(tmp_path, "where", config, {"1/model.txt": "unused"})
-    with Server(tmp_path, inline_below_us=limit) as server:
+    with Server(tmp_path, plugins=[Plugin()], inline_below_us=limit) as server:
         return [server.infer("where", {"seconds": [float(each)]})["on_loop"].item() for each in seconds]
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from despina import Server
-from despina.engine import building, joining
+from despina.engine.models import loader, row_probe
 from despina.testing import write_model
 
 BACKEND = """
@@ -41,8 +41,8 @@ def test_the_model_serves_all_the_same(tmp_path, monkeypatch, fault):
     monkeypatch.syspath_prepend(tmp_path / "site")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     if fault == "hang":
-        monkeypatch.setattr(joining, "_PROBE_SECONDS", 0.5)
-        monkeypatch.setattr(building, "_ABANDON_TIMEOUT", 0.5)
+        monkeypatch.setattr(row_probe, "_PROBE_SECONDS", 0.5)
+        monkeypatch.setattr(loader, "_ABANDON_TIMEOUT", 0.5)
     config = 'parameters { key: "despina.hosting" value { string_value: "process" } }'
     write_model(tmp_path / "models", "m", config, {"1/fault.txt": fault})
     with Server(tmp_path / "models") as server:

@@ -20,7 +20,6 @@ from sklearn.preprocessing import FunctionTransformer
 import despina.backend
 import despina.plugins
 import despina.testing
-from despina.plugins import hooks
 from despina.testing import ServerProcess, write_model
 from despina.testing.conformance import CAPABILITIES
 
@@ -103,7 +102,7 @@ def test_the_reference_has_every_public_name(module):
         if inspect.isclass(value) and value.__module__.startswith("despina") and value is not despina.backend.Code:
             names |= public_members(value)
     if module is despina.plugins:
-        names |= {name for name in vars(hooks) if name.startswith("despina_")}
+        names |= {"despina_backends", "despina_commands", "despina_routes"}
     if module is despina.testing:
         names |= set(CAPABILITIES)
     assert names - mentioned == set()

@@ -26,8 +26,8 @@ ACTED_ON = """
 @pytest.mark.parametrize("flag", ACTED_ON.split())
 def test_a_flag_changes_the_options_in_either_spelling(flag):
     joined, spaced = parse([f"--{flag}"]), parse(f"--{flag}".split("=", 1))
-    assert joined == spaced and not joined.warnings
-    assert Options.of(joined.values) != Options.of({})
+    assert joined[:3] == spaced[:3] and not joined.warnings
+    assert vars(Options(joined.values, joined.plugins)) != vars(Options({}, joined.plugins))
 
 
 def test_paths_abbreviations_and_repeats():
@@ -54,4 +54,5 @@ def test_paths_abbreviations_and_repeats():
 )
 def test_a_mistake_names_its_flag(arguments, words):
     with pytest.raises(Error, match=words):
-        Options.of(parse([arguments]).values)
+        line = parse([arguments])
+        Options(line.values, line.plugins)

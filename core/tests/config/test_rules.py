@@ -232,11 +232,6 @@ def test_what_loads(complete, text):
         (Y.replace("dims", 'label_filename: "a/../../b" dims'), "output[0].label_filename", "must be relative"),
         (BASE + warmup(f'{FP32} dims: 4 input_data_file: "/a"'), f"{SAMPLE}.input_data_file", "must be relative"),
         (sequence(state(f'{FP32} dims: [ 1, 2 ] data_file: ".."')), f"{INITIAL}[0].data_file", "must be relative"),
-        (
-            'model_repository_agents { agents { name: "relocation" } }',
-            "model_repository_agents.agents[0].name",
-            "'relocation'",
-        ),
     ],
 )
 def test_what_is_refused(complete, text, field, message):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from despina.base.errors import InvalidArgument
 from despina.base.records import Request
-from despina.engine.execution.validation import Admission
+from despina.engine.execution.validation import RequestValidator
 
 DIMS = st.lists(st.sampled_from([-1, 1, 2]), min_size=1, max_size=2)
 ENTRIES = st.fixed_dictionaries({"dims": DIMS, "optional": st.booleans(), "data_type": st.just("TYPE_FP32")})
@@ -47,7 +47,9 @@ def is_right(max_rows, entries, inputs):
 def test_requests_are_admitted_and_keyed_as_the_config_says(config, data):
     max_rows, entries = config
     listed = [{"name": name, **entry} for name, entry in entries.items()]
-    admission = Admission({"name": "m", "max_batch_size": max_rows, "input": listed, "output": [], "parameters": {}})
+    admission = RequestValidator(
+        {"name": "m", "max_batch_size": max_rows, "input": listed, "output": [], "parameters": {}}
+    )
     admitted = []
     for _ in range(3):
         request = Request("m", "", data.draw(nearly_right(max_rows, entries)))

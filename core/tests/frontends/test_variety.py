@@ -19,7 +19,7 @@ class CountingPort(Port):
     max_body = 1 << 20
 
     def __init__(self):
-        super().__init__(AdmissionController(None, Access(AccessSettings()), LimitSettings(), name="", log_access=False))
+        super().__init__(AdmissionController(None, Access(AccessSettings()), LimitSettings(), log_access=False))
         self.routed = []
 
     def route(self, route):

@@ -79,7 +79,7 @@ def test_numpy_strings_arrive_as_text():
     assert (got.model, got.id, got.outputs, got.parameters, [*got.inputs]) == ("model", "i", ("y",), {"p": "q"}, ["x"])
 
 
-@pytest.mark.parametrize("value", [np.int64(1), b"bytes", {1}, object()])
+@pytest.mark.parametrize("value", [np.int64(1), {1}, object()])
 def test_what_is_not_plain_data_is_refused(value):
     with pytest.raises(TypeError, match="not plain data"):
         codecs()[0].frame("reply", {"key": value})

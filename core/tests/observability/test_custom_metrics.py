@@ -2,30 +2,33 @@
 
 import asyncio
 import math
-from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from despina.backend import InvalidArgument, Metrics
-from despina.engine.models.registry import Catalog
-from despina.engine.statistics.custom_metrics import Handles
+from despina.base.gateway import LocalGateway
+from despina.engine.models.registry import ModelRegistry
+from despina.engine.statistics.custom_metrics import InstanceMetrics
 from despina.frontends.metrics import Exporter, MetricsSettings
+from despina.server.plugins import load_plugins
+
+
+class Gateway(LocalGateway):
+    submit = None
 
 
 class Engine:
-    gpus, cache = (), None
+    gpus, plugins = (), load_plugins()
 
     def __init__(self):
-        self.catalog, self.custom_metrics = Catalog(), {}
+        self.registry, self.custom_metrics = ModelRegistry(), {}
 
     def instance(self):
-        handles = Handles(self.custom_metrics)
-
-        def call(method, *arguments):
-            return getattr(handles, method)(*arguments)
-
-        return Metrics(SimpleNamespace(call=call, notify=call))
+        gateway = Gateway()
+        for kind, handler in InstanceMetrics(self.custom_metrics).handlers().items():
+            gateway.handle(kind, handler)
+        return Metrics(gateway)
 
     def scrape(self, name):
         page = asyncio.run(Exporter(self, MetricsSettings(allow_cpu_metrics=False)).render()).decode()

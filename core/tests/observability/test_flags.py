@@ -4,10 +4,10 @@ import logging
 
 import pytest
 
+from despina.base.control import ChangeLogSettings
 from despina.base.errors import InvalidArgument
-from despina.builtin.tracing import TraceSettings
 from despina.builtin.tracing.file import TraceFile
-from despina.builtin.tracing.settings import read_options
+from despina.builtin.tracing.settings import TraceSettings, read_options
 from despina.frontends.metrics import MetricsSettings
 from despina.server.logs import Logs, LogSettings
 
@@ -71,7 +71,7 @@ def test_a_programs_logging_is_left_as_it_was(tmp_path, monkeypatch):
 
     before = state()
     logs = Logs(LogSettings(log_verbose=1, log_file=str(tmp_path / "log")))
-    assert logs.settings(None)["log_verbose_level"] == 1 and state() == before
+    assert logs.change(ChangeLogSettings())["log_verbose_level"] == 1 and state() == before
     logs.install()
     logging.getLogger("library").warning("half a character: \ud800")
     logs.close()

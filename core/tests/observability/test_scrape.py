@@ -1,23 +1,24 @@
 import asyncio
 from types import SimpleNamespace
 
-from despina.engine.models.registry import Catalog
+from despina.engine.models.registry import ModelRegistry
 from despina.engine.statistics.counters import Statistics
 from despina.frontends.metrics import Exporter, MetricsSettings
+from despina.server.plugins import load_plugins
 
 
-class ManyModels(Catalog):
+class ManyModels(ModelRegistry):
     """Each model notes which turn of the loop it was read in."""
 
     turn = 0
 
-    def __iter__(catalog):
+    def __iter__(registry):
         class Model(SimpleNamespace):
             version, metric_labels, decoupled = "1", {}, False
 
             @property
             def pending(self):
-                return catalog.turn
+                return registry.turn
 
         config = {"metric_tags": {}, "max_batch_size": 8, "instance_group": []}
         return (Model(name=f"m{number}", config=config, statistics=Statistics()) for number in range(1000))
@@ -25,11 +26,11 @@ class ManyModels(Catalog):
 
 def test_a_scrape_of_a_thousand_models_lets_other_work_run_throughout():
     async def scrape():
-        catalog = ManyModels()
-        engine = SimpleNamespace(catalog=catalog, gpus=(), cache=None, custom_metrics={})
+        registry = ManyModels()
+        engine = SimpleNamespace(registry=registry, gpus=(), plugins=load_plugins(), custom_metrics={})
         rendering = asyncio.create_task(Exporter(engine, MetricsSettings(allow_cpu_metrics=False)).render())
         while not rendering.done():
-            catalog.turn += 1
+            registry.turn += 1
             await asyncio.sleep(0)
         return rendering.result().decode().splitlines()
 

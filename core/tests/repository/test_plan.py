@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from despina.base.errors import Error
 from despina.builtin.rollouts.rollout import Rollout, read_rollout
+from despina.builtin.rollouts.selection import rolled_out
 from despina.config import normalise
-from despina.repository.plan import Plan, Recipe, plan
-from despina.repository.versions import rolled_out
+from despina.repository.plan import LoadPlan, Recipe, plan_load
 
 
 def recipe(files="a", **config):
@@ -27,7 +27,7 @@ def test_each_version_gets_the_least_work_that_will_do():
         6: recipe(),
         7: recipe(),
     }
-    assert plan(wanted, loaded) == Plan(keep=[1], resize=[2], build=[3, 4, 6, 7], drop=[5])
+    assert plan_load(wanted, loaded) == LoadPlan(keep=[1], resize=[2], build=[3, 4, 6, 7], drop=[5])
 
 
 @pytest.mark.parametrize(

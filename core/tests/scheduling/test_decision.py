@@ -56,5 +56,5 @@ def test_the_delay_runs_from_the_oldest_arrival():
 def test_a_model_that_is_going_away_stops_waiting():
     scheduler = batcher([], RUNNING)
     scheduler.add(request(), 0)
-    scheduler.hurry()
+    scheduler.stop_delaying()
     assert len(scheduler.take(0, 0)) == 1

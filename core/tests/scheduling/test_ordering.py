@@ -1,14 +1,11 @@
 """`preserve_ordering`, and the timers behind every delay and timeout."""
 
-import asyncio
 import random
-import time
 
 import pytest
-from support.fake_clock import US, request
+from support.fake_clock import request
 
 from despina.base.records import Response
-from despina.base.timers import Clock
 from despina.scheduling.ordering import Ordering
 
 
@@ -40,16 +37,3 @@ def test_a_caller_that_raises_does_not_strand_the_responses_behind_it():
     second.callback(response := Response())
     first.callback(Response())
     assert delivered == [response]
-
-
-@pytest.mark.parametrize("fine", [True, False])
-def test_timers_fire_in_order_and_never_early(fine):
-    async def main():
-        clock, fired, start = Clock(fine=fine), asyncio.Queue(), time.monotonic_ns()
-        times = [start + delay * US for delay in (30_000, 100, -5, 2500, 600)]
-        for when in [*times, 2**80]:
-            clock.call_at(when, lambda when=when: fired.put_nowait((when, time.monotonic_ns() >= when)))
-        assert [await fired.get() for _ in times] == [(when, True) for when in sorted(times)]
-        clock.close()
-
-    asyncio.run(main())

@@ -77,7 +77,7 @@ class World:
     def arrive(self):
         rng = self.rng
         name = rng.randint(1, 7)
-        fresh = not self.scheduler.holds(name)
+        fresh = not self.scheduler.holds_sequence(name)
         flags = "S" * (rng.random() < (0.9 if fresh else 0.05)) + "E" * (rng.random() < 0.2)
         each = step(name, flags, rng.randrange(1000), self.now, key=rng.choice("AAAAB"))
         each.timeout_us = rng.choice([0, 0, 0, 100])
@@ -86,7 +86,7 @@ class World:
         except InvalidArgument:
             assert fresh and not each.sequence_start
         except Unavailable:
-            assert not self.scheduler.holds(name)
+            assert not self.scheduler.holds_sequence(name)
         else:
             assert each.sequence_start or not fresh
             if fresh:

@@ -6,8 +6,9 @@ import pytest
 from support.python_models import TENSORS, source
 
 from despina import Error, Server
-from despina.discovery.backends import discover
+from despina.discovery.backends import find_backends
 from despina.schema import message_class
+from despina.server.plugins import load_plugins
 from despina.testing import write_model
 
 BACKENDS = Path(__file__).parents[3] / "backends"
@@ -122,7 +123,7 @@ def test_each_field_is_acted_on_warned_about_or_refused():
 
 
 def test_the_backends_claim_only_the_listed_fields():
-    ours = [spec for spec in discover().specs if (BACKENDS / spec.name).exists()]
+    ours = [spec for spec in find_backends(load_plugins()).specs if (BACKENDS / spec.name).exists()]
     assert sorted(CLAIMED.split()) == sorted(f"{spec.name}:{field}" for spec in ours for field in spec.fields)
 
 

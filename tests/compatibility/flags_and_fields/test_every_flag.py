@@ -9,7 +9,8 @@ from support.traffic import python_model, serve
 from benchmarks.baseline import install
 from despina.cli import flags as command_line
 from despina.cli import main
-from despina.server.options import SETTINGS, Options
+from despina.server.options import Options, setting_fields
+from despina.server.plugins import load_plugins
 
 # What Triton's documentation has, and the build that can be installed lacks.
 DOCUMENTED = """
@@ -53,7 +54,7 @@ def test_each_of_tritons_flags_is_a_setting_or_warned_about_or_refused():
     usage = subprocess.run([install(), "--help"], capture_output=True, text=True, timeout=300)
     tritons = set(re.findall(r"^ +--([\w-]+)(?: <.*)?$", usage.stdout + usage.stderr, re.MULTILINE))
     assert len(tritons) > 60
-    settings = spelled([*SETTINGS, *command_line._ALIASES, "help"])
+    settings = spelled([*setting_fields(load_plugins()), *command_line._ALIASES, "help"])
     assert spelled(command_line.IGNORED) == set(names(WARNED))
     assert spelled(command_line.REFUSED) == set(names(REFUSED))
     known = [*settings, *names(WARNED), *names(REFUSED)]
@@ -88,7 +89,9 @@ def test_a_setting_for_all_backends_is_no_mistake(log):
     ],
 )
 def test_a_flag_is_idle_only_without_its_partner(values, words):
-    assert [warning[: len(words or "")] for warning in Options.of(values).warnings()] == ([words] if words else [])
+    assert [warning[: len(words or "")] for warning in Options(values, load_plugins()).warnings()] == (
+        [words] if words else []
+    )
 
 
 @pytest.mark.parametrize("flag", REFUSED.split())

@@ -9,7 +9,7 @@ import textwrap
 
 from compatibility.public_api.packages import extensions, without_ray
 
-from despina.plugins import hooks
+from despina.server import hookspecs
 
 MODULES = (
     "despina",
@@ -45,7 +45,7 @@ def python_facts():
         for base in kind.__mro__[1:]:
             if base in homes or base is Exception:
                 facts[f"{path} derives from {homes.get(base, 'Exception')}"] = ""
-    facts |= {f"hook {name}": _signature(hook) for name, hook in vars(hooks).items() if name.startswith("despina_")}
+    facts |= {f"hook {name}": _signature(hook) for name, hook in vars(hookspecs).items() if name.startswith("despina_")}
     return {f"python {name}": details for name, details in facts.items()}
 
 

@@ -11,10 +11,11 @@ from compatibility.public_api.packages import ROOT, extensions
 from despina import cli
 from despina.builtin.tracing import settings as tracing
 from despina.cli import flags
-from despina.engine.models.parameters import Options
+from despina.engine.models.parameters import ModelParameters
 from despina.frontends.metrics import settings as metrics
 from despina.scheduling.padding import PAD, TRIM
-from despina.server.options import SETTINGS
+from despina.server.options import setting_fields
+from despina.server.plugins import load_plugins
 
 _PRIVATE_VARIABLES = {"DESPINA_WORKER"}  # From the server to its own child.
 
@@ -31,7 +32,10 @@ def setting_facts():
         facts[f"command {command.name}"] = ""
         if command.name != "serve":
             facts |= _flags_of(command)
-    facts |= {f"parameter despina.{field.name}": _default(field.default) for field in dataclasses.fields(Options)}
+    defaults = ModelParameters.read({"parameters": {}}, load_plugins())
+    facts |= {f"parameter despina.{name}": _default(value) for name, value in vars(defaults).items()}
+    claimed = load_plugins().collect_items("despina_config_fields")
+    facts |= {f"parameter {field[11:-1]}": "default 0" for field in claimed if field.startswith("parameters[")}
     read_by_openai = in_source(r'parameters\.get\("(\w+)"', "extensions/openai")
     facts |= {f"parameter {name}": "" for name in (PAD, TRIM, *read_by_openai)}
     variables = in_source(r'"(DESPINA_[A-Z_]+)"', "core", "backends/*", "extensions/*") - _PRIVATE_VARIABLES
@@ -44,7 +48,7 @@ def _default(value):
 
 def _serve():
     facts = {f"command serve {flags.flag_of(name)}": "" for name in (*flags.IGNORED, *flags._ALIASES)}
-    for name, field in SETTINGS.items():
+    for name, field in setting_fields(load_plugins()).items():
         flag = f"command serve {flags.flag_of(name)}"
         facts[flag] = _default(field.default)
         facts |= {f"{flag}={choice}": "" for choice in field.metadata["choices"]}

@@ -11,7 +11,10 @@ from support.python_models import later, open_request
 from support.triton import wait_until
 
 import despina
-from despina.engine import building, ensemble, residency
+from despina.base.control import ModelMetadata
+from despina.builtin.on_demand import budget
+from despina.engine.execution import ensemble
+from despina.engine.models import loader
 from despina.testing import write_model
 
 X = {"x": np.zeros((1, 1), np.float32)}
@@ -47,13 +50,13 @@ def test_a_load_that_waits_for_itself_fails(tmp_path, callee):
 
 def test_a_loading_model_is_not_kept_waiting_for_its_own_metadata(tmp_path, monkeypatch):
     write_adder(tmp_path, "curious", 1)
-    start = building.Instance.start
+    start = loader.Instance.start
 
     async def ask_first(instance):
-        await instance.calls.call("metadata", ["curious"])
+        await instance.calls.call(ModelMetadata("curious"))
         return await start(instance)
 
-    monkeypatch.setattr(building.Instance, "start", ask_first)
+    monkeypatch.setattr(loader.Instance, "start", ask_first)
     with despina.Server(tmp_path, load_on_demand=True) as server, pytest.raises(despina.Error, match="no available"):
         answer(server.submit("curious", X))
 
@@ -86,7 +89,7 @@ def test_a_warm_up_may_call_a_fellow_step_that_was_asked_for_first(tmp_path):
 
 
 def test_a_warm_up_that_calls_a_model_with_no_room_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr(residency, "_PATIENCE", 0.5)
+    monkeypatch.setattr(budget, "_PATIENCE", 0.5)
     takes = ' parameters { key: "despina.memory_mb" value { string_value: "2" } }'
     write_adder(tmp_path, "callee", 4, config=takes)
     write_model(tmp_path, "caller", WARM + takes, relay("callee"))
@@ -101,15 +104,15 @@ def test_a_warm_up_that_calls_a_model_with_no_room_fails(tmp_path, monkeypatch):
 def test_a_worker_that_dies_just_after_it_has_started_fails_the_load(tmp_path, monkeypatch, config):
     record = f"pathlib.Path('{tmp_path}/pid').write_text(str(os.getpid()))"
     write_model(tmp_path / "models", "brief", config, {"1/model.py": script(initialize=record)})
-    batches, died, heard = building.warm_up_batches, building.Instance.died, []
+    batches, died, heard = loader.warm_up_batches, loader.Instance.died, []
 
     def kill_first(*arguments):
         os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
         wait_until(lambda: heard)
         return batches(*arguments)
 
-    monkeypatch.setattr(building, "warm_up_batches", kill_first)
-    monkeypatch.setattr(building.Instance, "died", lambda *arguments: heard.append(died(*arguments) or True))
+    monkeypatch.setattr(loader, "warm_up_batches", kill_first)
+    monkeypatch.setattr(loader.Instance, "died", lambda *arguments: heard.append(died(*arguments) or True))
     with (
         despina.Server(tmp_path / "models", model_control_mode="explicit") as server,
         pytest.raises(despina.Error, match="killed by SIGKILL"),
@@ -207,14 +210,14 @@ def test_a_sequence_keeps_its_order_past_a_step_with_several_instances(tmp_path,
             assert answer(late) == 91
 
 
-def loader(target):
+def loading(target):
     """A model.py that loads `target` when it is sent a 1."""
     return {"1/model.py": script("5", before=f"x == 1 and pb.load_model('{target}')")}
 
 
 @pytest.mark.parametrize("target", ["warming", "ensemble", "roundabout"])
 def test_a_load_whose_warm_up_needs_the_model_that_asked_for_it_fails(tmp_path, target):
-    write_model(tmp_path, "asker", PYTHON, loader(target))
+    write_model(tmp_path, "asker", PYTHON, loading(target))
     write_model(tmp_path, "warming", WARM, relay("asker"))
     write_model(tmp_path, "ensemble", chain("warming"), {})
     write_model(tmp_path, "between", PYTHON, relay("asker"))
@@ -228,7 +231,7 @@ def test_a_load_whose_warm_up_needs_the_model_that_asked_for_it_fails(tmp_path, 
 
 
 def test_a_second_instance_can_answer_the_warm_up_of_a_model_that_the_first_loads(tmp_path):
-    write_model(tmp_path, "asker", PYTHON + "instance_group { count: 2 kind: KIND_CPU }", loader("warming"))
+    write_model(tmp_path, "asker", PYTHON + "instance_group { count: 2 kind: KIND_CPU }", loading("warming"))
     write_model(tmp_path, "warming", WARM, relay("asker"))
     with despina.Server(tmp_path, model_control_mode="explicit", load_model=["asker"]) as server:
         assert answer(server.submit("asker", {"x": np.float32([[1]])})) == 5

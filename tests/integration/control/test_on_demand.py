@@ -9,7 +9,7 @@ from support.control import PYTHON, TENSORS, adder, chain, error, ok, script, se
 from support.triton import wait_until
 
 import despina
-from despina.engine import residency
+from despina.builtin.on_demand import budget as budgeting
 from despina.testing import write_model
 
 X = {"x": np.zeros((1, 1), np.float32)}
@@ -152,10 +152,10 @@ def test_a_busy_model_is_waited_for_and_never_evicted(tmp_path, monkeypatch):
     with despina.Server(models, load_on_demand=True, model_memory_budget_mb=3) as server:
         running = server.submit("busy", X)
         wait_until((tmp_path / "go.reached").exists)
-        monkeypatch.setattr(residency, "_PATIENCE", 0.1)
+        monkeypatch.setattr(budgeting, "_PATIENCE", 0.1)
         with pytest.raises(despina.Error, match="the models that fill it are busy"):
             server.infer("impatient", X)
-        monkeypatch.setattr(residency, "_PATIENCE", 100)
+        monkeypatch.setattr(budgeting, "_PATIENCE", 100)
         waiting = server.submit("patient", X)
         wait_until(lambda: any(row.get("state") == "LOADING" for row in server.index()))
         (tmp_path / "go").touch()

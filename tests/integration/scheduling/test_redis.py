@@ -12,8 +12,8 @@ from support.programs import program
 from support.traffic import RECORDER, ensemble, python_model, serve
 from support.triton import wait_until
 
+from despina import Server
 from despina.base.errors import InvalidArgument
-from despina.builtin.cache.stores import open_store
 
 CACHED = "response_cache { enable: true }"
 PASSWORD = "a secret, with=signs"
@@ -145,7 +145,7 @@ def test_a_wrong_password_is_logged_without_it_and_requests_go_on(store, tmp_pat
 )
 def test_a_wrong_setting_is_explained(settings, message):
     async def start():
-        open_store(settings)
+        Server("models", cache_config=settings).start()
 
     with pytest.raises(InvalidArgument, match=message):
         asyncio.run(start())

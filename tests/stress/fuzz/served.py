@@ -17,9 +17,10 @@ from support.protocol_models import write_classifier
 from despina.frontends.access import Access
 from despina.frontends.gate import AdmissionController
 from despina.frontends.settings import AccessSettings, LimitSettings
-from despina.server.logs import Logs
+from despina.server.logs import Logs, LogSettings
 from despina.server.options import Options
-from despina.server.runtime import Assembly
+from despina.server.plugins import load_plugins
+from despina.server.runtime import ServerRuntime
 from despina.testing import write_model
 
 ECHOED = ("FP32", "INT64", "BOOL", "BF16", "BYTES")
@@ -53,12 +54,13 @@ class Served(logging.Handler):
         self.gate = self.loop.run_until_complete(self._start())
 
     async def _start(self):
-        options = Options.of({f"allow_{wire}": False for wire in ("http", "grpc", "metrics")})
+        self.plugins = load_plugins()
+        options = Options({f"allow_{wire}": False for wire in ("http", "grpc", "metrics")}, self.plugins)
         root = write_models(Path(tempfile.mkdtemp()))
-        assembly = Assembly([str(root)], options, Logs(options.logs))
-        assert not await assembly.engine.start()
+        runtime = ServerRuntime([str(root)], options, self.plugins, Logs(options[LogSettings]))
+        assert not await runtime.engine.start()
         limits = LimitSettings(max_pending_bytes=1 << 28)
-        return AdmissionController(assembly.gateway, Access(AccessSettings()), limits, name="", log_access=True)
+        return AdmissionController(runtime.gateway, Access(AccessSettings()), limits, log_access=True)
 
     def emit(self, record):
         if record.exc_info:

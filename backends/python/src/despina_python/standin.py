@@ -15,6 +15,8 @@ from despina.backend import (
     numpy_dtype,
     suggest,
 )
+from despina.plugins import gateway as calls
+from despina.plugins.gateway import ControlCall, Gateway, Reply
 from despina.testing import output_shape
 
 Target = Callable[[dict[str, Any]], Mapping[str, Any] | Iterable[Mapping[str, Any]]]
@@ -113,8 +115,8 @@ def _reshaped_output(array: Any, entry: Mapping[str, Any], config: Mapping[str, 
     return array.reshape(output_shape(entry, config["max_batch_size"] > 0, array.shape))
 
 
-class Transport:
-    """The parts of a `Client`'s transport that need no server."""
+class Transport(Gateway):
+    """The parts of a `Client`'s gateway that need no server."""
 
     def cancel(self, request: Any) -> None:
         request.cancelled = True
@@ -122,13 +124,13 @@ class Transport:
     def pause(self, request: Any, paused: bool) -> None:
         """A test's stream is small enough to buffer."""
 
-    def check_may_block(self) -> None:
-        """Any thread may wait."""
+    def call(self, call: ControlCall[Any]) -> Reply[Any]:
+        reply: Reply[Any] = Reply()
+        reply.resolve(self.answer_call(call))
+        return reply
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self, f"_{method}")(*arguments)
-
-    notify = call
+    def answer_call(self, call: ControlCall[Any]) -> Any:
+        raise Error(f"a model under test cannot make {type(call).__name__} calls")
 
 
 class Surroundings(Transport):
@@ -150,7 +152,7 @@ class Surroundings(Transport):
             return Response({name: as_tensor(outputs[name]) for name in request.outputs or outputs}, final=final)
 
         try:
-            if not self._ready(request.model, request.version):
+            if not self._ready(request.model):
                 raise NotFound(f"Request for unknown model: '{request.model}' is not among this test's `models`")
             result = self._targets[request.model](request.inputs)
             if isinstance(result, Mapping):
@@ -165,26 +167,42 @@ class Surroundings(Transport):
         except BaseException as error:
             callback(Response(error=error if isinstance(error, Error) else Error(f"{type(error).__name__}: {error}")))
 
-    def _ready(self, model: str, version: str) -> bool:
+    def answer_call(self, call: ControlCall[Any]) -> Any:
+        match call:
+            case calls.ModelReady(model):
+                return self._ready(model)
+            case calls.LoadModel(model):
+                self._load(model)
+            case calls.UnloadModel(model):
+                self._unloaded.add(model)
+            case calls.DeclareMetric(kind, name):
+                self._declare_metric(kind, name)
+            case calls.OpenMetric(handle, kind, name, _, labels):
+                self._handles[handle] = series = (name, frozenset(labels.items()))
+                self.values.setdefault(series, [] if kind == "histogram" else 0.0)
+            case calls.UpdateMetric(handle, action, value):
+                self._update_metric(handle, action, value)
+            case calls.ReadMetric(handle):
+                return float(self.values[self._handles[handle]])
+            case calls.CloseMetric(handle):
+                self._close_metric(handle)
+            case _:
+                return super().answer_call(call)
+        return None
+
+    def _ready(self, model: str) -> bool:
         return model in self._targets and model not in self._unloaded
 
-    def _load(self, model: str, *_: object) -> None:
+    def _load(self, model: str) -> None:
         if model not in self._targets:
             raise Error(f"failed to load '{model}', which is not among this test's `models`")
         self._unloaded.discard(model)
 
-    def _unload(self, model: str, *_: object) -> None:
-        self._unloaded.add(model)
-
-    def _metric_declare(self, kind: str, name: str, _: str) -> None:
+    def _declare_metric(self, kind: str, name: str) -> None:
         if self._kinds.setdefault(name, kind) != kind:
             raise InvalidArgument(f"metric '{name}' already exists as a {self._kinds[name]}, so it cannot be a {kind}")
 
-    def _metric_open(self, handle: int, kind: str, name: str, _: str, labels: dict[str, str], *rest: object) -> None:
-        self._handles[handle] = series = (name, frozenset(labels.items()))
-        self.values.setdefault(series, [] if kind == "histogram" else 0.0)
-
-    def _metric_update(self, handle: int, action: str, value: float) -> None:
+    def _update_metric(self, handle: int, action: str, value: float) -> None:
         series = self._handles[handle]
         with self._lock:
             if action == "set":
@@ -192,10 +210,7 @@ class Surroundings(Transport):
             else:
                 self.values[series] += [value] if action == "observe" else value
 
-    def _metric_value(self, handle: int) -> float:
-        return float(self.values[self._handles[handle]])
-
-    def _metric_close(self, handle: int) -> None:
+    def _close_metric(self, handle: int) -> None:
         series = self._handles.pop(handle, None)
         if series is not None and series not in list(self._handles.values()):
             self.values.pop(series, None)

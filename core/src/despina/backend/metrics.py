@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from despina.base.client import Transport
+from despina.base.control import CloseMetric, DeclareMetric, OpenMetric, ReadMetric, UpdateMetric
 from despina.base.errors import InvalidArgument
+from despina.base.gateway import Gateway, ask
 
 Kind = Literal["counter", "gauge", "histogram"]
 
@@ -13,8 +14,8 @@ Kind = Literal["counter", "gauge", "histogram"]
 class Metric:
     """A handle on one series, which is exported until its last handle is closed or its last instance ends."""
 
-    def __init__(self, transport: Transport, handle: int, kind: Kind) -> None:
-        self._transport = transport
+    def __init__(self, gateway: Gateway, handle: int, kind: Kind) -> None:
+        self._gateway = gateway
         self._handle = handle
         self._kind = kind
 
@@ -31,15 +32,15 @@ class Metric:
 
     def value(self) -> float:
         self._allow("value", ("counter", "gauge"))
-        return float(self._transport.call("metric_value", self._handle))
+        return ask(self._gateway, ReadMetric(self._handle))
 
     def close(self) -> None:
         """Safe to call twice, and from a finalizer."""
-        self._transport.notify("metric_close", self._handle)
+        self._gateway.notify(CloseMetric(self._handle))
 
     def _update(self, action: str, value: float, kinds: tuple[Kind, ...]) -> None:
         self._allow(action, kinds)
-        self._transport.notify("metric_update", self._handle, action, float(value))
+        self._gateway.notify(UpdateMetric(self._handle, action, float(value)))
 
     def _allow(self, action: str, kinds: tuple[Kind, ...]) -> None:
         if self._kind not in kinds:
@@ -47,13 +48,13 @@ class Metric:
 
 
 class Metrics:
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
         self._handles = itertools.count()
 
     def declare(self, kind: Kind, name: str, description: str = "") -> None:
         """Reserve a name for this kind of metric until the instance ends. Opening a series needs no such call."""
-        self._transport.call("metric_declare", kind, name, description)
+        ask(self._gateway, DeclareMetric(kind, name, description))
 
     def series(
         self,
@@ -68,5 +69,5 @@ class Metrics:
         handle = next(self._handles)
         texts = {str(key): str(value) for key, value in (labels or {}).items()}
         edges = [float(edge) for edge in buckets]
-        self._transport.call("metric_open", handle, kind, name, str(description or ""), texts, edges)
-        return Metric(self._transport, handle, kind)
+        ask(self._gateway, OpenMetric(handle, kind, name, str(description or ""), texts, edges))
+        return Metric(self._gateway, handle, kind)

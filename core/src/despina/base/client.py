@@ -7,32 +7,14 @@ import contextlib
 import json
 import threading
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any
 
+from despina.base import control
 from despina.base.errors import InvalidArgument
-from despina.base.records import Callback, Parameters, Request, Response
+from despina.base.gateway import Gateway, ask
+from despina.base.parameters import check_options
+from despina.base.records import Parameters, Request, Response, current_batch
 from despina.base.tensors import as_tensor
-
-
-class Transport(Protocol):
-    """Carries a client's calls to the engine. Every method may be called from any thread."""
-
-    def submit(self, request: Request, callback: Callback) -> None:
-        """Start a request. A refusal arrives as its final response."""
-
-    def cancel(self, request: Request) -> None: ...
-
-    def pause(self, request: Request, paused: bool) -> None: ...
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        """Run one of the engine's administrative methods and wait for its plain-data result."""
-
-    def notify(self, method: str, *arguments: Any) -> None:
-        """The same, without waiting."""
-
-    def check_may_block(self) -> None:
-        """Raise if waiting on this thread would stop the engine itself."""
-
 
 # Unread responses at which a call asks its model to wait.
 _BACKLOG = 16
@@ -44,19 +26,24 @@ class Call:
     A failure is raised as `despina.Error`. Leaving a loop early, or cancelling the task that waits, cancels the call.
     """
 
-    def __init__(self, transport: Transport, request: Request) -> None:
-        self._transport = transport
+    def __init__(self, gateway: Gateway, request: Request) -> None:
+        self._gateway = gateway
         self._request = request
         self._lock = threading.Lock()
         self._responses: collections.deque[Response] = collections.deque()
         self._waiter: concurrent.futures.Future[None] | None = None
         self._paused = self._ended = False
-        transport.submit(request, self._receive)
+        try:
+            check_options(request)
+        except InvalidArgument as error:
+            self._receive(Response(error=error))
+        else:
+            gateway.submit(request, self._receive)
 
     def cancel(self) -> None:
         """Drop the request if it is queued, or tell its model to stop."""
         if not self._ended:
-            self._transport.cancel(self._request)
+            self._gateway.cancel(self._request)
 
     def result(self) -> Response:
         """Wait for the end of the call and return its first response."""
@@ -103,7 +90,7 @@ class Call:
                 if isinstance(step, Response):
                     yield step
                 else:
-                    self._transport.check_may_block()
+                    self._gateway.check_may_block()
                     step.result()
         finally:
             self.cancel()
@@ -125,7 +112,7 @@ class Call:
                 return None
             if self._paused:
                 self._paused = False
-                self._transport.pause(self._request, False)
+                self._gateway.pause(self._request, False)
             self._waiter = concurrent.futures.Future()
             return self._waiter
 
@@ -136,7 +123,7 @@ class Call:
             waiter, self._waiter = self._waiter, None
             if len(self._responses) >= _BACKLOG and not self._paused:
                 self._paused = True
-                self._transport.pause(self._request, True)
+                self._gateway.pause(self._request, True)
         if waiter is not None and waiter.set_running_or_notify_cancel():
             waiter.set_result(None)
 
@@ -148,8 +135,8 @@ class Client:
     `asyncio.to_thread`.
     """
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
 
     def submit(
         self,
@@ -186,7 +173,9 @@ class Client:
         request.streaming = streaming
         request.trace = trace
         request.keep_on_device = keep_on_device
-        return Call(self._transport, request)
+        if parents := current_batch.get():
+            request.parents = parents
+        return Call(self._gateway, request)
 
     def infer(self, model: str, inputs: Mapping[str, Any], **options: Any) -> Response:
         """Run a request and return its response. The options are those of `submit`."""
@@ -201,19 +190,19 @@ class Client:
 
     def ready(self, model: str = "", version: int | str = "") -> bool:
         """Whether a model can serve now or, with no name, the whole server."""
-        return bool(self._transport.call("ready", model, str(version)))
+        return ask(self._gateway, control.ModelReady(model, str(version)) if model else control.ServerReady())
 
     def metadata(self, model: str, version: int | str = "") -> dict[str, Any]:
-        return dict(self._transport.call("metadata", model, str(version)))
+        return ask(self._gateway, control.ModelMetadata(model, str(version)))
 
     def config(self, model: str, version: int | str = "") -> dict[str, Any]:
-        return dict(self._transport.call("config", model, str(version)))
+        return ask(self._gateway, control.ModelConfig(model, str(version)))
 
     def index(self, *, ready: bool = False) -> list[dict[str, str]]:
-        return list(self._transport.call("index", ready))
+        return ask(self._gateway, control.RepositoryIndex(ready))
 
     def statistics(self, model: str = "", version: int | str = "") -> list[dict[str, Any]]:
-        return list(self._transport.call("statistics", model, str(version)))
+        return ask(self._gateway, control.ModelStatistics(model, str(version)))
 
     def load(
         self, model: str, *, config: str | Mapping[str, Any] = "", files: Mapping[str, bytes] | None = None
@@ -222,12 +211,12 @@ class Client:
 
         `config` is JSON text, or a dict such as `config()` returns. `files` maps `1/model.onnx` to its content.
         """
-        # Latin-1 text carries any bytes through a transport that takes plain data.
-        uploads = {path: content.decode("latin-1") for path, content in (files or {}).items()}
-        self._transport.call("load", model, config if isinstance(config, str) else json.dumps(dict(config)), uploads)
+        text = config if isinstance(config, str) else json.dumps(dict(config))
+        uploads = {path: bytes(content) for path, content in (files or {}).items()}
+        ask(self._gateway, control.LoadModel(model, text, uploads))
 
     def unload(self, model: str, *, dependents: bool = False) -> None:
-        self._transport.call("unload", model, dependents)
+        ask(self._gateway, control.UnloadModel(model, dependents))
 
 
 def _input(name: str, value: Any) -> Any:

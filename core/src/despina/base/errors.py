@@ -2,6 +2,7 @@
 
 import difflib
 import enum
+import logging
 import unicodedata
 from collections.abc import Iterable
 
@@ -59,6 +60,10 @@ class ConfigError(InvalidArgument):
         self.field = field
 
 
+class ConfigWarning(ConfigError):
+    """A setting in a model's config that has no effect. It is logged with its line, and the load goes on."""
+
+
 _BY_CODE = {kind.code: kind for kind in (InvalidArgument, NotFound, Unavailable, Unsupported, Cancelled)}
 
 
@@ -69,6 +74,13 @@ def error_for(code: Code, message: str) -> Error:
 
 def as_error(exception: BaseException) -> Error:
     return exception if isinstance(exception, Error) else Error(f"{type(exception).__name__}: {exception}")
+
+
+def explained(exception: BaseException) -> Error:
+    """The error to answer a caller with. An exception that nothing meant to raise is logged with its traceback."""
+    if not isinstance(exception, Error):
+        logging.getLogger("despina").error("a request failed unexpectedly", exc_info=exception)
+    return as_error(exception)
 
 
 def quote(value: object, limit: int = 80) -> str:

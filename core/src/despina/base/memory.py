@@ -1,30 +1,12 @@
-"""Measures the memory of worker processes, and hands the server's own back to the system."""
+"""Hands the memory that an unloaded model has freed back to the system."""
 
 import contextlib
 import ctypes
-import sys
-from collections.abc import Callable, Iterable
-
-import psutil
+from collections.abc import Callable
 
 _M_TRIM_THRESHOLD = -1
 _M_MXFAST = 1
 _kept: int | None = None
-
-
-def memory_of(pids: Iterable[int]) -> int:
-    """Bytes that would be freed if these processes and their children ended."""
-    total = 0
-    for pid in pids:
-        with contextlib.suppress(psutil.Error):
-            parent = psutil.Process(pid)
-            total += sum(map(_own_memory, (parent, *parent.children(recursive=True))))
-    return total
-
-
-def _own_memory(process: psutil.Process) -> int:
-    # macOS tells only root which of a process's pages are private, so there the shared ones count too.
-    return process.memory_full_info().uss if sys.platform == "linux" else process.memory_info().rss
 
 
 def keep_free_memory(size: int) -> None:

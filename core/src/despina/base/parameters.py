@@ -74,7 +74,7 @@ def _check_for_model(key: str, value: Any, *, lists: bool) -> None:
         raise InvalidArgument(
             f"parameter keys starting with 'triton_' are reserved, and {quote(key)} is not one in use"
         )
-    if not (all(map(_is_scalar, value)) if lists and isinstance(value, list) else _is_scalar(value)):
+    if not (all(map(_is_scalar, value)) if lists and isinstance(value, (list, tuple)) else _is_scalar(value)):
         kinds = "a bool, a 64-bit number or a string" + (", or a list of those" if lists else "")
         raise InvalidArgument(f"parameter {quote(key)} has invalid type: it must be {kinds}")
 

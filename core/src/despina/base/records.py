@@ -1,6 +1,7 @@
 """The request and response records, which travel unchanged from a frontend to a backend and back."""
 
-from collections.abc import Callable, Hashable, Mapping
+import contextvars
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Protocol
 
@@ -42,6 +43,8 @@ class Response:
 
 
 Callback = Callable[[Response], None]
+
+Submit = Callable[["Request", Callback], None]
 
 DECOUPLED = Response(final=False)
 """Not an answer: it tells a caller that asked, with `announce`, that its request went to a decoupled model."""
@@ -90,6 +93,7 @@ class Request:
     keep_on_device = False  # The caller takes outputs in GPU memory as they are.
     trace: Any = _TraceOnDemand()  # The W3C `traceparent` that this request's spans and inner calls go under.
     paused = False  # The caller cannot take more responses for now.
+    parents: Sequence["Request"] = ()  # For a call by a model, the batch that the calling thread was executing.
 
     # Set by the engine.
     callback: Callback
@@ -140,6 +144,10 @@ class Request:
 
     def reschedule(self) -> None:
         self.outlet.reschedule(self)
+
+
+current_batch: contextvars.ContextVar[Sequence[Request]] = contextvars.ContextVar("batch", default=())
+"""The requests that the model on this thread is executing."""
 
 
 def tagged(request: Request, text: str) -> str:

@@ -1,7 +1,7 @@
 """Declares a setting once, for both the command line and `Server`. A field's name is its flag's."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from despina.base.errors import InvalidArgument, quote, suggest
@@ -11,10 +11,21 @@ SWITCHES = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0",
 
 
 def setting(
-    default: Any, help: str, *, choices: tuple[str, ...] = (), least: int = 0, most: int = 2**63 - 1, value: str = ""
+    default: Any,
+    help: str,
+    *,
+    choices: tuple[str, ...] = (),
+    least: int = 0,
+    most: int = 2**63 - 1,
+    value: str = "",
+    needs: tuple[Callable[[Any], object], str] | None = None,
 ) -> Any:
-    """A dataclass field. A tuple as the default makes the flag repeatable. `value` names the value in the help."""
-    metadata = {"help": help, "choices": choices, "least": least, "most": most, "value": value}
+    """A dataclass field that is a flag. Its type is its default's, and a tuple of text makes the flag repeatable.
+
+    `value` names the value in the help. `needs` is a test of the whole dataclass, and the words for what it tests: the
+    server warns if the flag is set and the test fails.
+    """
+    metadata = {"help": help, "choices": choices, "least": least, "most": most, "value": value, "needs": needs}
     return dataclasses.field(default=default, metadata=metadata)
 
 

@@ -5,16 +5,17 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
-from despina import __version__
 from despina.base.errors import Error, quote, suggest
+from despina.base.version import __version__
 from despina.cli.tables import escaped
-from despina.discovery.backends import registered
-from despina.plugins import CommandSpec
+from despina.discovery.specs import CommandSpec
+from despina.server.plugins import load_plugins
 
 _OWN = (
     CommandSpec("serve", "despina.cli.serve:main", "serve a repository, a model's folder or a model file"),
     CommandSpec("check", "despina.cli.check:main", "load models with no port open, and report every fault"),
     CommandSpec("backends", "despina.cli.backends:main", "list the installed backends, and those that fail to import"),
+    CommandSpec("plugins", "despina.cli.plugins:main", "list the built-in and installed plugins, and those that fail"),
 )
 
 
@@ -58,10 +59,15 @@ def _run(name: str, *rest: str) -> int:
 
 def _with_plugins(own: dict[str, CommandSpec], broken: dict[str, str]) -> dict[str, CommandSpec]:
     commands, owners = dict(own), dict.fromkeys(own, "Despina")
-    for package, command in registered("despina_commands", broken):
+    plugins = load_plugins()
+    for plugin, command in plugins.specs("despina_commands", CommandSpec):
+        package = plugin.origin
         if command.name in owners:
             broken[command.name] = f"both {owners[command.name]} and {package} provide '{command.name}'; uninstall one"
             commands.pop(command.name, None)
         else:
             commands[command.name], owners[command.name] = command, package
+    for plugin in plugins.plugins:
+        if plugin.fault:
+            broken.setdefault(plugin.name, plugin.fault)
     return commands | own

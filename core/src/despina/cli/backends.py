@@ -6,7 +6,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from despina.cli.tables import table
-from despina.discovery.backends import discover
+from despina.discovery.backends import find_backends
+from despina.server.plugins import load_plugins
 
 _PROBE = "import pkgutil, sys; pkgutil.resolve_name(sys.argv[1])"
 
@@ -14,7 +15,7 @@ _PROBE = "import pkgutil, sys; pkgutil.resolve_name(sys.argv[1])"
 def main(arguments: list[str]) -> int:
     description = "List the installed backends. The exit status is 1 if one of them cannot be used."
     argparse.ArgumentParser("despina backends", description=description).parse_args(arguments)
-    backends = discover()
+    backends = find_backends(load_plugins())
     with ThreadPoolExecutor(4) as pool:
         faults = list(pool.map(_import_fault, (spec.target for spec in backends.specs)))
     rows = [

@@ -9,9 +9,9 @@ import numpy as np
 from despina.backend.cores import usable_cores
 from despina.base.datatypes import BY_CONFIG_NAME
 from despina.base.errors import ConfigError, Error
+from despina.base.gateway import cancel
 from despina.base.records import Request, Response
 from despina.engine.engine import Engine
-from despina.engine.execution.inner_calls import cancel
 from despina.scheduling.controls import blank
 
 Config = Mapping[str, Any]

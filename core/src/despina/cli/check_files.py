@@ -10,7 +10,6 @@ from typing import Any
 from google.protobuf import text_format
 
 from despina.base.errors import ConfigError, Error
-from despina.builtin.rollouts.rollout import read_rollout
 from despina.cli.check_numpy import numpy_warning
 from despina.cli.check_scripts import Scripts, read_scripts
 from despina.config import ConfigFile, fill_defaults, normalise, read_config, validate
@@ -20,13 +19,15 @@ from despina.config.file import config_text
 from despina.config.outline import Node, outline
 from despina.config.vocabulary import CONFIG
 from despina.engine.engine import Engine
+from despina.engine.models.config_checks import check_with_plugins
 from despina.engine.models.names import label_file, read_output_labels
-from despina.engine.models.parameters import Options
+from despina.engine.models.parameters import ModelParameters
 from despina.engine.models.placement import on_device
+from despina.engine.models.snapshot import take_snapshot
 from despina.hosting.environments import SERVERS_NUMPY
-from despina.repository import ModelSource, Resolved, resolve, select_versions
+from despina.repository import ModelSource, Resolved, resolve
 from despina.repository.foreign import named_backend, never_loads
-from despina.repository.source import ROLLOUT
+from despina.repository.local import LocalModel
 from despina.schema import message_class
 
 Config = dict[str, Any]
@@ -74,13 +75,12 @@ def inspect_files(source: ModelSource, engine: Engine) -> Inspection:
     config = found.file.config
     folders = []
     with found.noting():
-        rollout = None if source.bare_file else read_rollout(source.folder / ROLLOUT)
-        folders = list(select_versions(source, config, rollout).values())
+        folders = list(take_snapshot(LocalModel(source, ""), source, found.file, engine.plugins).folders.values())
         for folder in folders:
             if doubtful.isdisjoint(("backend", "platform", "default_model_filename", "ensemble_scheduling")):
                 _resolve(found, folder, engine)
     with found.noting():
-        Options.read(config)
+        ModelParameters.read(config, engine.plugins)
     for index, entry in enumerate(config["output"]):
         name = entry["label_filename"]
         # A name that leads out of the folder is a fault of its own, and is not opened.
@@ -93,7 +93,7 @@ def inspect_files(source: ModelSource, engine: Engine) -> Inspection:
     settled = found.resolved[-1].config if found.resolved else {**config, "name": source.name}
     settled = on_device(settled, engine.hosting.device)
     faults = _certain_faults(settled, [gpu.index for gpu in engine.gpus], doubtful)
-    found.faults += map(found.file.explain, faults)
+    found.faults += map(found.file.explain, [*faults, *check_with_plugins(settled, engine.plugins)[0]])
     _read_scripts(found, engine)
     return found
 

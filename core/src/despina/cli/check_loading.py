@@ -18,13 +18,16 @@ from despina.cli.check_advice import advise
 from despina.cli.check_files import Inspection, inspect_files
 from despina.cli.check_needs import Need, needs_of
 from despina.cli.check_rows import review_rows
+from despina.discovery.manager import PluginManager
 from despina.engine.engine import Engine
 from despina.engine.models.names import with_labels
-from despina.engine.models.registry import ModelRecord
+from despina.engine.models.states import ModelRecord
 from despina.repository import ModelSource
 from despina.repository.local import LocalModel
 from despina.repository.repositories import Listing
 from despina.server.options import Options
+from despina.server.plugins import load_plugins
+from despina.server.runtime import create_engine
 
 _CLOSE_TIMEOUT = 10.0
 _LATER = ("load_on_demand", "model_idle_secs", "model_memory_budget_mb", "pin_model", "exit_on_error")
@@ -54,33 +57,37 @@ class Report:
 
 def examine(paths: Sequence[str], values: Mapping[str, Any]) -> Report:
     """`values` are the settings of a server. What that would load later, on request or on a change, is loaded now."""
-    Options.of(values)
+    plugins = load_plugins(values.get("disable_plugin", ()))
+    Options(values, plugins)
     values = {name: value for name, value in values.items() if name not in _LATER}
-    values["load_in_place"] = ["*"]  # Nothing is served, so the files need no private copy.
+    if "private_copies" not in plugins.disabled():
+        values["load_in_place"] = ["*"]  # Nothing is served, so the files need no private copy.
     if values.get("model_control_mode") == "explicit":
         values.setdefault("load_model", ["*"])
     else:
         values.pop("model_control_mode", None)
     with _collected_warnings() as records, _stdout_to_stderr():
-        return uvloop.run(_examine(paths, Options.of(values), records))
+        return uvloop.run(_examine(paths, Options(values, plugins), plugins, records))
 
 
-async def _examine(paths: Sequence[str], options: Options, records: list[logging.LogRecord]) -> Report:
-    engine = Engine(paths, options.repository, options.hosting, options.sharing)
+async def _examine(
+    paths: Sequence[str], options: Options, plugins: PluginManager, records: list[logging.LogRecord]
+) -> Report:
+    engine = create_engine(paths, options, plugins)
     try:
         failures = await engine.start()
-        listing = await asyncio.to_thread(engine.repositories.scan)
-        entries, inspections = dict(engine.registry.entries), {}
+        listing = await engine.models.access.scan()
+        entries, inspections = dict(engine.registry.records), {}
         models = [Checked(key, faults=[error.message]) for key, error in failures.items() if key not in entries]
         for key, entry in sorted(entries.items()):
-            if source := _source(entry, listing, options.repository.model_namespacing):
+            if source := _source(entry, listing, engine.repository.model_namespacing):
                 inspections[key] = await asyncio.to_thread(inspect_files, source, engine)
             models.append(await _check(engine, entry, inspections.get(key)))
         report = Report(models, needs_of(inspections, engine), [])
     finally:
         await engine.close(_CLOSE_TIMEOUT)
     if not models:
-        places = ", ".join([*paths, *options.repository.model_repository])
+        places = ", ".join([*paths, *engine.repository.model_repository])
         raise NotFound(f"{places} holds no model; a repository has a folder for each, such as ranker/1/model.onnx")
     for record in records:
         message = record.getMessage()

@@ -3,12 +3,14 @@
 import dataclasses
 import shutil
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from despina.base.errors import InvalidArgument, Unsupported, quote, suggest
 from despina.base.settings import SWITCHES, flag_of
-from despina.server.options import GROUPS, KINDS, SETTINGS
+from despina.discovery.manager import PluginManager
+from despina.server.options import KINDS, setting_fields, setting_groups
+from despina.server.plugins import load_plugins
 
 IGNORED = (
     "buffer_manager_thread_count",
@@ -49,10 +51,12 @@ class CommandLine(NamedTuple):
     paths: list[str]
     values: dict[str, Any]
     warnings: list[str]
+    plugins: PluginManager
 
 
 def parse(arguments: Sequence[str]) -> CommandLine:
-    line = CommandLine([], {}, [])
+    line = CommandLine([], {}, [], load_plugins(_disabled_plugins(arguments)))
+    settings = setting_fields(line.plugins)
     rest = list(arguments)
     while rest:
         argument = rest.pop(0)
@@ -63,61 +67,72 @@ def parse(arguments: Sequence[str]) -> CommandLine:
             line.paths.append(argument)
             continue
         flag, equals, text = argument.partition("=")
-        name = _full_name(flag)
+        name = _full_name(flag, settings, line.plugins)
         target, form = _ALIASES.get(name, (name, "{}"))
         if not equals:
-            text = _next_value(flag, target, rest)
+            text = _next_value(flag, settings.get(target), rest)
         if name in IGNORED:
             line.warnings.append(f"{flag_of(name)} has no effect on Despina, and is ignored")
         elif name in REFUSED:
             if not (name.startswith("allow_") and SWITCHES.get(text.lower()) is False):
                 raise Unsupported(f"{flag_of(name)} is not supported: {REFUSED[name]}")
-        elif isinstance(SETTINGS[target].default, tuple):
+        elif isinstance(settings[target].default, tuple):
             line.values.setdefault(target, []).append(form.format(text))
         else:
-            line.values[target] = _value(flag, type(SETTINGS[target].default), text)
+            line.values[target] = _value(flag, settings[target], text)
     return line
 
 
-def _full_name(flag: str) -> str:
+def _disabled_plugins(arguments: Sequence[str]) -> list[str]:
+    """These are read before the other flags, since the plugins decide which flags there are."""
+    names = []
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        if argument == "--":
+            break
+        flag, equals, value = argument.partition("=")
+        flag = flag.replace("_", "-")
+        if flag.startswith("--disable-p") and "--disable-plugin".startswith(flag):
+            names.append(value if equals else following)
+    return names
+
+
+def _full_name(flag: str, settings: Collection[str], plugins: PluginManager) -> str:
     """Like tritonserver, this takes any unambiguous start of a name, such as the common `--model-repo`."""
-    names = [*SETTINGS, *IGNORED, *REFUSED, *_ALIASES]
+    names = [*settings, *IGNORED, *REFUSED, *(old for old, (new, _) in _ALIASES.items() if new in settings)]
     name = flag.removeprefix("--").replace("-", "_")
     matches = [name] if name in names else [each for each in names if each.startswith(name)]
     if len(matches) == 1:
         return matches[0]
     if matches and name:
         raise InvalidArgument(f"{flag} could be {' or '.join(map(flag_of, matches))}")
-    raise InvalidArgument(f"there is no flag {quote(flag)}{suggest(flag, map(flag_of, names)) or '; see --help'}")
+    hint = suggest(flag, map(flag_of, names)) or "; see --help"
+    raise InvalidArgument(f"there is no flag {quote(flag)}{hint}{plugins.absent()}")
 
 
-def _next_value(flag: str, name: str, rest: list[str]) -> str:
-    if name in SETTINGS and isinstance(SETTINGS[name].default, bool):
+def _next_value(flag: str, field: dataclasses.Field[Any] | None, rest: list[str]) -> str:
+    if field is not None and isinstance(field.default, bool):
         return rest.pop(0) if rest and rest[0].lower() in SWITCHES else "true"
     if not rest or rest[0].startswith("--"):
         raise InvalidArgument(f"{flag} needs a value")
     return rest.pop(0)
 
 
-def _value(flag: str, kind: type, text: str) -> Any:
+def _value(flag: str, field: dataclasses.Field[Any], text: str) -> Any:
+    kind: type = type(field.default)
     try:
         if kind is bool:
             return SWITCHES[text.lower()]
         if flag == "--log-verbose" and text.lower() in SWITCHES:
             return int(SWITCHES[text.lower()])
-        return text.lower() if _has_choices(flag) else kind(text)
+        return text.lower() if field.metadata["choices"] else kind(text)
     except (KeyError, ValueError):
         raise InvalidArgument(f"{flag} is {quote(text)} but takes {KINDS[kind]}") from None
 
 
-def _has_choices(flag: str) -> bool:
-    name = _full_name(flag)
-    return name in SETTINGS and bool(SETTINGS[name].metadata["choices"])
-
-
-def help_text(usage: str, groups: Sequence[str] = tuple(GROUPS)) -> str:
+def help_text(usage: str) -> str:
     width = min(shutil.get_terminal_size().columns, 120)
-    return "\n".join([usage, *(line for name in groups for line in _group_help(GROUPS[name], width))])
+    groups = setting_groups(load_plugins())
+    return "\n".join([usage, *(line for group in groups for line in _group_help(group, width))])
 
 
 def _group_help(group: Any, width: int) -> Iterator[str]:
@@ -126,12 +141,15 @@ def _group_help(group: Any, width: int) -> Iterator[str]:
         rules, default = field.metadata, field.default
         plain = "true|false" if isinstance(default, bool) else "N" if isinstance(default, (int, float)) else "TEXT"
         yield f"  {flag_of(field.name)}={rules['value'] or '|'.join(rules['choices']) or plain}"
-        shown = (
-            f"{default:g}"
-            if isinstance(default, float)
-            else str(default).lower()
-            if isinstance(default, bool)
-            else default
-        )
-        note = " (repeatable)" if isinstance(default, tuple) else f" [{shown}]" if shown != "" else ""
+        note = _default_note(default)
         yield textwrap.fill(rules["help"] + note, width, initial_indent=" " * 6, subsequent_indent=" " * 6)
+
+
+def _default_note(default: object) -> str:
+    if isinstance(default, tuple):
+        return " (repeatable)"
+    if isinstance(default, bool):
+        return f" [{str(default).lower()}]"
+    if isinstance(default, float):
+        return f" [{default:g}]"
+    return "" if default == "" else f" [{default}]"

@@ -10,13 +10,17 @@ from collections.abc import Callable, Sequence
 
 import uvloop
 
+from despina.base.control import RepositoryIndex
 from despina.base.errors import Error, InvalidArgument
 from despina.cli.flags import CommandLine, help_text, parse
 from despina.cli.tables import table
+from despina.discovery.manager import PluginManager
 from despina.engine.gpus import hide_gpus
+from despina.engine.settings import HostingSettings
 from despina.frontends.process import settle, tune_process
+from despina.frontends.settings import GrpcSettings, HttpSettings
 from despina.server.frontends import FrontendManager, LoadFailure
-from despina.server.logs import Logs
+from despina.server.logs import Logs, LogSettings
 from despina.server.options import Options
 from despina.server.runtime import ServerRuntime
 
@@ -38,21 +42,23 @@ def main(arguments: list[str]) -> int:
     return run("serve", parse(arguments), ServerRuntime)
 
 
-def run(command: str, line: CommandLine, assemble: Callable[[Sequence[str], Options, Logs], FrontendManager]) -> int:
+def run(
+    command: str, line: CommandLine, assemble: Callable[[Sequence[str], Options, PluginManager, Logs], FrontendManager]
+) -> int:
     """Serve until a signal comes, and return the exit status."""
-    options = Options.of(line.values)
-    if not (options.http.allow_http or options.grpc.allow_grpc):
+    options = Options(line.values, line.plugins)
+    if not (options[HttpSettings].allow_http or options[GrpcSettings].allow_grpc):
         raise InvalidArgument("--allow-http and --allow-grpc are both false, so no request could arrive")
-    logs = Logs(options.logs)
+    logs = Logs(options[LogSettings])
     logs.install()
     for warning in line.warnings:
         log.warning("%s", warning)
-    if options.hosting.device == "cpu":
+    if options[HostingSettings].device == "cpu":
         hide_gpus()
     tune_process()
     status = 0
     try:
-        uvloop.run(_serve(lambda: assemble(line.paths, options, logs), options))
+        uvloop.run(_serve(lambda: assemble(line.paths, options, line.plugins, logs), options))
     except Error as error:
         print(f"despina {command}: {error.message}", file=sys.stderr)
         status = 1
@@ -63,48 +69,49 @@ def run(command: str, line: CommandLine, assemble: Callable[[Sequence[str], Opti
 async def _serve(assemble: Callable[[], FrontendManager], options: Options) -> None:
     loop = asyncio.get_running_loop()
     stop: asyncio.Future[None] = loop.create_future()
-    hurry: asyncio.Future[None] = loop.create_future()
+    stop_now: asyncio.Future[None] = loop.create_future()
 
     def signalled(number: int) -> None:
         if not stop.done():
             log.info("stopping on %s; accepted requests will finish", signal.Signals(number).name)
             stop.set_result(None)
-        elif number == signal.SIGINT and not hurry.done():
+        elif number == signal.SIGINT and not stop_now.done():
             log.warning("stopping now")
-            hurry.set_result(None)
+            stop_now.set_result(None)
 
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signalled, number)
-    assembly = assemble()
+    runtime = assemble()
     try:
-        if await assembly.start_unless(stop):
-            await _announce(assembly, options)
+        if await runtime.start_unless(stop):
+            await _announce(runtime, options)
             await stop
-            draining = asyncio.ensure_future(assembly.drain())
-            await asyncio.wait((draining, hurry), return_when=asyncio.FIRST_COMPLETED)
-            draining.result() if draining.done() else draining.cancel()
+            draining = asyncio.ensure_future(runtime.drain())
+            await asyncio.wait((draining, stop_now), return_when=asyncio.FIRST_COMPLETED)
+            if not draining.cancel():
+                draining.result()
     except LoadFailure as failure:
         raise Error(f"{failure.message} (with --exit-on-error=false the server starts all the same)") from None
     finally:
-        await assembly.close()
+        await runtime.close()
 
 
-async def _announce(assembly: FrontendManager, options: Options) -> None:
+async def _announce(runtime: FrontendManager, options: Options) -> None:
     rows = [("Model", "Version", "Status")]
-    for row in await assembly.gateway.call("index"):
+    for row in await runtime.gateway.call(RepositoryIndex()):
         if "state" in row:
             rows.append(
                 (row["name"], row.get("version", "-"), ": ".join(filter(None, (row["state"], row.get("reason")))))
             )
     ports = [("Port", "Address")]
-    for wire, address in assembly.addresses.items():
-        secure = wire == "http" and (options.http.http_use_ssl or options.http.http_use_ssl_mutual)
-        url = f"http{'s' * secure}://{address}/{'docs' if wire == 'http' else 'metrics'}"
+    for wire, address in runtime.addresses.items():
+        secure = wire == "http" and (options[HttpSettings].http_use_ssl or options[HttpSettings].http_use_ssl_mutual)
+        url = f"{'https' if secure else 'http'}://{address}/{'docs' if wire == 'http' else 'metrics'}"
         ports.append((wire, address if wire == "grpc" else url))
     log.info("Models and addresses", extra={"block": f"{table(rows)}\n\n{table(ports)}"})
     for wire, service in _SERVICES.items():
-        if wire in assembly.addresses:
-            log.info("Started %s at %s", service, assembly.addresses[wire])
+        if wire in runtime.addresses:
+            log.info("Started %s at %s", service, runtime.addresses[wire])
     settle()
     log.info("Despina is ready")
 

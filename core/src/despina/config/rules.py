@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import PurePosixPath
 
 from despina.base.errors import ConfigError, quote
-from despina.config.agents import check_agents, checksums
 from despina.config.check_schedulers import check_schedulers
 from despina.config.check_tensors import Faults, check_tensors
 from despina.config.convert import Config
@@ -25,7 +24,6 @@ def validate(config: Config, *, gpus: Sequence[int], acted_on: Collection[str] =
         *_check_groups(config, gpus),
         *check_schedulers(config),
         *check_file_names(config),
-        *check_agents(config),
         *(
             ConfigError(f"'{path}' is not supported by this model's backend", field)
             for path, field in unclaimed(config, _NEED_A_BACKEND, acted_on)
@@ -74,16 +72,18 @@ def _check_groups(config: Config, gpus: Sequence[int]) -> Faults:
 def check_file_names(config: Config) -> Faults:
     """A config can arrive over the network, so it may name only files under the model's own folder."""
     for field, name in _file_names(config):
-        if name.startswith("/") or ".." in PurePosixPath(name).parts or "\0" in name:
-            message = f"file name {quote(name)} must be relative and without '..'; use a symbolic link to share a file"
-            yield ConfigError(message, field)
+        yield from check_file_name(name, field)
+
+
+def check_file_name(name: str, field: str) -> Faults:
+    if name.startswith("/") or ".." in PurePosixPath(name).parts or "\0" in name:
+        message = f"file name {quote(name)} must be relative and without '..'; use a symbolic link to share a file"
+        yield ConfigError(message, field)
 
 
 def _file_names(config: Config) -> Iterator[tuple[str, str]]:
     yield "default_model_filename", config["default_model_filename"]
     yield "runtime", config["runtime"]
-    for checksum in checksums(config):
-        yield checksum.field, checksum.file
     for capability, name in config["cc_model_filenames"].items():
         yield f"cc_model_filenames[{capability}]", name
     for index, output in enumerate(config["output"]):

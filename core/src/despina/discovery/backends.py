@@ -1,20 +1,11 @@
-"""Finds installed plugins. A broken one costs only its own models, commands or routes."""
+"""The backends that the plugins provide. A broken one costs only its own models."""
 
-import importlib.metadata
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
-
-import pluggy
 
 from despina.base.errors import Unavailable, quote, suggest
-from despina.discovery import specs as hooks
 from despina.discovery.first_party import FIRST_PARTY, how_to_install
-from despina.discovery.specs import API, BackendSpec, CommandSpec, RoutesSpec
-
-EntryPoints = Iterable[importlib.metadata.EntryPoint] | None
-
-_RETURNS = {"despina_backends": BackendSpec, "despina_commands": CommandSpec, "despina_routes": RoutesSpec}
+from despina.discovery.manager import BUILT_IN, PluginManager
+from despina.discovery.specs import API, BackendSpec
 
 
 @dataclass(frozen=True)
@@ -62,26 +53,13 @@ class Backends:
             self.found[spec.name] = Backend(spec, package)
 
 
-def discover(entry_points: EntryPoints = None) -> Backends:
+def find_backends(plugins: PluginManager) -> Backends:
     backends = Backends()
-    for package, spec in registered("despina_backends", backends.broken, entry_points):
-        backends.add(spec, package)
+    for plugin, spec in plugins.specs("despina_backends", BackendSpec):
+        backends.add(spec, plugin.origin)
+    for plugin in plugins.plugins:
+        if plugin.fault:
+            backends.broken.setdefault(plugin.name, plugin.fault)
+        elif plugin.disabled and plugin.origin != BUILT_IN:
+            backends.broken.setdefault(plugin.name, "--disable-plugin has turned it off")
     return backends
-
-
-def registered(hook: str, broken: dict[str, str], entry_points: EntryPoints = None) -> Iterator[tuple[str, Any]]:
-    """What each package returns from a hook. Why an entry point failed goes into `broken`."""
-    for entry in importlib.metadata.entry_points(group="despina") if entry_points is None else entry_points:
-        package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
-        # A manager each, so that one plugin's exception cannot hide another's result.
-        manager = pluggy.PluginManager("despina")
-        manager.add_hookspecs(hooks)
-        try:
-            manager.register(entry.load())
-            specs = [spec for specs in getattr(manager.hook, hook)() for spec in specs]
-            if strays := [spec for spec in specs if not isinstance(spec, _RETURNS[hook])]:
-                raise TypeError(f"{hook} returned {quote(strays[0])}, which is not a {_RETURNS[hook].__name__}")
-        except Exception as error:
-            broken[entry.name] = f"{package} raised {type(error).__name__}: {error}"
-        else:
-            yield from ((package, spec) for spec in specs)

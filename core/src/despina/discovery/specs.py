@@ -1,6 +1,5 @@
-"""Hook specifications. Hooks only register things; none runs per request."""
+"""How a plugin marks its hooks, and describes the backends, commands and routes that it provides."""
 
-from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 
 import pluggy
@@ -59,18 +58,3 @@ class RoutesSpec:
     """Who may call it: `inference`, `metadata` or another restricted-API group, or `public` for anyone."""
     errors: str = ""
     """A function from a status and a message to a JSON body, for the errors that the server itself answers."""
-
-
-@hookspec
-def despina_commands() -> Iterable[CommandSpec]:  # type: ignore[empty-body]
-    """Return the subcommands of `despina` that this package provides."""
-
-
-@hookspec
-def despina_routes() -> Iterable[RoutesSpec]:  # type: ignore[empty-body]
-    """Return the routes that this package adds to the HTTP port."""
-
-
-@hookspec
-def despina_backends() -> Iterable[BackendSpec]:  # type: ignore[empty-body]
-    """Return the backends that this package provides, without importing their frameworks."""

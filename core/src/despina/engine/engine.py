@@ -1,43 +1,47 @@
-"""The engine's face: what frontends and clients can ask of it. Everything here runs on its loop."""
+"""The engine: the gateway at which every request and control call ends. Everything here runs on its event loop."""
 
 import asyncio
+import contextlib
 import copy
 import functools
 import itertools
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from despina.backend.names import as_properties
+from despina.base import control
 from despina.base.datatypes import BY_CONFIG_NAME
 from despina.base.errors import Error, InvalidArgument, NotFound, Unavailable, error_for, quote, suggest
-from despina.base.records import Callback, Request
+from despina.base.gateway import LocalGateway
+from despina.base.records import DECOUPLED, Callback, Request, Submit
 from despina.base.settings import scoped_pairs
 from despina.base.shapes import client_shape
-from despina.base.timers import Clock
-from despina.builtin.cache.responses import ResponseCache
-from despina.builtin.cache.stores import open_store
-from despina.builtin.on_demand.loading import Demand
-from despina.builtin.rate_limiter.plugin import InstanceRateLimiter
-from despina.builtin.rollouts.calls import Rollouts
-from despina.builtin.shared_memory.regions import Regions
-from despina.discovery.backends import discover
+from despina.base.tasks import Signal, Tasks, wait_for_any
+from despina.base.timers import Clock, FineClock
+from despina.discovery.backends import find_backends
 from despina.discovery.first_party import FIRST_PARTY
-from despina.engine.execution.backend_model import BackendModel
-from despina.engine.execution.deadlocks import Deadlocks
-from despina.engine.execution.model_version import ModelVersion
+from despina.discovery.manager import PluginManager
+from despina.engine.execution.deadlocks import DeadlockDetector
+from despina.engine.execution.inner_calls import InnerCalls
+from despina.engine.execution.instance import Instance
+from despina.engine.execution.model_version import ModelVersion, Readiness
+from despina.engine.execution.pending import PendingRequests
 from despina.engine.gpus import discover_gpus
 from despina.engine.models.load_deadlocks import check_loads
+from despina.engine.models.loader import LoaderContext
 from despina.engine.models.manager import ModelManager
-from despina.engine.models.operation import Operation, Target, key_of, targets_of
+from despina.engine.models.operation import LoadRequest, Operation
 from despina.engine.models.overrides import read_override
 from despina.engine.models.polling import Poller
-from despina.engine.models.registry import ModelRecord, ModelRegistry
-from despina.engine.models.unloader import spawn
-from despina.engine.settings import HostingSettings, RepositorySettings, SharingSettings
+from despina.engine.models.registry import ModelRegistry, index_rows
+from despina.engine.models.states import ModelRecord
+from despina.engine.models.transaction import intercept
+from despina.engine.settings import HostingSettings, RepositorySettings
 from despina.engine.statistics.custom_metrics import Family
+from despina.hosting.host import Host
 from despina.repository.repositories import Listing, Repositories
 from despina.repository.scanning import printable
 from despina.repository.source import is_model_name
@@ -45,182 +49,239 @@ from despina.repository.source import is_model_name
 log = logging.getLogger("despina")
 
 
-class Engine:
+class Engine(LocalGateway):
+    """Owns a server's models: `registry` says what is loaded, and `models` changes that.
+
+    Frontends and clients use it only as a `Gateway`. The runtime calls `start`, and at shutdown `turn_unready`,
+    `wind_down`, `drain` and `close`, in that order. Plugins get it in `despina_configure`.
+    """
+
     def __init__(
-        self, paths: Sequence[str], repository: RepositorySettings, hosting: HostingSettings, sharing: SharingSettings
+        self,
+        paths: Sequence[str],
+        repository: RepositorySettings,
+        hosting: HostingSettings,
+        plugins: PluginManager,
+        *,
+        clock: Clock | None = None,
+        make_host: Callable[[Instance], Host] | None = None,
     ) -> None:
-        """Each of `paths` is a repository, a model's folder or a model file."""
+        """Each of `paths` is a repository, a model's folder or a model file. Tests pass a `clock` and `make_host`."""
+        super().__init__()
         self._paths = list(map(str, paths))
         self.repository = repository
         self.hosting = hosting
-        self.backends = discover()
+        self.plugins = plugins
+        self.clock = clock or FineClock()
+        self.backends = find_backends(plugins)
         self.gpus = () if hosting.device == "cpu" else discover_gpus()
-        self.registry = ModelRegistry()
-        store = open_store(sharing.cache_config)
-        self.cache = None if store is None else ResponseCache(store, self.registry)
-        self.turns = None if sharing.rate_limit == "off" else InstanceRateLimiter(sharing.capacities())
-        self.regions = Regions(sharing.allow_client_shm)
+        self.registry = ModelRegistry(self.refresh_interceptors)
+        self._context = LoaderContext(
+            repository,
+            hosting,
+            plugins,
+            self.backends,
+            self.gpus,
+            self.clock,
+            self.registry,
+            self._make_calls,
+            make_host=make_host,
+        )
+        self.models = ModelManager(self.registry, self._context)
+        self.pending: dict[str, PendingRequests] = {}
+        """By name, the requests that a plugin holds while their model loads."""
         self.custom_metrics: dict[str, Family] = {}
-        self.deadlocks = Deadlocks(functools.partial(check_loads, self.registry))
-        self.clock = Clock()
-        self.repositories = Repositories(())
-        self._lifecycle = ModelManager(self)
-        self._demand = Demand(self._lifecycle, self.registry) if repository.load_on_demand else None
-        self.rollouts = Rollouts(self._lifecycle, self.registry, self._demand, self._check_rollouts)
-        self._route = self.registry.route if self._demand is None else self._demand.route
-        self._chores: set[asyncio.Task[None]] = set()
-        self._overriding: set[asyncio.Task[Any]] = set()
-        self._leaving = self._stopping = False
+        self.stopping = False
+        """Whether shutdown has begun to wait for open sequences. No model is loaded or unloaded by a call then."""
+        self._unready = False
+        self._route: Submit = self._submit_to_model
+        self._deadlocks = DeadlockDetector(functools.partial(check_loads, self.registry), self.clock)
+        self._background = Tasks()
+        self.handle(control.ServerReady, self._server_ready)
+        self.handle(control.ModelReady, self._model_ready)
+        self.handle(control.ModelMetadata, self._metadata)
+        self.handle(
+            control.ModelConfig, lambda call: copy.deepcopy(self.registry.find(call.model, call.version).config)
+        )
+        self.handle(control.ModelStatistics, self._statistics)
+        self.handle(control.RepositoryIndex, self._index)
+        self.handle(control.LoadModel, self._load)
+        self.handle(control.UnloadModel, self._unload)
+
+    def _make_calls(self, instance: Instance, callees: set[tuple[str, str]]) -> InnerCalls:
+        watch = functools.partial(self._deadlocks.watch, instance)
+        return InnerCalls(instance, self, self.registry, self.custom_metrics, callees, watch)
+
+    def run_in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run a task until it ends or the server begins to stop."""
+        self._background.spawn(work)
+
+    def refresh_interceptors(self, record: ModelRecord | None = None) -> None:
+        """Call `despina_intercept` again for every version, or for one model's."""
+        for each in self.registry.records.values() if record is None else [record]:
+            for model in each.built():
+                try:
+                    intercept(model, self._context)
+                except Error as error:
+                    log.error("model '%s' keeps its earlier interceptors: %s", model.name, error.message)
+
+    # Starting.
 
     async def start(self) -> dict[str, Error]:
         """Load what the settings ask for, and return the failures."""
-        settings, lifecycle = self.repository, self._lifecycle
-        self.repositories = await lifecycle.blocking(Repositories, settings.model_repository, self._paths)
-        operation = Operation("all")
-        listing = operation.listing = await lifecycle.blocking(self.repositories.scan)
+        settings, models = self.repository, self.models
+        self._route = self.plugins.wrap("despina_route", self._route)
+        self._context.limiter = self.plugins.first("despina_instance_limiter")
+        models.access.repositories = await models.access.run(Repositories, settings.model_repository, self._paths)
+        operation = models.operation("all")
+        listing = operation.listing = await models.access.scan()
         for outage in listing.outages.values():
             if settings.exit_on_error or settings.model_control_mode == "none":
                 raise outage
             log.error("%s", outage.message)
-        self._warn_of_strangers(listing)
-        everything = settings.model_control_mode != "explicit" and not settings.load_on_demand
-        names = listing.models if everything or settings.load_model == ("*",) else settings.load_model
-        targets, failures = [], {}
-        for name in dict.fromkeys([*names, *settings.pin_model]):
-            targets += (found := targets_of(name, listing, settings.model_namespacing))
+        self._warn_of_unknown_names(listing)
+        everything = settings.load_model == ("*",) or (settings.model_control_mode != "explicit" and not models.lazy)
+        requests, failures = [], {}
+        for name in dict.fromkeys([*(listing.models if everything else settings.load_model), *sorted(models.pinned)]):
+            found = models.access.requests_for(name, listing)
+            requests += found
             if not found:
                 failures[name] = _unknown(name, listing)
                 log.error("%s", failures[name].message)
-        failures |= await lifecycle.load(operation, targets)
+        failures |= await models.load(operation, requests)
         if settings.model_control_mode == "poll" and settings.repository_poll_secs:
-            spawn(self._chores, Poller(lifecycle).run())
-        if settings.model_idle_secs:
-            spawn(self._chores, lifecycle.residency.unload_idle())
+            self.run_in_background(Poller(models, self.registry, self.clock, settings.repository_poll_secs).run())
+        await self.plugins.notify("despina_started", names=listing.models.keys())
         return failures
 
-    def _warn_of_strangers(self, listing: Listing) -> None:
+    def _warn_of_unknown_names(self, listing: Listing) -> None:
         for flag, items in (("--hosting", self.hosting.hosting), ("--numpy", self.hosting.numpy)):
             for item in items:
                 if (name := item.rpartition("=")[0]) and name not in listing.models:
                     log.warning("%s names model %s, which no repository has", flag, quote(name))
-        for name in sorted({*self.repository.load_in_place} - {"*", *listing.models}):
-            log.warning("--load-in-place names model %s, which no repository has", quote(name))
         for name in scoped_pairs("--backend-config", self.hosting.backend_config, "[BACKEND,]KEY=VALUE"):
             if name and name not in self.backends.found and not Path(self.hosting.backend_directory, name).is_dir():
                 hint = "" if name in FIRST_PARTY else suggest(name, self.backends.found)
                 log.warning("--backend-config names backend %s, which is not installed%s", quote(name), hint)
 
+    # Inference.
+
     def submit(self, request: Request, callback: Callback) -> None:
-        """Raise, or call `callback` later with each response, of which exactly one is final and comes last."""
-        if self._stopping and request.sequence_start and not request.inner:
+        if self.stopping and request.sequence_start and not request.inner:
             raise Unavailable("Server is stopping, and starts no new sequence")
-        self._route(request).submit(request, callback)
+        self._route(request, callback)
 
-    async def ready(self, name: str = "", version: str = "") -> bool:
-        if name and self._demand is not None and self._demand.cold(name):
-            return await self._demand.loadable(name, version)
-        if name:
-            try:
-                return await _is_ready(self.registry.find(name, version))
-            except NotFound:
-                return False
-        if self._leaving or not self.repository.strict_readiness:
-            return not self._leaving
-        entries = self.registry.entries.values()
+    def _submit_to_model(self, request: Request, callback: Callback) -> None:
+        if request.shared_memory is not None:
+            raise _no_shared_memory(request, self.plugins)
+        model = self.registry.route(request)
+        model.submit(request, callback)
+        if request.announce and model.decoupled:
+            callback(DECOUPLED)
+
+    # Control calls.
+
+    async def _server_ready(self, call: control.ServerReady) -> bool:
+        if self._unready or not self.repository.strict_readiness:
+            return not self._unready
+        models = []
         # No client can take the server out of service by asking for a broken model, and no version on trial can.
-        if any(entry.failure and not entry.serving and not entry.demanded for entry in entries):
+        for record in self.registry.records.values():
+            if record.failure and not record.serving and not record.demanded:
+                return False
+            on_trial = record.selection and record.selection.on_trial
+            models += [model for number, model in record.serving.items() if number != on_trial]
+        return await _all_ready(models)
+
+    async def _model_ready(self, call: control.ModelReady) -> bool:
+        try:
+            return await _is_ready(self.registry.find(call.model, call.version))
+        except NotFound:
             return False
-        staged = {entry.trial.staged for entry in entries if entry.trial is not None}
-        return await _all_ready([m for entry in entries for m in entry.serving.values() if m not in staged])
 
-    async def _find(self, name: str, version: str) -> ModelVersion:
-        if self._demand is not None:
-            await self._demand.warm(name)
-        return self.registry.find(name, version)
-
-    async def metadata(self, name: str, version: str = "") -> dict[str, Any]:
-        model, entry = await self._find(name, version), self.registry.entry(name)
-        assert entry is not None
+    def _metadata(self, call: control.ModelMetadata) -> dict[str, Any]:
+        model = self.registry.find(call.model, call.version)
         config = model.config
-        properties = copy.deepcopy(model.properties) | as_properties(model.names)
 
         def tensor(entry: Mapping[str, Any]) -> dict[str, Any]:
             shape = client_shape(entry, config["max_batch_size"] > 0)
             return {"name": entry["name"], "datatype": BY_CONFIG_NAME[entry["data_type"]].name, "shape": list(shape)}
 
-        return {
-            "name": name,
-            "versions": [model.version] if version else list(map(str, sorted(entry.serving))),
+        versions = [int(model.version)] if call.version else sorted(self.registry.records[model.key].serving)
+        metadata = {
+            "name": call.model,
+            "versions": list(map(str, versions)),
             "platform": config["platform"] or config["backend"],
             "inputs": list(map(tensor, config["input"])),
             "outputs": list(map(tensor, config["output"])),
-            **({"properties": properties} if properties else {}),
         }
+        if properties := copy.deepcopy(model.properties) | as_properties(model.names):
+            metadata["properties"] = properties
+        return metadata
 
-    async def config(self, name: str, version: str = "") -> dict[str, Any]:
-        return copy.deepcopy((await self._find(name, version)).config)
-
-    def statistics(self, name: str = "", version: str = "") -> list[dict[str, Any]]:
-        entry = self.registry.entry(name)
-        if name and not (entry and entry.serving):
-            raise InvalidArgument(f"requested model {quote(name)} is not available")
-        models = self.registry if entry is None else entry.serving.values()
-        chosen = [model for model in models if version in ("", model.version)]
-        if name and not chosen:
-            raise InvalidArgument(f"requested model version is not available for model '{name}'")
+    def _statistics(self, call: control.ModelStatistics) -> list[dict[str, Any]]:
+        record = self.registry.record(call.model)
+        if call.model and not (record and record.serving):
+            raise InvalidArgument(f"requested model {quote(call.model)} is not available")
+        models = self.registry if record is None else record.serving.values()
+        chosen = [model for model in models if call.version in ("", model.version)]
+        if call.model and not chosen:
+            raise InvalidArgument(f"requested model version is not available for model '{call.model}'")
         return [{"name": model.name, "version": model.version, **model.statistics.report()} for model in chosen]
 
-    async def index(self, ready: bool = False) -> list[dict[str, str]]:
-        entries = dict(self.registry.entries)
-        listing = Listing() if ready else await self._lifecycle.blocking(self.repositories.scan)
+    async def _index(self, call: control.RepositoryIndex) -> list[dict[str, str]]:
+        listing = Listing() if call.only_ready else await self.models.access.scan()
         for outage in listing.outages.values():
             log.warning("the index lists only the models that have been loaded from there: %s", outage.message)
+        records = dict(self.registry.records)
         for stored in itertools.chain.from_iterable(listing.models.values()):
-            key = key_of(name := printable(stored.name), stored.namespace, self.repository.model_namespacing)
-            entries[key] = self.registry.entries.get(key) or ModelRecord(key, name)
-        models = await asyncio.gather(*(self.registry.rows(entries[key]) for key in sorted(entries)))
-        return [row for rows in models for row in rows if not ready or row.get("state") == "READY"]
+            name = printable(stored.name)
+            key = self.models.access.key_of(name, stored.namespace)
+            if key not in records:
+                records[key] = ModelRecord(key, name)
+        models = await asyncio.gather(*(index_rows(records[key]) for key in sorted(records)))
+        rows = list(itertools.chain.from_iterable(models))
+        return [row for row in rows if row.get("state") == Readiness.READY.name] if call.only_ready else rows
 
-    async def load(self, name: str, config: str = "", files: Mapping[str, bytes | str] | None = None) -> None:
-        """Text in `files` is Latin-1 that stands for bytes."""
-        self._check_control()
+    async def _load(self, call: control.LoadModel) -> None:
+        self._check_explicit_mode()
+        name, models = call.model, self.models
         if not is_model_name(name):
             raise InvalidArgument(f"failed to load {quote(name)}, that is not the name of a folder")
-        lifecycle, operation = self._lifecycle, Operation("all")
-        targets = await lifecycle.targets(operation, name)
-        if files and not targets:
-            targets = [Target(key_of(name, "", self.repository.model_namespacing), name, None)]
-        if not targets:
-            raise _unknown(name, await lifecycle.blocking(self.repositories.scan))
-        if config or files:
-            # Once files are stored, only a load sees to their removal.
-            work = self._load_override(operation, targets, config, files or {})
-            failures = await asyncio.shield(spawn(self._overriding, work))
+        operation = models.operation("all")
+        requests = await models.resolve(operation, name)
+        if call.files and not requests:
+            requests = [LoadRequest(models.access.key_of(name, ""), name, None)]
+        if not requests:
+            raise _unknown(name, await models.access.scan())
+        if call.config or call.files:
+            # Once files are stored, only a load sees to their removal, so a caller that hangs up must not prevent it.
+            failures = await asyncio.shield(self._answering.spawn(self._load_override(operation, requests, call)))
         else:
-            failures = await lifecycle.load(operation, targets)
-        for failure in failures.values():
-            raise failure
+            failures = await models.load(operation, requests)
+        if failures:
+            raise next(iter(failures.values()))
 
     async def _load_override(
-        self, operation: Operation, targets: list[Target], config: str, files: Mapping[str, bytes | str]
+        self, operation: Operation, requests: list[LoadRequest], call: control.LoadModel
     ) -> dict[str, Error]:
-        target, settings = targets[0], self.repository
+        request, settings = requests[0], self.repository
         try:
-            if len(targets) > 1:
-                raise InvalidArgument(f"{len(targets)} repositories have it, so an override is ambiguous")
-            arguments = target.stored, settings.model_config_name, settings.allow_model_upload
-            override = await self._lifecycle.blocking(read_override, target.name, config, files, *arguments)
+            if len(requests) > 1:
+                raise InvalidArgument(f"{len(requests)} repositories have it, so an override is ambiguous")
+            arguments = request.stored, settings.model_config_name, settings.allow_model_upload
+            override = await self.models.access.run(read_override, request.name, call.config, call.files, *arguments)
         except Error as error:
-            raise error_for(error.code, f"failed to load '{target.name}', {error.message}") from None
-        return await self._lifecycle.load(operation, [target._replace(override=override)])
+            raise error_for(error.code, f"failed to load '{request.name}', {error.message}") from None
+        return await self.models.load(operation, [request._replace(override=override)])
 
-    async def unload(self, name: str, dependents: bool = False) -> None:
-        self._check_control()
-        for entry in list(self.registry.named(name)):
-            await asyncio.shield(self._lifecycle.unload(entry, dependents=dependents))
+    async def _unload(self, call: control.UnloadModel) -> None:
+        self._check_explicit_mode()
+        for record in list(self.registry.named(call.model)):
+            await asyncio.shield(self.models.unload(record, dependents=call.dependents))
 
-    def _check_control(self) -> None:
-        if self._stopping:
+    def _check_explicit_mode(self) -> None:
+        if self.stopping:
             raise Unavailable("Server is stopping")
         if self.repository.model_control_mode == "poll":
             raise Unavailable("explicit model load / unload is not allowed if polling is enabled")
@@ -229,59 +290,60 @@ class Engine:
                 "explicit model load / unload is not allowed; start the server with --model-control-mode=explicit"
             )
 
-    def _check_rollouts(self) -> None:
-        if self._stopping:
-            raise Unavailable("Server is stopping")
-        if self.repository.model_control_mode == "none":
-            raise Unavailable("changing a rollout needs --model-control-mode=explicit or --model-control-mode=poll")
-
-    def _stop_chores(self) -> None:
-        self._stopping = True
-        for chore in self._chores:
-            chore.cancel()
-
-    def _loading_on_demand(self) -> set[asyncio.Task[None]]:
-        return set() if self._demand is None else self._demand.tasks
-
-    def _all_models(self) -> list[ModelVersion]:
-        return [*self.registry, *(model for entry in self.registry.entries.values() for model in entry.retiring)]
+    # Stopping. A deadline is a time of `time.monotonic()`.
 
     def turn_unready(self) -> None:
         """The server will stop soon, but serves everything until then."""
-        self._leaving = True
+        self._unready = True
 
     async def wind_down(self, deadline: float) -> None:
         """Start no more sequences, and wait for the open ones, whose next steps still need the frontends."""
-        self._stop_chores()
-        for model in self._all_models():
-            model.hurry()
-        while time.monotonic() < deadline and self._has_sequences():
-            await asyncio.sleep(0.01)
+        self.stopping = True
+        self._background.cancel()
+        for model in self._versions():
+            model.stop_delaying()
+        await _wait_while(self._with_sequences, deadline)
 
-    def _has_sequences(self) -> bool:
-        """An accepted START counts, though a load, an earlier step or a calling model may still have it."""
-        waiting = () if self._demand is None else self._demand.waiting()
-        return any(request.sequence_start for request in waiting) or any(
-            model.open_sequences or (model.leases and any(request.sequence_start for request in model.requests()))
-            for model in self._all_models()
-        )
+    def _with_sequences(self) -> list[Signal]:
+        """An accepted START counts too, though a load, an earlier step or a calling model may still have it."""
+        signals = [each.activity for each in self.pending.values() if any(r.sequence_start for r in each.callbacks)]
+        for model in self._versions():
+            if model.open_sequences or (model.leases and any(request.sequence_start for request in model.requests())):
+                signals.append(model.activity)
+        return signals
 
     async def drain(self, deadline: float) -> None:
         """Wait for every accepted request. All models stay, since any of them may yet be called."""
-        while time.monotonic() < deadline and (self._loading_on_demand() or any(m.leases for m in self._all_models())):
-            await asyncio.sleep(0.01)
+
+        def with_requests() -> list[Signal]:
+            loading = [each.activity for each in self.pending.values()]
+            return loading + [model.activity for model in self._versions() if model.leases]
+
+        await _wait_while(with_requests, deadline)
 
     async def close(self, timeout: float) -> None:
-        self._stop_chores()
-        if unfinished := sum(model.leases for model in self._all_models()):
+        """Fail what is still open, and give each model `timeout` seconds to close."""
+        self.stopping = True
+        self._background.cancel()
+        if unfinished := sum(model.leases for model in self._versions()):
             log.warning("stopping with %d requests unfinished", unfinished)
-        self.repositories.stop()
-        await self._lifecycle.close(timeout)
-        await asyncio.gather(*self._chores, *self._loading_on_demand(), return_exceptions=True)
-        await asyncio.to_thread(self.repositories.close)
-        if self.cache is not None:
-            await self.cache.store.close()
-        self.clock.close()
+        try:
+            await self.models.close(timeout)
+            await self._background.wait()
+            await self.plugins.notify_all("despina_close")
+        finally:
+            self.clock.close()
+
+    def _versions(self) -> list[ModelVersion]:
+        return [model for record in self.registry.records.values() for model in record.built()]
+
+
+async def _wait_while(busy: Callable[[], list[Signal]], deadline: float) -> None:
+    """`busy` returns a signal for each thing that is worth waiting for."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(deadline - time.monotonic()):
+            while signals := busy():
+                await wait_for_any(signals)
 
 
 def _unknown(name: str, listing: Listing) -> Error:
@@ -289,11 +351,21 @@ def _unknown(name: str, listing: Listing) -> Error:
     return InvalidArgument(f"failed to load {quote(name)}, failed to poll from model repository{hint}")
 
 
+def _no_shared_memory(request: Request, plugins: PluginManager) -> Error:
+    """For a request that names regions which no plugin has read."""
+    inputs, outputs = request.shared_memory
+    region = next(iter([*(span for _, _, span in inputs.values()), *outputs.values()]))[0]
+    return NotFound(
+        f"Unable to find shared memory region: {quote(region)}; "
+        f"the server was started without --allow-client-shm=true{plugins.absent()}"
+    )
+
+
 async def _all_ready(models: list[ModelVersion]) -> bool:
     """Only a model that has to be asked costs a task."""
     slow = []
     for model in models:
-        if not isinstance(model, BackendModel) or model.probed:
+        if model.health_is_slow:
             slow.append(model)
         elif not await _is_ready(model):
             return False
@@ -301,4 +373,4 @@ async def _all_ready(models: list[ModelVersion]) -> bool:
 
 
 async def _is_ready(model: ModelVersion) -> bool:
-    return (await model.health())[0] == "READY"
+    return (await model.health()).state is Readiness.READY

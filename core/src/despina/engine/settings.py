@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from despina.base.errors import InvalidArgument, quote
-from despina.base.settings import check_settings, flag_of, scoped_pairs, setting
-from despina.builtin.rate_limiter.resources import Pool
+from despina.base.settings import scoped_pairs, setting
 
 
 @dataclass(frozen=True)
@@ -18,18 +17,13 @@ class RepositorySettings:
         choices=("none", "explicit", "poll"),
     )
     load_model: tuple[str, ...] = setting((), "in explicit mode, a model to load at start, or *", value="NAME")
-    repository_poll_secs: float = setting(15.0, "in poll mode, the time between looks; 0 means never")
+    repository_poll_secs: float = setting(
+        15.0,
+        "in poll mode, the time between looks; 0 means never",
+        needs=(lambda repository: repository.model_control_mode == "poll", "--model-control-mode=poll"),
+    )
     model_namespacing: bool = setting(False, "let repositories hold models of the same name, for their own ensembles")
-    load_on_demand: bool = setting(False, "load each model at its first request")
-    model_idle_secs: float = setting(0.0, "with --load-on-demand, unload a model unused for this long; 0 means never")
-    model_memory_budget_mb: int = setting(
-        0, "with --load-on-demand, evict the least recently used models to stay under this; 0 means no limit"
-    )
-    pin_model: tuple[str, ...] = setting((), "with --load-on-demand, a model to load at start and keep", value="NAME")
     model_config_name: str = setting("", "prefer configs/NAME.pbtxt to config.pbtxt", value="NAME")
-    load_in_place: tuple[str, ...] = setting(
-        (), "a model, or *, to load without a private copy; its files must not change while it is loaded", value="NAME"
-    )
     model_load_retry_count: int = setting(0, "how often to retry a failed load")
     model_load_thread_count: int = setting(4, "how many models load at once", least=1)
     disable_auto_complete_config: bool = setting(False, "do not complete configs from model files")
@@ -38,10 +32,6 @@ class RepositorySettings:
     strict_readiness: bool = setting(True, "the server is ready only while every model is")
 
     def __post_init__(self) -> None:
-        check_settings(self)
-        for name in ("model_idle_secs", "model_memory_budget_mb", "pin_model"):
-            if getattr(self, name) and not self.load_on_demand:
-                raise InvalidArgument(f"{flag_of(name)} needs --load-on-demand=true, which brings a model back")
         if self.load_model and self.model_control_mode != "explicit":
             raise InvalidArgument("--load-model needs --model-control-mode=explicit")
         if "*" in self.load_model and len(self.load_model) > 1:
@@ -78,7 +68,6 @@ class HostingSettings:
     )
 
     def __post_init__(self) -> None:
-        check_settings(self)
         self.for_backend("")
         self.gpu_pools()
         for item in self.hosting:
@@ -109,28 +98,3 @@ class HostingSettings:
         """The major version that was asked for, or nothing."""
         choices = dict(item.rpartition("=")[::2] for item in self.numpy)
         return choices.get(model) or choices.get("", "")
-
-
-@dataclass(frozen=True)
-class SharingSettings:
-    """Cache, shared memory and rate limits"""
-
-    cache_config: tuple[str, ...] = setting(
-        (), "local,size=BYTES or redis,host=HOST and so on", value="CACHE,KEY=VALUE"
-    )
-    allow_client_shm: bool = setting(False, "let clients register system and CUDA shared memory")
-    rate_limit: str = setting("off", "make instances take turns at resources", choices=("off", "execution_count"))
-    rate_limit_resource: tuple[str, ...] = setting((), "how much there is of a resource", value="NAME:COUNT[:GPU]")
-
-    def __post_init__(self) -> None:
-        check_settings(self)
-        self.capacities()
-
-    def capacities(self) -> dict[Pool, int]:
-        capacities: dict[Pool, int] = {}
-        for item in self.rate_limit_resource:
-            name, *numbers = item.split(":")
-            if not name or len(numbers) not in (1, 2) or not all(number.isdecimal() for number in numbers):
-                raise InvalidArgument(f"--rate-limit-resource is {quote(item)} but takes NAME:COUNT or NAME:COUNT:GPU")
-            capacities[name, int(numbers[1]) if numbers[1:] else None] = int(numbers[0])
-        return capacities

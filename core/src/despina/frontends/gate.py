@@ -8,10 +8,10 @@ from time import monotonic_ns
 from typing import Any
 
 from despina.base.errors import InvalidArgument, quote
+from despina.base.gateway import Gateway
 from despina.base.parameters import is_reserved
 from despina.base.records import Request, Response
 from despina.frontends.access import Access, Headers
-from despina.frontends.gateway import Gateway
 from despina.frontends.settings import LimitSettings
 
 access_log = logging.getLogger("despina.access")
@@ -21,12 +21,11 @@ HEAVY = 512 << 10
 
 
 class AdmissionController:
-    def __init__(self, gateway: Gateway, access: Access, limits: LimitSettings, *, name: str, log_access: bool) -> None:
+    def __init__(self, gateway: Gateway, access: Access, limits: LimitSettings, *, log_access: bool) -> None:
         """`limits` are this process's share."""
         self.gateway = gateway
         self.access = access
         self.limits = limits
-        self.name = name
         self.log_access = log_access
         self.requests = self.bytes = 0
         self.refused: collections.Counter[tuple[str, str]] = collections.Counter()

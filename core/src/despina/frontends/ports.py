@@ -10,16 +10,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from despina.base.client import Client
+from despina.base.control import CountRefusals
+from despina.base.gateway import Gateway, ThreadsafeGateway
 from despina.base.tasks import Tasks
+from despina.discovery.manager import PluginManager
 from despina.frontends.access import Access
+from despina.frontends.endpoints import all_endpoints
 from despina.frontends.gate import AdmissionController
-from despina.frontends.gateway import ClientPort, Gateway
 from despina.frontends.http.connection import Connection
 from despina.frontends.http.origins import Origins
 from despina.frontends.http.port import MetricsPort, Port
 from despina.frontends.settings import AccessSettings, GrpcSettings, HttpSettings, LimitSettings
 from despina.frontends.tls import limit_stalls, load_tls
-from despina.hosting.thread import LoopTransport
 
 _SWEEP = 0.25
 _KEY_CHECK = 1.0
@@ -30,7 +32,7 @@ _FOR_PROBES = 64  # Connections past the limit that may each make one request.
 class PortsSpec:
     """All that a process needs to serve its ports."""
 
-    name: str
+    disabled_plugins: tuple[str, ...]
     http: HttpSettings
     grpc: GrpcSettings
     access: AccessSettings
@@ -44,12 +46,14 @@ class PortsSpec:
 
 
 class Ports:
-    def __init__(self, gateway: Gateway, spec: PortsSpec) -> None:
+    def __init__(self, gateway: Gateway, spec: PortsSpec, plugins: PluginManager) -> None:
         """Reads and checks the keys and certificates."""
         self._spec = spec
+        self._plugins = plugins
+        self._endpoints = all_endpoints(plugins)
         self._loop = asyncio.get_running_loop()
         access = Access(spec.access, spec.keys)
-        self.gate = AdmissionController(gateway, access, spec.limits, name=spec.name, log_access=spec.log_access)
+        self.gate = AdmissionController(gateway, access, spec.limits, log_access=spec.log_access)
         self._origins = {
             wire: Origins(spec.access.cors_origin, spec.access.allowed_host, loopback=wire in spec.loopback)
             for wire in ("http", "metrics")
@@ -86,8 +90,17 @@ class Ports:
         from despina.frontends.http.api_port import ApiPort
         from despina.frontends.http.extensions import load_extensions
 
-        client = Client(LoopTransport(self._loop, ClientPort(self.gate.gateway)))
-        self._add("http", ApiPort(self.gate, self._spec.http, self._origins["http"], load_extensions(client)))
+        client = Client(ThreadsafeGateway(self.gate.gateway))
+        self._add(
+            "http",
+            ApiPort(
+                self.gate,
+                self._spec.http,
+                self._origins["http"],
+                self._endpoints,
+                load_extensions(self._plugins, client),
+            ),
+        )
 
     def serve_metrics(self, content_type: str, render: Callable[[], Awaitable[bytes]]) -> None:
         self._add("metrics", MetricsPort(self.gate, self._origins["metrics"], content_type, render))
@@ -100,7 +113,7 @@ class Ports:
         from despina.frontends.grpc.service import Service
 
         spec = self._spec
-        self._service = service = Service(self.gate, spec.grpc)
+        self._service = service = Service(self.gate, spec.grpc, self._endpoints)
         if spec.grpc.grpc_transport == "direct":
             from despina.frontends.grpc import direct
 
@@ -153,7 +166,7 @@ class Ports:
                 if count % 256 == 0:
                     await asyncio.sleep(0)
             if gate.refused:
-                gate.gateway.notify("refused", [(*key, count) for key, count in gate.refused.items()])
+                gate.gateway.notify(CountRefusals([(*key, count) for key, count in gate.refused.items()]))
                 gate.refused.clear()
 
     async def _follow_keys(self) -> None:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from despina.base.errors import InvalidArgument, quote
-from despina.base.settings import check_settings, setting
+from despina.base.settings import setting
 
 _PORT = 65535
 _INT32 = 2**31 - 1
@@ -26,9 +26,7 @@ class ServerSettings:
     frontends: int = setting(1, "how many processes parse requests and encode responses", least=1, most=256)
     exit_timeout_secs: float = setting(30.0, "how long accepted requests get to finish at shutdown")
     exit_delay_secs: float = setting(0.0, "at shutdown, keep serving this long after readiness goes false")
-
-    def __post_init__(self) -> None:
-        check_settings(self)
+    disable_plugin: tuple[str, ...] = setting((), "a plugin to leave out; `despina plugins` lists them", value="NAME")
 
 
 @dataclass(frozen=True)
@@ -41,9 +39,6 @@ class LimitSettings:
     idle_timeout_secs: float = setting(3700.0, "close a connection that has had no request for this long; 0 is never")
     read_timeout_secs: float = setting(60.0, "drop a request that arrives too slowly for this long; 0 is never")
     write_timeout_secs: float = setting(300.0, "close a connection that reads nothing for this long; 0 is never")
-
-    def __post_init__(self) -> None:
-        check_settings(self)
 
 
 @dataclass(frozen=True)
@@ -60,10 +55,14 @@ class HttpSettings:
     http_use_ssl_mutual: bool = setting(False, "speak TLS, and demand a client certificate")
     http_server_cert: str = setting("", "the certificate chain, in PEM", value="FILE")
     http_server_key: str = setting("", "its private key, in PEM", value="FILE")
-    http_root_cert: str = setting("", "the authorities that sign client certificates, in PEM", value="FILE")
+    http_root_cert: str = setting(
+        "",
+        "the authorities that sign client certificates, in PEM",
+        value="FILE",
+        needs=(lambda http: http.http_use_ssl_mutual, "--http-use-ssl-mutual=true, so any client may connect"),
+    )
 
     def __post_init__(self) -> None:
-        check_settings(self)
         _check_pattern("--http-header-forward-pattern", self.http_header_forward_pattern)
 
 
@@ -90,15 +89,24 @@ class GrpcSettings:
     )
     grpc_http2_max_ping_strikes: int = setting(2, "early pings to tolerate; 0 is any", most=_INT32)
     grpc_max_connection_age: int = setting(0, "milliseconds until a client is asked to reconnect", most=_INT32)
-    grpc_max_connection_age_grace: int = setting(0, "milliseconds that its calls then get; 0 is any", most=_INT32)
+    grpc_max_connection_age_grace: int = setting(
+        0,
+        "milliseconds that its calls then get; 0 is any",
+        most=_INT32,
+        needs=(lambda grpc: grpc.grpc_max_connection_age, "--grpc-max-connection-age"),
+    )
     grpc_use_ssl: bool = setting(False, "speak TLS")
     grpc_use_ssl_mutual: bool = setting(False, "speak TLS, and demand a client certificate")
     grpc_server_cert: str = setting("", "the certificate chain, in PEM", value="FILE")
     grpc_server_key: str = setting("", "its private key, in PEM", value="FILE")
-    grpc_root_cert: str = setting("", "the authorities that sign client certificates, in PEM", value="FILE")
+    grpc_root_cert: str = setting(
+        "",
+        "the authorities that sign client certificates, in PEM",
+        value="FILE",
+        needs=(lambda grpc: grpc.grpc_use_ssl_mutual, "--grpc-use-ssl-mutual=true, so any client may connect"),
+    )
 
     def __post_init__(self) -> None:
-        check_settings(self)
         _check_pattern("--grpc-header-forward-pattern", self.grpc_header_forward_pattern)
 
 

@@ -4,23 +4,8 @@ import abc
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
-from despina.base.records import Callback, Request, Response
+from despina.base.records import Request, Response
 from despina.hosting.runner import InstanceSpec, Times
-
-
-class Port(Protocol):
-    """The engine's side of a `Client`."""
-
-    def submit(self, request: Request, callback: Callback, parents: Sequence[Request]) -> None:
-        """Start a request, on behalf of `parents` if they are known. A refusal goes to `callback`."""
-
-    def cancel(self, request: Request) -> None: ...
-
-    def pause(self, request: Request, paused: bool) -> None: ...
-
-    async def call(self, method: str, arguments: Sequence[Any]) -> Any: ...
-
-    def notify(self, method: str, arguments: Sequence[Any]) -> None: ...
 
 
 class Listener(Protocol):
@@ -44,6 +29,8 @@ class Listener(Protocol):
 class Host(abc.ABC):
     queues = False
     """Whether it has `execute_ahead`."""
+    pid: int | None = None
+    """Its worker's, if it has one."""
 
     @abc.abstractmethod
     async def describe(self, spec: InstanceSpec) -> dict[str, Any]:

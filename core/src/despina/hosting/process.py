@@ -10,13 +10,15 @@ import logging
 from collections.abc import Awaitable, Iterable, Mapping
 from typing import Any, cast
 
+from despina.base.control import unpack_call
 from despina.base.datatypes import BY_NAME
 from despina.base.errors import Error, as_error
+from despina.base.gateway import Gateway
 from despina.base.records import Request, Response
 from despina.base.tasks import Tasks
 from despina.hosting.child import Child
 from despina.hosting.environments import Environment
-from despina.hosting.host import Host, Listener, Port
+from despina.hosting.host import Host, Listener
 from despina.hosting.lender import CudaIpcExporter
 from despina.hosting.runner import InstanceSpec, Times
 from despina.ipc.frames import Splitter, pack_error, unpack_error
@@ -37,7 +39,7 @@ class ProcessHost(Host, asyncio.Protocol):
         self,
         name: str,
         listener: Listener,
-        port: Port,
+        gateway: Gateway,
         modules: Iterable[str],
         environment: Environment | None,
         gpu_pools: Mapping[int, int] | None = None,
@@ -45,9 +47,10 @@ class ProcessHost(Host, asyncio.Protocol):
         """`gpu_pools` has the limit of each GPU's pool, in bytes, where that is not the default."""
         self._name = name
         self._listener = listener
-        self._port = port
+        self._gateway = gateway
         self._loop = asyncio.get_running_loop()
         self._child = Child(name, modules, environment, self._exited)
+        self.pid = self._child.pid
         self._log_level = log.level
         self._codec = self._child.codec
         self._codec.devices = self._lender = CudaIpcExporter(name, gpu_pools or {}, listener.crossed)
@@ -63,10 +66,6 @@ class ProcessHost(Host, asyncio.Protocol):
         self._hung_up = self._stopping = False
         self._gone = asyncio.Event()
         self._connected = self._loop.create_task(self._connect())
-
-    @property
-    def pid(self) -> int:
-        return self._child.pid
 
     async def _connect(self) -> None:
         control, _ = await self._loop.create_unix_connection(asyncio.Protocol, sock=self._child.control)
@@ -218,8 +217,8 @@ class ProcessHost(Host, asyncio.Protocol):
 
     def _on_submit(self, ticket: int, packed: list[Any], parents: list[int], body: bytearray) -> None:
         request = self._inner[ticket] = self._codec.unpack_request(packed, body)
-        known = [self._open[parent] for parent in parents if parent in self._open]
-        self._port.submit(request, functools.partial(self._forward, ticket), known)
+        request.parents = [self._open[parent] for parent in parents if parent in self._open]
+        self._gateway.submit_or_refuse(request, functools.partial(self._forward, ticket))
 
     def _forward(self, ticket: int, response: Response) -> None:
         if response.final:
@@ -236,17 +235,17 @@ class ProcessHost(Host, asyncio.Protocol):
 
     def _on_cancel(self, ticket: int, _: bytearray) -> None:
         if ticket in self._inner:
-            self._port.cancel(self._inner[ticket])
+            self._gateway.cancel(self._inner[ticket])
 
     def _on_pause(self, ticket: int, paused: bool, _: bytearray) -> None:
         if ticket in self._inner:
-            self._port.pause(self._inner[ticket], paused)
+            self._gateway.pause(self._inner[ticket], paused)
 
-    def _on_notify(self, method: str, arguments: list[Any], _: bytearray) -> None:
-        self._port.notify(method, arguments)
+    def _on_notify(self, packed: list[Any], _: bytearray) -> None:
+        self._gateway.notify(unpack_call(packed))
 
-    def _on_call(self, number: int, method: str, arguments: list[Any], _: bytearray) -> None:
-        self._answer(number, self._port.call(method, arguments))
+    def _on_call(self, number: int, packed: list[Any], _: bytearray) -> None:
+        self._answer(number, self._gateway.call(unpack_call(packed)))
 
     def _answer(self, number: int, result: Awaitable[Any]) -> None:
         async def answer() -> None:

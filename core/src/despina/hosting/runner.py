@@ -1,6 +1,5 @@
 """Drives one backend object. The same code runs in a thread of the server and in a worker process."""
 
-import contextvars
 import importlib
 import logging
 import math
@@ -15,10 +14,11 @@ from despina.backend import Context, Device, Metrics, Model, TensorModel
 from despina.backend.context import SharedObjects
 from despina.backend.names import as_properties
 from despina.backend.rows import examine_rows
-from despina.base.client import Client, Transport
+from despina.base.client import Client
 from despina.base.cuda import device as gpus
 from despina.base.errors import Error, as_error
-from despina.base.records import Request, Response
+from despina.base.gateway import Gateway
+from despina.base.records import Request, Response, current_batch
 from despina.base.tensors import DeviceTensor, on_host
 from despina.hosting.outputs import OutputRules
 
@@ -27,9 +27,6 @@ Times = tuple[int, int, int]
 
 WINDOW = 64
 """How far, in `cost`, a stream's producer may run ahead of its reader."""
-
-current_batch: contextvars.ContextVar[Sequence[Request]] = contextvars.ContextVar("batch", default=())
-"""The requests on whose behalf a model's own calls are made."""
 
 
 def _name_the_request(record: logging.LogRecord) -> bool:
@@ -80,11 +77,11 @@ class Link(Protocol):
 
 
 class Runner:
-    def __init__(self, link: Link, transport: Transport, shared: SharedObjects, *, isolated: bool = False) -> None:
+    def __init__(self, link: Link, gateway: Gateway, shared: SharedObjects, *, isolated: bool = False) -> None:
         self._link = link
         self._isolated = isolated
-        self._client = Client(transport)
-        self._metrics = Metrics(transport)
+        self._client = Client(gateway)
+        self._metrics = Metrics(gateway)
         self._shared = shared
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)

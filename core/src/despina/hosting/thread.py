@@ -1,7 +1,6 @@
 """Hosts an instance in a thread of the server: no copies, and no protection from a crash."""
 
 import asyncio
-import contextlib
 import logging
 import queue
 import threading
@@ -10,65 +9,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from despina.backend.context import SharedObjects
-from despina.base.errors import Error, Unavailable
-from despina.base.records import Callback, Request, Response
-from despina.hosting.host import Host, Listener, Port
+from despina.base.errors import Error
+from despina.base.gateway import Gateway, ThreadsafeGateway
+from despina.base.records import Request, Response
+from despina.hosting.host import Host, Listener
 from despina.hosting.inline import Pace, has_steady_cost
-from despina.hosting.runner import InstanceSpec, Runner, Times, current_batch, guarded
+from despina.hosting.runner import InstanceSpec, Runner, Times, guarded
 
 log = logging.getLogger("despina")
 
 
-class LoopTransport:
-    """Carries a `Client`'s calls from any thread of this process to the engine's loop."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop, port: Port) -> None:
-        self._loop = loop
-        self._port = port
-        self._loop_thread = threading.get_ident()
-
-    def submit(self, request: Request, callback: Callback) -> None:
-        try:
-            self._loop.call_soon_threadsafe(self._port.submit, request, callback, current_batch.get())
-        except RuntimeError:
-            callback(Response(error=Unavailable("the server has stopped")))
-
-    def cancel(self, request: Request) -> None:
-        self.post(self._port.cancel, request)
-
-    def pause(self, request: Request, paused: bool) -> None:
-        self.post(self._port.pause, request, paused)
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        self.check_may_block()
-        if self._loop.is_closed():
-            raise Unavailable("the server has stopped")
-        return asyncio.run_coroutine_threadsafe(self._port.call(method, arguments), self._loop).result()
-
-    def notify(self, method: str, *arguments: Any) -> None:
-        self.post(self._port.notify, method, arguments)
-
-    def check_may_block(self) -> None:
-        if threading.get_ident() == self._loop_thread and not self._loop.is_closed():
-            raise Error("this call would block the server's own event loop; await it, or use asyncio.to_thread")
-
-    def post(self, function: Callable[..., None], *arguments: Any) -> None:
-        # A model's own threads can outlive the loop.
-        with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(function, *arguments)
-
-
 class ThreadHost(Host):
     def __init__(
-        self, name: str, listener: Listener, port: Port, shared: SharedObjects, inline_below_us: int = 0
+        self, name: str, listener: Listener, gateway: Gateway, shared: SharedObjects, inline_below_us: int = 0
     ) -> None:
         self._name = name
         self._inline_below = inline_below_us * 1000
         self._pace: Pace | None = None
         self._listener = listener
         self._loop = asyncio.get_running_loop()
-        self._transport = LoopTransport(self._loop, port)
-        self._runner = Runner(self, self._transport, shared)
+        self._gateway = ThreadsafeGateway(gateway)
+        self._runner = Runner(self, self._gateway, shared)
         self._work: queue.SimpleQueue[list[Request] | Callable[[], None] | None] = queue.SimpleQueue()
         # A daemon, so that a model that never returns cannot keep the process from exiting.
         threading.Thread(target=self._serve, name=name, daemon=True).start()
@@ -93,7 +54,7 @@ class ThreadHost(Host):
         pace.observe(min(times[1], total), total)
         return responses, times
 
-    async def _ask(self, start: Callable[[Callable[[], None]], None], *call: Any) -> Any:
+    async def _ask(self, start: Callable[[Callable[[], Any]], None], *call: Any) -> Any:
         future = self._loop.create_future()
 
         def settle(result: Any, error: Error | None) -> None:
@@ -104,7 +65,7 @@ class ThreadHost(Host):
             else:
                 future.set_exception(error)
 
-        start(lambda: self._transport.post(settle, *guarded(*call)))
+        start(lambda: self._gateway.post(settle, *guarded(*call)))
         return await future
 
     async def describe(self, spec: InstanceSpec) -> dict[str, Any]:
@@ -148,10 +109,10 @@ class ThreadHost(Host):
             self._work.put(None)
 
     def respond(self, request: Request, response: Response) -> None:
-        self._transport.post(self._listener.responded, request, response)
+        self._gateway.post(self._listener.responded, request, response)
 
     def stage(self, responses: Sequence[Response | None]) -> None:
         """They stay in this process."""
 
     def reschedule(self, request: Request) -> None:
-        self._transport.post(self._listener.rescheduled, request)
+        self._gateway.post(self._listener.rescheduled, request)

@@ -1,6 +1,5 @@
 """Inside a worker process. The main thread executes; a second one takes what cannot wait for it."""
 
-import concurrent.futures
 import contextlib
 import faulthandler
 import functools
@@ -13,15 +12,19 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from despina.backend.context import SharedObjects
+from despina.base.control import ControlCall, pack_call
 from despina.base.errors import Cancelled, Error, InvalidArgument, as_error
+from despina.base.gateway import Gateway, Reply
 from despina.base.records import Callback, Request, Response
 from despina.base.tensors import DeviceTensor
 from despina.hosting.borrower import CudaIpcImporter
-from despina.hosting.runner import InstanceSpec, Runner, Times, current_batch, guarded
+from despina.hosting.runner import InstanceSpec, Runner, Times, guarded
 from despina.ipc.frames import Codec, Splitter, pack_error, unpack_error
+
+R = TypeVar("R")
 
 _LOGGED = (
     *("name", "levelno", "levelname", "pathname", "filename", "module", "lineno", "funcName"),
@@ -29,7 +32,7 @@ _LOGGED = (
 )
 
 
-class Worker:
+class Worker(Gateway):
     """Batches arrive on `work`, and all else on `control`. Everything leaves on `work`, so it stays in order."""
 
     def __init__(self, work: socket.socket, control: socket.socket, codec: Codec) -> None:
@@ -46,7 +49,7 @@ class Worker:
         self._cancelled_early: set[int] = set()
         self._numbers = itertools.count(1)
         self._inner: dict[int, Callback] = {}
-        self._calls: dict[int, concurrent.futures.Future[Any]] = {}
+        self._calls: dict[int, Reply[Any]] = {}
 
     def serve(self) -> None:
         threading.Thread(target=self._listen, name="control", daemon=True).start()
@@ -177,11 +180,7 @@ class Worker:
         threading.Thread(target=self._reply, args=(number, self._runner.ready), daemon=True).start()
 
     def _on_reply(self, number: int, result: Any, error: list[Any] | None, _: bytearray) -> None:
-        future = self._calls.pop(number)
-        if error is None:
-            future.set_result(result)
-        else:
-            future.set_exception(unpack_error(error))
+        self._calls.pop(number).resolve(result, unpack_error(error))
 
     def _on_response(self, ticket: int, packed: list[Any], origin: list[str], body: bytearray) -> None:
         response = self._codec.unpack_response(packed, body)
@@ -225,7 +224,7 @@ class Worker:
     def reschedule(self, request: Request) -> None:
         self.send("reschedule", request.ticket)
 
-    # The client's transport.
+    # The model's gateway. Any thread may use it.
 
     def submit(self, request: Request, callback: Callback) -> None:
         if DeviceTensor._ever:
@@ -236,7 +235,7 @@ class Worker:
                 return
         request.ticket = next(self._numbers)
         self._inner[request.ticket] = callback
-        parents = [parent.ticket for parent in current_batch.get()]
+        parents = [parent.ticket for parent in request.parents]
         body = bytearray()
         try:
             with self._lock:
@@ -252,20 +251,20 @@ class Worker:
     def pause(self, request: Request, paused: bool) -> None:
         self.send("pause", request.ticket, paused)
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        return self.ask("call", method, arguments)
+    def call(self, call: ControlCall[R]) -> Reply[R]:
+        return self._start_call("call", pack_call(call))
+
+    def notify(self, call: ControlCall[None]) -> None:
+        self.send("notify", pack_call(call))
 
     def ask(self, kind: str, *fields: Any) -> Any:
+        return self._start_call(kind, *fields).result()
+
+    def _start_call(self, kind: str, *fields: Any) -> Reply[Any]:
         number = next(self._numbers)
-        future = self._calls[number] = concurrent.futures.Future()
+        reply = self._calls[number] = Reply()
         self.send(kind, number, *fields)
-        return future.result()
-
-    def notify(self, method: str, *arguments: Any) -> None:
-        self.send("notify", method, arguments)
-
-    def check_may_block(self) -> None:
-        """No thread of a worker is the engine's."""
+        return reply
 
 
 class _Forwarder(logging.Handler):

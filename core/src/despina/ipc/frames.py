@@ -1,7 +1,7 @@
 """The protocol between the server and a worker. Both ends run this file, so it needs no version.
 
 A frame is two lengths, a list `[released blocks, kind, field, ...]`, and a body that holds small tensors. The list has
-only JSON's values. It is written by `marshal`, which runs no code and takes a quarter of the time of `json`.
+only JSON's values, and bytes. It is written by `marshal`, which runs no code and takes a quarter of the time of `json`.
 """
 
 import json
@@ -206,17 +206,34 @@ def _plain_dict(values: Mapping[str, Any]) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """The value in exactly the built-in types."""
+    """The value in exactly the built-in types. Raises `TypeError` if it is not plain data."""
     try:
-        return json.loads(json.dumps(value, default=_as_dict))
-    except (ValueError, RecursionError) as error:
-        raise TypeError(str(error)) from None
+        return _converted(value)
+    except RecursionError:
+        raise TypeError("it contains itself, or is nested too deeply") from None
 
 
-def _as_dict(value: object) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"a {type(value).__name__} is not plain data")
-    return dict(value)
+def _converted(value: Any) -> Any:
+    if value is None or type(value) in _SCALARS or type(value) is bytes:
+        return value
+    if isinstance(value, Mapping):
+        return {_converted_key(key): _converted(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_converted(item) for item in value]
+    if isinstance(value, str):
+        return str.__str__(value)  # `str()` of an enum's member would be its name.
+    for kind in (int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    raise TypeError(f"a {type(value).__name__} is not plain data")
+
+
+def _converted_key(key: Any) -> str:
+    """As in JSON, a key that is a number becomes text."""
+    key = _converted(key)
+    if isinstance(key, (bytes, list)):
+        raise TypeError(f"a key cannot be {type(key).__name__}")
+    return key if isinstance(key, str) else json.dumps(key)
 
 
 def pack_error(error: Error | None) -> list[Any] | None:

@@ -18,7 +18,7 @@ class Recipe(NamedTuple):
         return cls((json.dumps(rest, sort_keys=True), files), json.dumps(config["instance_group"], sort_keys=True))
 
 
-class Plan(NamedTuple):
+class LoadPlan(NamedTuple):
     keep: list[int]
     resize: list[int]
     build: list[int]
@@ -26,13 +26,15 @@ class Plan(NamedTuple):
     drop: list[int]
 
 
-def plan(wanted: Mapping[int, Recipe], loaded: Mapping[int, Recipe | None]) -> Plan:
+def plan_load(wanted: Mapping[int, Recipe], loaded: Mapping[int, Recipe | None]) -> LoadPlan:
     """A loaded version's recipe is None if that copy is broken."""
-    result = Plan([], [], [], sorted(loaded.keys() - wanted.keys()))
+    result = LoadPlan([], [], [], sorted(loaded.keys() - wanted.keys()))
     for version, recipe in sorted(wanted.items()):
         old = loaded.get(version)
         if old is None or old.fixed != recipe.fixed:
             result.build.append(version)
+        elif old == recipe:
+            result.keep.append(version)
         else:
-            (result.keep if old == recipe else result.resize).append(version)
+            result.resize.append(version)
     return result

@@ -11,7 +11,7 @@ from despina.base.errors import ConfigError, Error, InvalidArgument, NotFound, l
 from despina.config import LFS_POINTER, check_file_names, is_ensemble, normalise
 from despina.discovery.backends import Backends
 from despina.discovery.first_party import FIRST_PARTY, reader_of
-from despina.plugins import BackendSpec
+from despina.discovery.specs import BackendSpec
 from despina.repository.files import contents
 from despina.repository.foreign import way_forward
 from despina.repository.source import ModelSource, entries, listing

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from despina.base.errors import ConfigError, NotFound
-from despina.builtin.rollouts.rollout import Rollout
 from despina.repository.source import SETTINGS, ModelSource, entries, is_version, listing, version_folders
 
 
@@ -20,33 +19,33 @@ def wanted_versions(policy: Mapping[str, Any] | None, available: Collection[int]
     return sorted(sorted(available, reverse=True)[:count])
 
 
-def rolled_out(policy: Mapping[str, Any] | None, available: Collection[int], rollout: Rollout) -> list[int]:
-    """The same under a rollout, where "latest" counts down from the live version: a newer one waits to be staged."""
-    counts_down = not policy or "latest" in policy
-    chosen = wanted_versions(policy, [version for version in available if version <= rollout.live or not counts_down])
-    return sorted(version for version in available if version in (*chosen, rollout.live, rollout.staged))
-
-
-def select_versions(source: ModelSource, config: Mapping[str, Any], rollout: Rollout | None = None) -> dict[int, Path]:
-    """The folder of each version to serve. Raises if there is none."""
-    available, policy = source.versions(), config.get("version_policy")
+def available_versions(source: ModelSource, config: Mapping[str, Any]) -> dict[int, Path]:
+    """The folder of each version that the model has. Raises if there is none."""
+    if available := source.versions():
+        return available
     # Git does not keep the empty version folder that Triton wants of an ensemble, and nothing is read from it.
-    if not available and "ensemble_scheduling" in config:
-        available = {1: source.folder}
-    if not available:
-        raise NotFound(f"{source.folder} has no version folder; {_advice(source.folder, config)}")
-    if rollout is not None and rollout.live not in available:
-        held = ", ".join(map(str, available))
-        raise NotFound(f"the rollout makes version {rollout.live} live, and {source.folder} has only {held}")
-    wanted = wanted_versions(policy, available) if rollout is None else rolled_out(policy, available, rollout)
-    if not wanted:
-        asked = ", ".join(map(str, (policy or {}).get("specific", {}).get("versions", ())))
-        raise ConfigError(
-            f"version_policy asks for {f'version {asked}' if asked else 'no version'}, "
-            f"and {source.folder} has {', '.join(map(str, available))}",
-            "version_policy",
-        )
-    return {version: available[version] for version in wanted}
+    if "ensemble_scheduling" in config:
+        return {1: source.folder}
+    raise NotFound(f"{source.folder} has no version folder; {_advice(source.folder, config)}")
+
+
+def versions_by_policy(source: ModelSource, config: Mapping[str, Any], available: Collection[int]) -> list[int]:
+    """Those that the config's `version_policy` selects. Raises if that is none."""
+    policy = config.get("version_policy")
+    if wanted := wanted_versions(policy, available):
+        return wanted
+    asked = ", ".join(map(str, (policy or {}).get("specific", {}).get("versions", ())))
+    raise ConfigError(
+        f"version_policy asks for {f'version {asked}' if asked else 'no version'}, "
+        f"and {source.folder} has {', '.join(map(str, available))}",
+        "version_policy",
+    )
+
+
+def select_versions(source: ModelSource, config: Mapping[str, Any]) -> dict[int, Path]:
+    """The folder of each version that `version_policy` selects."""
+    available = available_versions(source, config)
+    return {version: available[version] for version in versions_by_policy(source, config, available)}
 
 
 def _advice(folder: Path, config: Mapping[str, Any]) -> str:

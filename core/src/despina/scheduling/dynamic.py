@@ -15,6 +15,8 @@ from despina.scheduling.scheduler import Scheduler
 
 
 class Fifo(Scheduler):
+    first_in_first_out = True
+
     def __init__(self) -> None:
         super().__init__()
         self._line = Line()
@@ -42,6 +44,8 @@ class Fifo(Scheduler):
 
 
 class DynamicBatcher(Scheduler):
+    joins_what_waits = True
+
     def __init__(
         self, config: Mapping[str, Any], *, grouper: LengthGrouper | None = None, target: LatencyTarget | None = None
     ) -> None:
@@ -125,7 +129,7 @@ class DynamicBatcher(Scheduler):
         while (deadline := self._too_late()) is not None and deadline[0] <= now:
             self._drop(deadline[1], self._shed())
 
-    def hurry(self) -> None:
+    def stop_delaying(self) -> None:
         self._rule = self._rule._replace(delay=0)
 
     def wake_at(self) -> int | None:

@@ -4,6 +4,7 @@ import abc
 import collections
 from collections.abc import Iterable
 
+from despina.base.datatypes import Array
 from despina.base.errors import Error, Unavailable
 from despina.base.records import Request, Response, tagged
 
@@ -17,6 +18,10 @@ class Scheduler(abc.ABC):
 
     follows = False
     """Whether it needs `released` and `responded`."""
+    first_in_first_out = False
+    """Whether each batch is just the oldest request, for any instance. Then requests may be sent to a worker early."""
+    joins_what_waits = False
+    """Whether a batch grows with the requests that wait. On one core, sockets are then read before a batch starts."""
 
     def __init__(self) -> None:
         self.dropped: list[tuple[Request, Error]] = []
@@ -50,7 +55,7 @@ class Scheduler(abc.ABC):
     def expire(self, now: int) -> None:  # noqa: B027 - optional
         """Act on timeouts. Called before `take`, and at `wake_at` even if every instance is busy."""
 
-    def hurry(self) -> None:  # noqa: B027 - optional
+    def stop_delaying(self) -> None:  # noqa: B027 - optional
         """Stop waiting for batches to grow: the model is going away."""
 
     def add_instance(self, instance: int, now: int) -> None:  # noqa: B027 - optional
@@ -66,6 +71,28 @@ class Scheduler(abc.ABC):
     def instance_of(self, request: Request) -> int | None:
         """The only instance that can take a waiting request, if there is one."""
         return None
+
+    def instance_down(self, instance: int, error: Error) -> None:  # noqa: B027 - optional
+        """An instance has died, and has lost whatever it remembered. It takes no batch until `instance_up`."""
+
+    def instance_up(self, instance: int, now: int) -> None:  # noqa: B027 - optional
+        """An instance has started or restarted."""
+
+    @property
+    def open_sequences(self) -> int:
+        """A model that is being unloaded stays until this is 0."""
+        return 0
+
+    def holds_sequence(self, sequence_id: int | str) -> bool:
+        """Whether that sequence is open here. Its later steps then come here, even after a reload."""
+        return False
+
+    def reschedule(self, request: Request, now: int) -> None:  # noqa: B027 - optional
+        """Queue a running request again, as the next step of an iterative sequence."""
+
+    def warm_up_inputs(self) -> dict[str, Array]:
+        """The inputs that it adds to each request, such as a sequence's controls, for warm-up to add too."""
+        return {}
 
     def wake_at(self) -> int | None:
         """When a timeout or a queue delay next runs out."""

@@ -73,8 +73,11 @@ class SequenceBatcher(Scheduler):
     def open_sequences(self) -> int:
         return len(self._live)
 
-    def holds(self, sequence_id: int | str) -> bool:
+    def holds_sequence(self, sequence_id: int | str) -> bool:
         return sequence_id in self._live
+
+    def warm_up_inputs(self) -> dict[str, Array]:
+        return self.controls.inputs(self.controls.generated_id(0), True, True, True) | self.controls.initial
 
     def add(self, request: Request, now: int) -> None:
         self._now = now

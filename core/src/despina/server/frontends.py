@@ -1,4 +1,4 @@
-"""Puts ports in front of a gateway, starts them in order, and stops them in order."""
+"""Opens the ports before an engine, and starts and stops the two in the right order."""
 
 import asyncio
 import collections
@@ -7,16 +7,20 @@ import ipaddress
 import logging
 import os
 import time
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
+from despina.base.control import ChangeLogSettings, CountRefusals, ServerMetadata
 from despina.base.errors import Error, InvalidArgument
-from despina.frontends.gateway import Gateway
+from despina.base.gateway import LocalGateway
+from despina.discovery.manager import PluginManager
+from despina.engine.settings import RepositorySettings
+from despina.frontends.endpoints import server_metadata
 from despina.frontends.listener import Listener
-from despina.frontends.metrics import CONTENT_TYPE
+from despina.frontends.metrics import CONTENT_TYPE, MetricsSettings
 from despina.frontends.ports import Ports, PortsSpec
 from despina.frontends.remote.fleet import FrontendPool
-from despina.frontends.settings import LimitSettings
+from despina.frontends.settings import AccessSettings, GrpcSettings, HttpSettings, LimitSettings, ServerSettings
+from despina.server.logs import Logs, LogSettings
 from despina.server.memory import usable_memory
 from despina.server.options import Options
 
@@ -52,8 +56,20 @@ class Metrics(Protocol):
 class FrontendManager:
     """Build and use it on one event loop. Call `close` whatever happens."""
 
-    def __init__(self, options: Options, models: Models, gateway: Gateway, exporter: Metrics) -> None:
+    def __init__(
+        self,
+        options: Options,
+        plugins: PluginManager,
+        logs: Logs,
+        models: Models,
+        gateway: LocalGateway,
+        exporter: Metrics,
+    ) -> None:
         self._options = options
+        self._plugins = plugins
+        gateway.handle(ServerMetadata, lambda call: server_metadata(options[ServerSettings].id, plugins))
+        gateway.handle(ChangeLogSettings, logs.change)
+        gateway.handle(CountRefusals, self._count_refusals)
         for warning in options.warnings():
             log.warning("%s", warning)
         self._models = models
@@ -80,12 +96,12 @@ class FrontendManager:
         options = self._options
         self._bind()
         spec = self._spec()
-        self._ports = ports = Ports(self.gateway, spec)
-        grpcio = "grpc" in self._listeners and options.grpc.grpc_transport == "grpcio"
+        self._ports = ports = Ports(self.gateway, spec, self._plugins)
+        grpcio = "grpc" in self._listeners and options[GrpcSettings].grpc_transport == "grpcio"
         # grpcio accepts its own connections, so it stays in this process.
         remote = [wire for wire in self._listeners if wire == "http" or (wire == "grpc" and not grpcio)]
-        if remote and options.server.frontends > 1:
-            self._fleet = FrontendPool(self.gateway, ports.snapshot, remote, options.server.frontends)
+        if remote and options[ServerSettings].frontends > 1:
+            self._fleet = FrontendPool(self.gateway, ports.snapshot, remote, options[ServerSettings].frontends)
         loading = asyncio.create_task(self._models.start())
         try:
             if "metrics" in self._listeners:
@@ -96,7 +112,10 @@ class FrontendManager:
             failures = await loading
         finally:
             loading.cancel()
-        if failures and options.repository.exit_on_error:
+        for plugin in self._plugins.plugins:
+            if plugin.fault:
+                log.error("plugin '%s' cannot be used: %s", plugin.name, plugin.fault)
+        if failures and options[RepositorySettings].exit_on_error:
             raise LoadFailure(
                 "; ".join(error.message for error in failures.values()), next(iter(failures.values())).code
             )
@@ -108,8 +127,8 @@ class FrontendManager:
 
     def _bind(self) -> None:
         options = self._options
-        http, grpc, metrics = options.http, options.grpc, options.metrics
-        host = options.server.host or os.environ.get("DESPINA_HOST") or "127.0.0.1"
+        http, grpc, metrics = options[HttpSettings], options[GrpcSettings], options[MetricsSettings]
+        host = options[ServerSettings].host or os.environ.get("DESPINA_HOST") or "127.0.0.1"
         wanted = {
             "http": (http.allow_http, http.http_address, http.http_port, http.reuse_http_port),
             "grpc": (grpc.allow_grpc, grpc.grpc_address, grpc.grpc_port, grpc.reuse_grpc_port),
@@ -123,30 +142,31 @@ class FrontendManager:
         for wire, (allowed, address, port, reuse) in wanted.items():
             if allowed:
                 self._listeners[wire] = listener = Listener(wire, address or host, port, reuse=reuse)
-                for other in (other for other, taken in self.addresses.items() if taken == listener.address):
-                    raise InvalidArgument(f"--{other}-port and --{wire}-port are both {port}; each needs its own")
+                for other, taken in self.addresses.items():
+                    if taken == listener.address:
+                        raise InvalidArgument(f"--{other}-port and --{wire}-port are both {port}; each needs its own")
                 self.addresses[wire] = listener.address
 
     def _spec(self) -> PortsSpec:
         options = self._options
         loopback = [wire for wire, each in self._listeners.items() if ipaddress.ip_address(each.host).is_loopback]
         return PortsSpec(
-            name=options.server.id,
-            http=options.http,
-            grpc=options.grpc,
-            access=options.access,
-            limits=_resolved(options.limits),
+            disabled_plugins=options[ServerSettings].disable_plugin,
+            http=options[HttpSettings],
+            grpc=options[GrpcSettings],
+            access=options[AccessSettings],
+            limits=_resolved(options[LimitSettings]),
             loopback=tuple(loopback),
-            log_access=options.logs.log_access,
+            log_access=options[LogSettings].log_access,
         )
 
-    def _count_refusals(self, counts: Sequence[Sequence[Any]]) -> None:
-        for wire, reason, count in counts:
+    def _count_refusals(self, call: CountRefusals) -> None:
+        for wire, reason, count in call.counts:
             self.exporter.refused[wire, reason] += count
 
     async def drain(self) -> None:
         """Turn readiness off, then finish all that has been accepted."""
-        settings = self._options.server
+        settings = self._options[ServerSettings]
         self._models.turn_unready()
         for frontends in self._frontends():
             frontends.disable_keepalive()
@@ -168,7 +188,7 @@ class FrontendManager:
         self._stop_listening()
         try:
             # First, so that the requests that it fails can still be answered.
-            await self._models.close(max(self._options.server.exit_timeout_secs, _CLOSE_TIMEOUT))
+            await self._models.close(max(self._options[ServerSettings].exit_timeout_secs, _CLOSE_TIMEOUT))
         finally:
             await asyncio.gather(*(each.close() for each in self._frontends()))
 

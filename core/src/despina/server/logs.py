@@ -3,12 +3,12 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from despina.base.control import ChangeLogSettings
 from despina.base.errors import InvalidArgument, Unsupported, quote
-from despina.base.settings import check_settings, refuse_unknown, setting
+from despina.base.settings import refuse_unknown, setting
 from despina.server.log_formats import FORMATS, Formatter
 
 log = logging.getLogger("despina")
@@ -28,7 +28,6 @@ class LogSettings:
     log_access: bool = setting(False, "log a line for every request")
 
     def __post_init__(self) -> None:
-        check_settings(self)
         _format("--log-format", self.log_format)
 
 
@@ -40,6 +39,8 @@ def _format(name: str, given: object) -> str:
 
 
 class Logs:
+    """Owns the log's handler and its levels. The runtime installs it, and control calls change it."""
+
     def __init__(self, settings: LogSettings) -> None:
         self._values: dict[str, Any] = {
             "log_file": settings.log_file,
@@ -74,10 +75,9 @@ class Logs:
         self._undo.close()
         self._handler = None
 
-    def settings(self, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Make all of the changes or none, and return every setting."""
-        refuse_unknown("the log", changes or (), self._values)
-        checked = {key: self._checked(key, value) for key, value in (changes or {}).items() if value is not None}
+    def change(self, call: ChangeLogSettings) -> dict[str, Any]:
+        refuse_unknown("the log", call.changes, self._values)
+        checked = {key: self._checked(key, value) for key, value in call.changes.items() if value is not None}
         if checked:
             self._values.update(checked)
             self._apply()

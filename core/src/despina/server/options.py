@@ -1,69 +1,86 @@
-"""Every setting of a server, in the groups that its parts take."""
+"""Every setting of a server: the core's, and those that its plugins declare."""
 
 import dataclasses
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from despina.base.errors import InvalidArgument, quote, suggest
-from despina.base.settings import flag_of
-from despina.builtin.tracing import TraceSettings
-from despina.engine.settings import HostingSettings, RepositorySettings, SharingSettings
+from despina.base.settings import check_settings, flag_of
+from despina.discovery.manager import PluginManager
+from despina.engine.settings import HostingSettings, RepositorySettings
 from despina.frontends.metrics import MetricsSettings
 from despina.frontends.settings import AccessSettings, GrpcSettings, HttpSettings, LimitSettings, ServerSettings
 from despina.server.logs import LogSettings
 
+S = TypeVar("S")
 
-@dataclass(frozen=True)
+KINDS: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number"}
+
+_CORE_GROUPS = (
+    RepositorySettings,
+    ServerSettings,
+    HttpSettings,
+    GrpcSettings,
+    AccessSettings,
+    LimitSettings,
+    HostingSettings,
+    MetricsSettings,
+    LogSettings,
+)
+
+
+def setting_groups(plugins: PluginManager) -> list[Any]:
+    """The dataclasses whose fields are the server's flags, in the order of the help text."""
+    groups: list[Any] = list(_CORE_GROUPS)
+    owners = {field.name: "Despina" for group in groups for field in dataclasses.fields(group)}
+    for plugin, group in plugins.specs("despina_settings", type):
+        if not dataclasses.is_dataclass(group) or not all("help" in f.metadata for f in dataclasses.fields(group)):
+            raise InvalidArgument(f"{plugin} lists {group.__name__}, which is not a dataclass of `setting` fields")
+        for field in dataclasses.fields(group):
+            if field.name in owners:
+                raise InvalidArgument(f"both {owners[field.name]} and {plugin} have the flag {flag_of(field.name)}")
+            owners[field.name] = str(plugin)
+        groups.append(group)
+    return groups
+
+
+def setting_fields(plugins: PluginManager) -> dict[str, dataclasses.Field[Any]]:
+    """Every setting, by its flag's name with underscores."""
+    return {field.name: field for group in setting_groups(plugins) for field in dataclasses.fields(group)}
+
+
 class Options:
-    repository: RepositorySettings
-    server: ServerSettings
-    http: HttpSettings
-    grpc: GrpcSettings
-    access: AccessSettings
-    limits: LimitSettings
-    hosting: HostingSettings
-    sharing: SharingSettings
-    metrics: MetricsSettings
-    logs: LogSettings
-    tracing: TraceSettings
+    """A server's settings, checked. `options[HttpSettings]` is the instance of that dataclass."""
 
-    @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "Options":
-        """The keys are the flags' names, with underscores."""
+    def __init__(self, values: Mapping[str, Any], plugins: PluginManager) -> None:
+        """The keys of `values` are the flags' names, with underscores."""
+        known = setting_fields(plugins)
         for name in values:
-            if name not in SETTINGS:
-                raise InvalidArgument(f"there is no option {quote(name)}{suggest(name, SETTINGS)}")
-        groups = {}
-        for name, group in GROUPS.items():
-            fields = [field for field in dataclasses.fields(group) if field.name in values]
-            groups[name] = group(**{field.name: _typed(field, values[field.name]) for field in fields})
-        return cls(**groups)
+            if name not in known:
+                raise InvalidArgument(f"there is no option {quote(name)}{suggest(name, known)}{plugins.absent()}")
+        self._groups: dict[type, Any] = {}
+        for group in setting_groups(plugins):
+            given = [field for field in dataclasses.fields(group) if field.name in values]
+            self._groups[group] = group(**{field.name: _typed(field, values[field.name]) for field in given})
+            check_settings(self._groups[group])
+
+    def __getitem__(self, group: type[S]) -> S:
+        settings: S = self._groups[group]
+        return settings
 
     def warnings(self) -> list[str]:
         """The flags that do nothing beside the others. Triton starts with them, so they are not refused."""
-        needs = {
-            "repository_poll_secs": (self.repository.model_control_mode == "poll", "--model-control-mode=poll"),
-            "rate_limit_resource": (self.sharing.rate_limit != "off", "--rate-limit=execution_count"),
-            "grpc_max_connection_age_grace": (self.grpc.grpc_max_connection_age > 0, "--grpc-max-connection-age"),
-            "grpc_root_cert": (self.grpc.grpc_use_ssl_mutual, "--grpc-use-ssl-mutual=true, so any client may connect"),
-            "http_root_cert": (self.http.http_use_ssl_mutual, "--http-use-ssl-mutual=true, so any client may connect"),
-        }
-        values = {name: value for group in vars(self).values() for name, value in vars(group).items()}
-        changed = {name for name, value in values.items() if value != SETTINGS[name].default}
-        found = [
-            f"{flag_of(name)} has no effect without {need}"
-            for name, (met, need) in needs.items()
-            if name in changed and not met
-        ]
-        if "write_timeout_secs" in changed and self.grpc.grpc_transport == "grpcio":
+        found = []
+        for settings in self._groups.values():
+            for field in dataclasses.fields(settings):
+                needs = field.metadata["needs"]
+                if needs is not None and getattr(settings, field.name) != field.default and not needs[0](settings):
+                    found.append(f"{flag_of(field.name)} has no effect without {needs[1]}")
+        stalls = self[LimitSettings].write_timeout_secs != LimitSettings.write_timeout_secs
+        if stalls and self[GrpcSettings].grpc_transport == "grpcio":
             found.append("--write-timeout-secs has no effect on gRPC with --grpc-transport=grpcio")
         return found
-
-
-GROUPS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Options)}
-SETTINGS = {field.name: field for group in GROUPS.values() for field in dataclasses.fields(group)}
 
 
 def _typed(field: dataclasses.Field[Any], value: Any) -> Any:
@@ -82,6 +99,3 @@ def _text(field: dataclasses.Field[Any], value: Any) -> str:
     if not isinstance(value, (str, os.PathLike)):
         raise InvalidArgument(f"{flag_of(field.name)} is {quote(value)} but takes text")
     return os.fspath(value)
-
-
-KINDS: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number"}

@@ -1,35 +1,32 @@
-"""Wires an engine to its ports."""
+"""A whole server on one event loop: an engine, with frontends before it."""
 
-import asyncio
 from collections.abc import Sequence
-from typing import Any
 
 from despina.base.errors import InvalidArgument
-from despina.builtin.tracing import Tracer
+from despina.discovery.manager import PluginManager
 from despina.engine.engine import Engine
-from despina.engine.gateway import LocalGateway
-from despina.frontends.metrics import Exporter
+from despina.engine.settings import HostingSettings, RepositorySettings
+from despina.frontends.metrics import Exporter, MetricsSettings
 from despina.server.frontends import FrontendManager
 from despina.server.logs import Logs
 from despina.server.options import Options
 
 
-class ServerRuntime(FrontendManager):
-    def __init__(self, paths: Sequence[str], options: Options, logs: Logs) -> None:
-        if not paths and not options.repository.model_repository:
-            raise InvalidArgument("nothing to serve: give a model repository, a model's folder or a model file")
-        self.engine = Engine(paths, options.repository, options.hosting, options.sharing)
-        exporter = Exporter(self.engine, options.metrics)
-        self._tracer = Tracer(self.engine.registry, options.tracing)
-        methods: dict[str, Any] = {
-            "log_settings": logs.settings,
-            "refused": self._count_refusals,
-            "trace_settings": self._tracer.settings,
-        }
-        super().__init__(options, self.engine, LocalGateway(self.engine, methods), exporter)
+def create_engine(paths: Sequence[str], options: Options, plugins: PluginManager) -> Engine:
+    """An engine that its plugins have set up, and that has loaded nothing yet. Call it on the loop."""
+    plugins = plugins.copy()
+    engine = Engine(paths, options[RepositorySettings], options[HostingSettings], plugins)
+    plugins.configure(engine=engine, options=options)
+    return engine
 
-    async def close(self) -> None:
-        try:
-            await super().close()
-        finally:
-            await asyncio.to_thread(self._tracer.close)
+
+class ServerRuntime(FrontendManager):
+    """What `despina serve` and `despina.Server` run."""
+
+    def __init__(self, paths: Sequence[str], options: Options, plugins: PluginManager, logs: Logs) -> None:
+        if not paths and not options[RepositorySettings].model_repository:
+            raise InvalidArgument("nothing to serve: give a model repository, a model's folder or a model file")
+        self.engine = engine = create_engine(paths, options, plugins)
+        exporter = Exporter(engine, options[MetricsSettings])
+        engine.plugins.add("metrics", "built-in", lambda: exporter)
+        super().__init__(options, engine.plugins, logs, engine, engine, exporter)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from despina.base.errors import InvalidArgument
 from despina.cli.serve import run
-from despina.server.frontends import Frontage
+from despina.server.frontends import FrontendManager
 from despina.server.logs import Logs
 from despina.server.options import Options
 from despina_ray.flags import USAGE, Flags, read_flags
@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> int:
     from despina_ray.applications import connect
     from despina_ray.frontend import ClusterFrontage
 
-    def assemble(paths: Sequence[str], options: Options, logs: Logs) -> Frontage:
+    def assemble(paths: Sequence[str], options: Options, logs: Logs) -> FrontendManager:
         return ClusterFrontage(flags, plan, logs)
 
     # Before the server takes the signals, since Ray sets handlers too.

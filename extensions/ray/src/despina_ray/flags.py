@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, NoReturn
 
 from despina.base.errors import InvalidArgument, Unsupported, quote
 from despina.base.settings import flag_of
-from despina.builtin.tracing.settings import read_options
+from despina.builtin.tracing.settings import TraceSettings, read_options
 from despina.cli.flags import CommandLine, parse
+from despina.engine.settings import HostingSettings, RepositorySettings
 from despina.repository.storage.location import is_url
-from despina.server.options import GROUPS, SETTINGS, Options
+from despina.server.options import Options, setting_fields
 
 USAGE = """usage: despina ray [PATH ...] [FLAG ...]
 
@@ -48,9 +49,10 @@ _REFUSED = {
 _FOR_REPLICAS = {
     *(
         field.name
-        for group in ("repository", "hosting", "sharing", "tracing")
-        for field in dataclasses.fields(GROUPS[group])
+        for group in (RepositorySettings, HostingSettings, TraceSettings)
+        for field in dataclasses.fields(group)
     ),
+    *("cache_config", "load_in_place", "rate_limit", "rate_limit_resource", "disable_plugin"),
     *("allow_cpu_metrics", "allow_gpu_metrics", "metrics_interval_ms", "metrics_config", "exit_timeout_secs"),
     *("log_verbose", "log_info", "log_warning", "log_error", "log_format"),
 } - {"load_model", "exit_on_error"}
@@ -87,7 +89,7 @@ def read_flags(arguments: Sequence[str]) -> Flags:
         raise InvalidArgument(f"--ray-name is {quote(own.ray_name)} but takes up to 64 letters, digits, - and _")
     line = parse(rest)
     for name, reason in _REFUSED.items():
-        if (value := line.values.pop(name, None)) not in (None, SETTINGS[name].default):
+        if (value := line.values.pop(name, None)) not in (None, setting_fields(line.plugins)[name].default):
             raise Unsupported(f"{flag_of(name)} is {quote(value)}, which a Ray cluster does not support: {reason}")
     # A replica starts in another folder.
     line.paths[:] = map(_absolute, line.paths)
@@ -96,12 +98,12 @@ def read_flags(arguments: Sequence[str]) -> Flags:
         line.values["backend_directory"] = _absolute(line.values["backend_directory"])
     if not (line.paths or line.values["model_repository"]):
         raise InvalidArgument("nothing to serve: give a model repository, a model's folder or a model file")
-    options = Options.of(line.values)
-    if options.repository.model_control_mode == "poll":
+    options = Options(line.values, line.plugins)
+    if options[RepositorySettings].model_control_mode == "poll":
         raise Unsupported(
             "--model-control-mode=poll is not supported on a Ray cluster: its models are fixed at its start"
         )
-    if read_options(options.tracing).file:
+    if read_options(options[TraceSettings]).file:
         raise Unsupported("replicas cannot share a trace file; use --trace-config=mode=opentelemetry")
     return Flags(line, options, own.ray_address, own.ray_name, own.join, own.placement)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from despina.server.frontends import Frontage
+from despina.server.frontends import FrontendManager
 from despina.server.logs import Logs
 from despina_ray.applications import Applications
 from despina_ray.cluster import Cluster
@@ -12,7 +12,7 @@ from despina_ray.metrics import ClusterMetrics
 from despina_ray.placement import Plan
 
 
-class ClusterFrontage(Frontage):
+class ClusterFrontage(FrontendManager):
     def __init__(self, flags: Flags, plan: Plan, logs: Logs) -> None:
         options = flags.options
         cluster = Cluster(

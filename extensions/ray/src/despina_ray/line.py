@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from despina.base.errors import explained
+from despina.base.gateway import Gateway
 from despina.base.records import Request, Response
-from despina.frontends.gateway import Gateway, explained
 from despina_ray.parcels import Parcel, pack_response, unpack_request
 
 Order = tuple[str, int, Any]

@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 import ray
 from ray import serve
 
-from despina.base.errors import Error
+from despina.base.errors import Error, explained
 from despina.base.records import Response
-from despina.frontends.gateway import explained
 from despina.frontends.metrics.models import prepare
 from despina.frontends.metrics.settings import read_options
 from despina.ipc.frames import pack_error

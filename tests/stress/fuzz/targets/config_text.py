@@ -11,9 +11,12 @@ from despina.base.errors import ConfigError, InvalidArgument
 from despina.cli.check_files import Inspection, _salvage
 from despina.config import ConfigFile, fill_defaults, normalise, parse_json, read_config, to_message, validate, warnings
 from despina.config.convert import to_dict
-from despina.engine.models.parameters import Options
+from despina.engine.models.config_checks import check_with_plugins
+from despina.engine.models.parameters import ModelParameters
 from despina.schema import message_class
+from despina.server.plugins import load_plugins
 
+PLUGINS = load_plugins()
 Message = message_class("ModelConfig")
 FILE = Path(tempfile.mkdtemp(), "config.pbtxt")
 TOKENS = [
@@ -81,9 +84,9 @@ def check(data):
         return "faulty"  # Only protobuf's text can hold NaN, and a load refuses it here.
     assert json.dumps(parse_json(text, "").config) == text
     config = fill_defaults({**file.config, "name": "m", "backend": file.config["backend"]}, gpus=[0], cpu_instances=1)
-    faults = list(validate(config, gpus=[0]))
+    faults = [*validate(config, gpus=[0]), *check_with_plugins(config, PLUGINS)[0]]
     try:
-        Options.read(config)
+        ModelParameters.read(config, PLUGINS)
     except ConfigError as error:
         faults.append(error)
     if not faults:

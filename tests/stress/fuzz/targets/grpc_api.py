@@ -5,6 +5,7 @@ from stress.fuzz.served import ECHOED, Served
 from stress.fuzz.tensors import raw_of, sample
 from support.http2 import END_HEADERS, HEADERS, PREFACE, Peer, data_frames, frame, prefixed, request, settings
 
+from despina.frontends.endpoints import all_endpoints
 from despina.frontends.grpc.direct.reader import Reader
 from despina.frontends.grpc.direct.session import Session
 from despina.frontends.grpc.direct.watch import Watch
@@ -14,7 +15,7 @@ from despina.schema import SERVICE, message_class
 
 SERVED = Served()
 SETTINGS = GrpcSettings()
-INFERENCE = Service(SERVED.gate, SETTINGS)
+INFERENCE = Service(SERVED.gate, SETTINGS, all_endpoints(SERVED.plugins))
 METHODS = list(SERVICE.methods)
 NAMES = ["adder", "chain", "lookup", "sequence", "classifier", "fp32", "bytes", "trace_level", "trace_rate", "OFF"]
 UNKNOWN, INTERNAL = 2, 13

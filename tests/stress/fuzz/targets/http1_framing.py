@@ -13,7 +13,7 @@ from despina.frontends.http.replies import Refusal
 from despina.frontends.settings import AccessSettings, LimitSettings
 
 connection._LARGE = 16  # So that short bodies are read in place too.
-GATE = AdmissionController(None, Access(AccessSettings()), LimitSettings(max_pending_bytes=1 << 20), name="", log_access=False)
+GATE = AdmissionController(None, Access(AccessSettings()), LimitSettings(max_pending_bytes=1 << 20), log_access=False)
 
 REQUESTS = [
     b"GET /a?b=c HTTP/1.1\r\nHost: h\r\n\r\n",

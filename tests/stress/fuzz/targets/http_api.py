@@ -9,19 +9,26 @@ from stress.fuzz.sockets import Socket, replies
 from stress.fuzz.tensors import raw_of, sample
 
 from despina.base.client import Client
-from despina.frontends.gateway import ClientPort
+from despina.base.gateway import ThreadsafeGateway
+from despina.frontends.endpoints import all_endpoints
 from despina.frontends.http.api_port import ApiPort
 from despina.frontends.http.extensions import load_extensions
 from despina.frontends.http.origins import Origins
 from despina.frontends.settings import HttpSettings
-from despina.hosting.thread import LoopTransport
 
 SERVED = Served()
+
+
+async def _client():
+    return Client(ThreadsafeGateway(SERVED.gate.gateway))
+
+
 PORT = ApiPort(
     SERVED.gate,
     HttpSettings(http_max_input_size=1 << 20, http_header_forward_pattern="^x-|^priority"),
     Origins(["http://page"], loopback=True),
-    load_extensions(Client(LoopTransport(SERVED.loop, ClientPort(SERVED.gate.gateway)))),
+    all_endpoints(SERVED.plugins),
+    load_extensions(SERVED.plugins, SERVED.loop.run_until_complete(_client())),
 )
 HEADERS = [
     *("Origin: http://page", "Origin: http://[", "Host: [", "Access-Control-Request-Method: POST", "X-A: \xff"),

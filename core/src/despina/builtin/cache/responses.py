@@ -8,24 +8,26 @@ import json
 import logging
 import os
 import weakref
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from time import monotonic_ns
 
 import msgspec
 
-from despina.base.datatypes import BY_NAME, NAME_OF
-from despina.base.errors import Cancelled, Error
-from despina.base.records import NO_PARAMETERS, Callback, Request, Response
-from despina.base.tensors import from_raw, on_host, to_raw
-from despina.builtin.cache.stores import Store
-from despina.engine.execution.model_version import ModelVersion
-from despina.engine.models.registry import ModelRegistry
-from despina.repository import fingerprint
+from despina.plugins import hookimpl
+from despina.plugins.engine import CacheStore, ModelRegistry, ModelVersion, Sample
+from despina.plugins.errors import Cancelled, Error
+from despina.plugins.gateway import Callback, Request, Response
+from despina.plugins.repository import fingerprint
+from despina.plugins.tensors import BY_NAME, NAME_OF, from_raw, on_host, to_raw
 
 log = logging.getLogger("despina")
 
 # The version of the keys and values. Another version's entries are never found.
 _PREFIX = b"despina:1:"
+
+
+Enqueue = Callable[[Request], None]
 
 
 class _Entry(msgspec.Struct, array_like=True):
@@ -34,41 +36,55 @@ class _Entry(msgspec.Struct, array_like=True):
 
 
 class ResponseCache:
-    def __init__(self, store: Store, registry: ModelRegistry) -> None:
-        self.store = store
+    """Stands before the queue of each model that enables it: it answers a hit itself, and stores a miss's answer."""
+
+    def __init__(self, store: CacheStore, registry: ModelRegistry) -> None:
+        self._store = store
         self._registry = registry
         self._identities: weakref.WeakKeyDictionary[ModelVersion, bytes] = weakref.WeakKeyDictionary()
 
-    async def attach(self, model: ModelVersion) -> None:
+    @hookimpl
+    async def despina_model_loaded(self, model: ModelVersion) -> None:
         """Every model gets an identity, since a cached one may call it."""
-        shared = self.store.shared
+        shared = self._store.shared
         self._identities[model] = await asyncio.to_thread(_digest, model) if shared else b"%d" % model.serial
-        if model.config.get("response_cache", {}).get("enable"):
-            model.begin = functools.partial(self._begin, model)
+
+    # Last, so that tracing and mirroring see the hits too.
+    @hookimpl(trylast=True)
+    def despina_intercept(self, model: ModelVersion, next: Enqueue) -> Enqueue | None:
+        enabled = model.config.get("response_cache", {}).get("enable")
+        return functools.partial(self._look_up, model, next) if enabled else None
+
+    @hookimpl
+    def despina_metrics(self) -> Iterable[Sample]:
+        return self._store.metrics()
+
+    @hookimpl
+    async def despina_close(self) -> None:
+        await self._store.close()
 
     def _lineage(self, model: ModelVersion, seen: set[ModelVersion]) -> bytes:
-        """The identities of a model and of all that it calls, as they are loaded now."""
+        """The part of a key that says who answers: the identities of a model and of all that it calls, as of now."""
         seen.add(model)
         parts = [self._identities.get(model, b"")]
         for callee in sorted(model.callees):
             try:
-                found, *staged = self._registry.answering(*callee)
+                found = self._registry.find(*callee)
             except Error:
                 parts.append(b"missing")
             else:
-                if staged:
-                    # Either of two versions may answer. A lineage that never recurs is neither found nor stored.
+                if self._registry.varies(*callee):
+                    # Skip the cache while a canary takes part of the traffic: a random key is never found or stored.
                     parts.append(os.urandom(16))
                 parts.append(b"again" if found in seen else self._lineage(found, seen))
         return b"(%b)" % b",".join(parts)
 
-    def _begin(self, model: ModelVersion, request: Request) -> None:
+    def _look_up(self, model: ModelVersion, enqueue: Enqueue, request: Request) -> None:
         if request.sequence_id or (content := _content(request)) is None:
-            model.start(request)
+            enqueue(request)
             return
         lineage = self._lineage(model, set())
-        if (ordering := getattr(model, "ordering", None)) is not None:
-            ordering.enter(request)  # A hit must not overtake an earlier miss.
+        model.keep_in_order(request)  # A hit must not overtake an earlier miss.
 
         def found(value: bytes | None) -> None:
             now, statistics = monotonic_ns(), model.statistics
@@ -79,20 +95,22 @@ class ResponseCache:
                 model.respond(request, response, now)
             elif request.owner is not None:
                 statistics.looked_up(False, now - request.arrived)
-                request.callback = functools.partial(self._keep, model, lineage, content, request.callback)
+                request.callback = functools.partial(self._store_answer, model, lineage, content, request.callback)
                 try:
-                    model.start(request)
+                    enqueue(request)
                 except Error as error:
                     model.fail(request, error, "OTHER")
 
-        self.store.get(_key(lineage, content), found)
+        self._store.get(_key(lineage, content), found)
 
-    def _keep(self, model: ModelVersion, lineage: bytes, content: bytes, callback: Callback, response: Response) -> None:
+    def _store_answer(
+        self, model: ModelVersion, lineage: bytes, content: bytes, callback: Callback, response: Response
+    ) -> None:
         # If a callee was reloaded meanwhile, it is not known which copy answered.
         if response.error is None and not response.empty and lineage == self._lineage(model, set()):
             # Text that is not Unicode cannot be stored, and that must not cost the caller its answer.
             with contextlib.suppress(UnicodeError):
-                self.store.put(_key(lineage, content), _encode(response))
+                self._store.put(_key(lineage, content), _encode(response))
         callback(response)
 
 
@@ -131,7 +149,7 @@ def _decode(value: bytes) -> Response | None:
     except (Error, KeyError, ValueError, msgspec.DecodeError) as error:
         log.warning("ignoring a damaged entry of the response cache: %s", error)
         return None
-    return Response(outputs, entry.parameters or NO_PARAMETERS)
+    return Response(outputs, entry.parameters)
 
 
 def _digest(model: ModelVersion) -> bytes:

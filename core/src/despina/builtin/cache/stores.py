@@ -1,23 +1,23 @@
 """Where cached responses are kept: in this process, or in Redis."""
 
-import abc
 import asyncio
 import collections
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from despina.base.errors import InvalidArgument, Unavailable, quote
-from despina.base.settings import refuse_unknown, scoped_pairs
-from despina.base.tasks import Tasks
+from despina.plugins.engine import CacheStore, Sample
+from despina.plugins.errors import InvalidArgument, Unavailable, quote
+from despina.plugins.settings import refuse_unknown
+from despina.plugins.tasks import Tasks
 
 log = logging.getLogger("despina")
 
 Found = Callable[[bytes | None], None]
 
-_FLAG = "--cache-config"
+FLAG = "--cache-config"
 _OVERHEAD = 200  # Bytes that Python spends on an entry, besides its value.
 _RETRY = 1.0  # Seconds without Redis after it has failed.
 _MAX_UNWRITTEN = 64 << 20  # Bytes on their way to Redis. Past it, answers are not stored.
@@ -25,29 +25,11 @@ _TIMEOUTS = ("connect_timeout", "socket_timeout", "wait_timeout")
 _DEFAULT_TIMEOUT = 250  # Milliseconds.
 
 
-class Store(abc.ABC):
-    shared = False
-    """Whether entries outlive this process, so that keys must name a model by its content."""
-
-    @abc.abstractmethod
-    def get(self, key: bytes, found: Found) -> None:
-        """Call `found` later, on the loop."""
-
-    @abc.abstractmethod
-    def put(self, key: bytes, value: bytes) -> None: ...
-
-    def gauges(self) -> dict[str, float]:
-        return {}
-
-    async def close(self) -> None:  # noqa: B027 - optional
-        pass
-
-
-class LocalStore(Store):
+class LocalStore(CacheStore):
     """Evicts the least recently used."""
 
     def __init__(self, options: Mapping[str, str]) -> None:
-        refuse_unknown(f"{_FLAG}=local", options, ["size"])
+        refuse_unknown(f"{FLAG}=local", options, ["size"])
         self._budget = _number("local", options, "size", None)
         self._entries: collections.OrderedDict[bytes, bytes] = collections.OrderedDict()
         self._used = self._hits = self._misses = self._evictions = self._lookup_time = self._insertion_time = 0
@@ -74,36 +56,37 @@ class LocalStore(Store):
             self._evictions += 1
         self._insertion_time += time.monotonic_ns() - started
 
-    def gauges(self) -> dict[str, float]:
-        return {
-            "util": self._used / max(self._budget, 1),
-            "num_entries": len(self._entries),
-            "num_hits": self._hits,
-            "num_misses": self._misses,
-            "num_lookups": self._hits + self._misses,
-            "num_evictions": self._evictions,
-            "lookup_duration": self._lookup_time // 1000,
-            "insertion_duration": self._insertion_time // 1000,
-        }
+    def metrics(self) -> list[Sample]:
+        gauges = (
+            ("util", "Share of the response cache that is in use, from 0 to 1", self._used / max(self._budget, 1)),
+            ("num_entries", "Responses in the cache", len(self._entries)),
+            ("num_hits", "Cache lookups that found a response", self._hits),
+            ("num_misses", "Cache lookups that found none", self._misses),
+            ("num_lookups", "Cache lookups", self._hits + self._misses),
+            ("num_evictions", "Responses evicted from the cache", self._evictions),
+            ("lookup_duration", "Microseconds spent on cache lookups", self._lookup_time // 1000),
+            ("insertion_duration", "Microseconds spent on cache insertions", self._insertion_time // 1000),
+        )
+        return [Sample(f"nv_cache_{name}", "gauge", help, value) for name, help, value in gauges]
 
 
-class RedisStore(Store):
+class RedisStore(CacheStore):
     """A Redis that is down or slow costs hits, and one timeout a second, but never a request."""
 
     shared = True
 
     def __init__(self, options: Mapping[str, str]) -> None:
-        refuse_unknown(f"{_FLAG}=redis", options, ("host", "port", "user", "password", "db", "pool_size", *_TIMEOUTS))
+        refuse_unknown(f"{FLAG}=redis", options, ("host", "port", "user", "password", "db", "pool_size", *_TIMEOUTS))
         try:
             import redis.asyncio as redis
         except ImportError:
             raise Unavailable("the Redis cache needs the 'redis' extra: pip install './core[redis]'") from None
         if "host" not in options:
-            raise InvalidArgument(f"{_FLAG}=redis needs a host: add {_FLAG}=redis,host=HOST")
+            raise InvalidArgument(f"{FLAG}=redis needs a host: add {FLAG}=redis,host=HOST")
         # Triton times each stage apart, and by default waits for ever. Here one limit covers a whole command.
         self._timeout = (sum(_number("redis", options, key, 0) for key in _TIMEOUTS) or _DEFAULT_TIMEOUT) / 1000
         if not 0 < (port := _number("redis", options, "port", 6379)) < 65536:
-            raise InvalidArgument(f"{_FLAG}=redis,port is {port} but must be from 1 to 65535")
+            raise InvalidArgument(f"{FLAG}=redis,port is {port} but must be from 1 to 65535")
         pool = redis.BlockingConnectionPool(
             host=options["host"],
             port=port,
@@ -163,17 +146,8 @@ class RedisStore(Store):
         await self._redis.aclose()
 
 
-def open_store(settings: Iterable[str]) -> Store | None:
-    caches = scoped_pairs(_FLAG, settings, "CACHE,KEY=VALUE")
-    kinds: dict[str, Callable[[Mapping[str, str]], Store]] = {"local": LocalStore, "redis": RedisStore}
-    refuse_unknown(_FLAG, caches, kinds)
-    if len(caches) > 1:
-        raise InvalidArgument(f"{_FLAG} names both 'local' and 'redis'; choose one")
-    return next((kinds[name](options) for name, options in caches.items()), None)
-
-
 def _number(cache: str, options: Mapping[str, str], key: str, default: int | None) -> int:
     text = options.get(key, "" if default is None else str(default))
     if not text.isdecimal() or len(text) > 18:
-        raise InvalidArgument(f"{_FLAG}={cache},{key} is {quote(text)} but must be a whole number")
+        raise InvalidArgument(f"{FLAG}={cache},{key} is {quote(text)} but must be a whole number")
     return int(text)

@@ -1,144 +1,151 @@
-"""Which models stay in memory: unloads the idle ones, and the least recently used when room is needed."""
+"""`--model-memory-budget-mb`: a load waits until the least recently used models have made room for it."""
 
 import asyncio
-import collections
 import contextlib
-from collections.abc import Iterator, Mapping
-from time import monotonic, monotonic_ns
+import sys
+import weakref
+from collections.abc import Iterable, Mapping
 
-from despina.base.errors import Unavailable
-from despina.engine.models.loader import Build
-from despina.engine.models.parameters import declared_memory
-from despina.engine.models.registry import ModelRecord, ModelRegistry
-from despina.engine.models.snapshot import Reading
-from despina.engine.models.unloader import Unloader
-from despina.engine.settings import RepositorySettings
-from despina.repository.plan import Recipe
+import psutil
 
-MB = 1_000_000
+from despina.builtin.on_demand.eviction import Evictor
+from despina.plugins.config import number_parameter
+from despina.plugins.engine import Engine, Load, LoadObserver, ModelRecord, ModelVersion
+from despina.plugins.errors import ConfigError, Unavailable
+from despina.plugins.tasks import SECOND, Signal, Timer, wait_for_any
 
+MEMORY_PARAMETER = "despina.memory_mb"
+
+_MB = 1_000_000
 _PATIENCE = 10.0  # Seconds that a load waits for a busy model to fall idle.
 
 
 class MemoryBudget:
-    def __init__(self, settings: RepositorySettings, registry: ModelRegistry, retirement: Unloader) -> None:
-        self._budget = settings.model_memory_budget_mb * MB
-        self._idle_secs = settings.model_idle_secs
-        self._pinned = frozenset(settings.pin_model)
-        self._registry = registry
-        self._retirement = retirement
-        self._sizes: dict[ModelRecord, int] = {}
+    """Keeps an estimate of what each model takes, in bytes. A load reserves its share before it builds anything."""
+
+    def __init__(self, engine: Engine, evictor: Evictor, megabytes: int) -> None:
+        self._engine = engine
+        self._evictor = evictor
+        self._budget = megabytes * _MB
+        self._loaded: dict[ModelRecord, int] = {}
         """What each model takes as it was last loaded. It counts until the model has closed."""
         self._reserved: dict[ModelRecord, int] = {}
         """What each load in progress will take."""
-        self._measured: dict[ModelRecord, tuple[Mapping[int, Recipe], int]] = {}
         self._waiting: set[ModelRecord] = set()
-        self._held: collections.Counter[str] = collections.Counter()
+        self.measured: weakref.WeakKeyDictionary[ModelRecord, tuple[object, int]] = weakref.WeakKeyDictionary()
+        """What a model turned out to take, with the recipes that it was built from."""
 
-    @contextlib.contextmanager
-    def hold(self, name: str) -> Iterator[None]:
-        """Keep a model from going between its load and the requests that wait for it."""
-        self._held[name] += 1
+    def observe(self, load: Load) -> LoadObserver | None:
+        changes = load.plan.build or load.plan.resize or load.plan.drop
+        return _BudgetedLoad(self, load) if self._budget and changes and not load.snapshot.steps else None
+
+    async def reserve(self, record: ModelRecord, size: int) -> None:
+        """Evict others until this much is free, or raise."""
+        if not record.serving and not record.retiring():
+            self._loaded.pop(record, None)
+        clock = self._engine.clock
+        deadline = clock.now() + int(_PATIENCE * SECOND)
+        others_were_building = False
+        self._waiting.add(record)
         try:
-            yield
-        finally:
-            self._held -= collections.Counter([name])
-
-    async def expect(self, entry: ModelRecord, reading: Reading, recipes: Mapping[int, Recipe]) -> None:
-        """Make room for a model before it is built."""
-        if self._budget and not reading.steps:
-            known, size = self._measured.get(entry, ({}, 0))
-            await self._reserve(entry, size if known == recipes else sum(_estimate(reading, v) for v in recipes))
-
-    async def confirm(
-        self, entry: ModelRecord, reading: Reading, recipes: Mapping[int, Recipe], builds: Mapping[int, Build]
-    ) -> None:
-        """Make room for what it turned out to take."""
-        if self._budget and not reading.steps:
-            size, declared = 0, declared_memory(reading.file.config)
-            for version, build in builds.items():
-                size += max(_estimate(reading, version), 0 if declared else await build.worker_memory())
-            self._measured[entry] = recipes, size
-            await self._reserve(entry, size)
-            self._sizes[entry] = self._reserved.pop(entry)
-
-    def restore(self, entry: ModelRecord) -> None:
-        """Its load has failed."""
-        self._reserved.pop(entry, None)
-
-    def _claims(self) -> dict[ModelRecord, int]:
-        self._sizes = {e: size for e, size in self._sizes.items() if e.serving or e.retiring or e.lock.locked()}
-        return {e: max(self._sizes.get(e, 0), self._reserved.get(e, 0)) for e in self._sizes | self._reserved}
-
-    async def _reserve(self, entry: ModelRecord, size: int) -> None:
-        if not entry.serving and not entry.retiring:
-            self._sizes.pop(entry, None)
-        deadline = monotonic() + _PATIENCE
-        self._waiting.add(entry)
-        try:
-            while True:
-                claims = self._claims()
-                claims.pop(entry, None)
-                if (over := sum(claims.values()) + size - self._budget) <= 0:
-                    break
-                pinned = sum(claim for other, claim in claims.items() if other.name in self._pinned)
-                if pinned + size > self._budget:
-                    raise self._refusal(size, f"pinned models take {pinned / MB:,.0f} MB" if pinned else "")
-                over -= sum(claim for other, claim in claims.items() if other.retiring and not other.serving)
-                victims = self._victims(claims, over)
-                for victim in victims:
-                    self._evict(victim, f"evicted to make room for '{entry.name}'")
-                if victims or (self._reserved.keys() - self._waiting and not entry.needed.is_set()):
-                    deadline = monotonic() + _PATIENCE
-                if monotonic() > deadline:
+            while not self._fits(record, size):
+                # Patience counts only while nothing is happening that could make room.
+                others_building = bool(self._reserved.keys() - self._waiting) and not record.needed.is_set()
+                if self._evict_for(record, size) or others_building or others_were_building:
+                    deadline = clock.now() + int(_PATIENCE * SECOND)
+                elif clock.now() >= deadline:
                     raise self._refusal(size, "the models that fill it are busy, pinned or steps of a loaded ensemble")
-                await asyncio.sleep(0.02)
+                others_were_building = others_building
+                await self._wait_for_change(deadline)
         finally:
-            self._waiting.remove(entry)
-        self._reserved[entry] = size
+            self._waiting.remove(record)
+        self._reserved[record] = size
+
+    def confirm(self, record: ModelRecord) -> None:
+        """Its reservation is what it takes from now on."""
+        self._loaded[record] = self._reserved.pop(record)
+
+    def release(self, record: ModelRecord) -> None:
+        self._reserved.pop(record, None)
+
+    def _claims(self, but: ModelRecord) -> dict[ModelRecord, int]:
+        self._loaded = {record: size for record, size in self._loaded.items() if record.built()}
+        records = (self._loaded.keys() | self._reserved.keys()) - {but}
+        return {record: max(self._loaded.get(record, 0), self._reserved.get(record, 0)) for record in records}
+
+    def _fits(self, record: ModelRecord, size: int) -> bool:
+        return sum(self._claims(but=record).values()) + size <= self._budget
+
+    def _evict_for(self, record: ModelRecord, size: int) -> bool:
+        """Returns whether it has evicted anything. Raises if there can never be room."""
+        claims = self._claims(but=record)
+        pinned = sum(claim for other, claim in claims.items() if other.name in self._engine.models.pinned)
+        if pinned + size > self._budget:
+            raise self._refusal(size, f"pinned models take {pinned / _MB:,.0f} MB" if pinned else "")
+        leaving = sum(claim for other, claim in claims.items() if other.retiring() and not other.serving)
+        victims = self._evictor.choose(claims, sum(claims.values()) - leaving + size - self._budget)
+        for victim in victims:
+            self._engine.models.evict(victim, f"evicted to make room for '{record.name}'")
+        return bool(victims)
+
+    async def _wait_for_change(self, deadline: int) -> None:
+        """Until a load ends, a version closes or falls idle, or the deadline comes."""
+        registry, timed_out = self._engine.registry, Signal()
+        timer = Timer(timed_out.notify, self._engine.clock)
+        timer.start_at(deadline)
+        try:
+            await wait_for_any([timed_out, registry.changes, *(model.activity for model in registry if model.busy)])
+        finally:
+            timer.cancel()
 
     def _refusal(self, size: int, why: str) -> Unavailable:
-        budget = f"--model-memory-budget-mb is {self._budget // MB}"
-        return Unavailable(f"it needs {size / MB:,.0f} MB, but {budget}{' and ' * bool(why)}{why}")
-
-    def _victims(self, claims: Mapping[ModelRecord, int], needed: int) -> list[ModelRecord]:
-        """The least recently used that free this much, or none if there are not enough."""
-        candidates = sorted(filter(self._free, {*claims, *self._registry.ensembles}), key=_last_used)
-        chosen: list[ModelRecord] = []
-        while needed > 0:
-            # An ensemble goes before its members can.
-            victim = next((each for each in candidates if set(self._registry.users(each)) <= set(chosen)), None)
-            if victim is None:
-                return []
-            candidates.remove(victim)
-            chosen.append(victim)
-            needed -= claims.get(victim, 0)
-        return chosen
-
-    def _free(self, entry: ModelRecord) -> bool:
-        busy = any(model.leases or model.open_sequences for model in entry.serving.values())
-        spared = entry.name in self._pinned or entry.name in self._held or entry.lock.locked()
-        return bool(entry.serving) and not busy and not spared
-
-    def _evict(self, entry: ModelRecord, reason: str) -> None:
-        """Unlike an unload, this keeps its override and its rollout for the next request."""
-        entry.wanted, entry.failure = False, ""
-        self._retirement.withdraw(entry, reason)
-
-    async def unload_idle(self) -> None:
-        """Runs until it is cancelled."""
-        while True:
-            await asyncio.sleep(min(self._idle_secs / 4, 5))
-            since = monotonic_ns() - self._idle_secs * 1e9
-            for entry in list(self._registry.entries.values()):
-                if self._free(entry) and _last_used(entry) < since and not self._registry.users(entry):
-                    self._evict(entry, f"idle for {self._idle_secs:g} s")
+        message = f"it needs {size / _MB:,.0f} MB, but --model-memory-budget-mb is {self._budget // _MB}"
+        return Unavailable(f"{message} and {why}" if why else message)
 
 
-def _last_used(entry: ModelRecord) -> int:
-    return max([entry.changed, *(model.statistics.last for model in entry.serving.values())])
+class _BudgetedLoad(LoadObserver):
+    """Reserves an estimate before the build, and what the model turned out to take after it."""
+
+    def __init__(self, budget: MemoryBudget, load: Load) -> None:
+        self._budget = budget
+        self._load = load
+        self._declared = 0
+        with contextlib.suppress(ConfigError):  # The check of its config reports that.
+            self._declared = int(number_parameter(load.snapshot.file.config, MEMORY_PARAMETER) * _MB)
+
+    def _estimate(self, version: int) -> int:
+        return self._declared or sum(max(size, 0) for _, size, _ in self._load.snapshot.files[version])
+
+    async def before_build(self) -> None:
+        load = self._load
+        recipes, size = self._budget.measured.get(load.record, (None, 0))
+        if recipes != load.recipes:
+            size = sum(map(self._estimate, load.recipes))
+        await self._budget.reserve(load.record, size)
+
+    async def before_commit(self, versions: Mapping[int, ModelVersion]) -> None:
+        record, size = self._load.record, 0
+        for number, model in versions.items():
+            in_workers = 0 if self._declared else await asyncio.to_thread(_memory_of, model.worker_pids())
+            size += max(self._estimate(number), in_workers)
+        self._budget.measured[record] = self._load.recipes, size
+        await self._budget.reserve(record, size)
+        self._budget.confirm(record)
+
+    def finished(self) -> None:
+        self._budget.release(self._load.record)
 
 
-def _estimate(reading: Reading, version: int) -> int:
-    declared = declared_memory(reading.file.config) * MB
-    return int(declared) or sum(max(size, 0) for _, size, _ in reading.files[version])
+def _memory_of(pids: Iterable[int]) -> int:
+    """Bytes that would be freed if these processes and their children ended."""
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            parent = psutil.Process(pid)
+            total += sum(map(_own_memory, (parent, *parent.children(recursive=True))))
+    return total
+
+
+def _own_memory(process: psutil.Process) -> int:
+    # macOS tells only root which of a process's pages are private, so there the shared ones count too.
+    return process.memory_full_info().uss if sys.platform == "linux" else process.memory_info().rss

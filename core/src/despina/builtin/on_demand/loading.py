@@ -1,136 +1,116 @@
 """Loads a model when a request comes for it, and holds its requests meanwhile."""
 
 import asyncio
-import logging
-from collections.abc import Iterator
-from time import monotonic_ns
+from collections.abc import Callable
 from typing import Any
 
-from despina.base.errors import Cancelled, Error, NotFound, Unavailable, as_error, quote
-from despina.base.records import DECOUPLED, Callback, Request, Response
-from despina.engine.execution.model_version import ModelVersion
-from despina.engine.models.manager import ModelManager
-from despina.engine.models.operation import Operation
-from despina.engine.models.registry import ModelRegistry
-from despina.engine.models.unloader import spawn
+from despina.plugins.engine import Engine, PendingRequests
+from despina.plugins.errors import Error, NotFound, Unavailable, as_error, quote
+from despina.plugins.gateway import Callback, ModelConfig, ModelMetadata, ModelReady, Request, Submit
+from despina.plugins.tasks import SECOND, Tasks
 
-log = logging.getLogger("despina")
-
-# Nanoseconds for which a failed load is its requests' answer, so that traffic cannot keep a broken model loading.
-_COOL_DOWN = 5_000_000_000
+# For this long a failed load is its requests' answer, so that traffic cannot keep a broken model loading.
+_COOL_DOWN = 5 * SECOND
 
 
-class PendingRequests:
-    """The requests that wait for one model, in their order."""
+class DemandLoader:
+    """Owns the loads that requests have set off. It stands before the engine's route, and some of its control calls."""
 
-    def __init__(self) -> None:
-        self.requests: dict[Request, Callback] = {}
-        self.loaded: asyncio.Task[None]
+    _submit: Submit
+    """The rest of the route."""
 
-    def submit(self, request: Request, callback: Callback) -> None:
-        request.owner = self
-        self.requests[request] = callback
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._registry = engine.registry
+        self._pending = engine.pending
+        self._loads: dict[str, asyncio.Task[None]] = {}
+        self._tasks = Tasks()
+        self._ready_if_loaded = engine.handler(ModelReady)
+        engine.handle(ModelReady, self._ready)
+        engine.handle(ModelMetadata, self._after_loading(engine.handler(ModelMetadata)))
+        engine.handle(ModelConfig, self._after_loading(engine.handler(ModelConfig)))
 
-    def cancel(self, request: Request) -> None:
-        self.refuse(request, Cancelled("the request was cancelled while its model was loading"))
+    def wrap(self, submit: Submit) -> Submit:
+        self._submit = submit
+        return self._route
 
-    def resume(self, request: Request) -> None:
-        """It has sent nothing yet."""
+    def _route(self, request: Request, callback: Callback) -> None:
+        # A model may serve a moment before its pending requests are released, and none may overtake those.
+        if request.model not in self._pending:
+            try:
+                return self._submit(request, callback)
+            except NotFound:
+                if self._is_loaded(request.model):
+                    raise
+            self._start_loading(request.model)
+        return self._pending[request.model].submit(request, callback)
 
-    def refuse(self, request: Request, error: Error) -> None:
-        request.owner = None
-        response = Response(error=error)
-        response.model, response.id = request.model, request.id
-        try:
-            self.requests.pop(request)(response)
-        except Exception:
-            log.exception("a response of model %s could not be delivered", quote(request.model))
+    def _is_loaded(self, name: str) -> bool:
+        return any(record.serving for record in self._registry.named(name))
 
+    def _recent_failure(self, name: str) -> str:
+        for record in self._registry.named(name):
+            if record.failure and self._engine.clock.now() - record.changed_at < _COOL_DOWN:
+                return record.failure
+        return ""
 
-class Demand:
-    def __init__(self, lifecycle: ModelManager, registry: ModelRegistry) -> None:
-        self._lifecycle = lifecycle
-        self._registry = registry
-        self._lobbies: dict[str, PendingRequests] = {}
-        self.tasks: set[asyncio.Task[Any]] = set()
+    def _after_loading(self, handler: Callable[[Any], Any]) -> Callable[[ModelMetadata | ModelConfig], Any]:
+        async def load_first(call: ModelMetadata | ModelConfig) -> Any:
+            if call.model not in self._pending:
+                self._start_loading(call.model)
+            await asyncio.shield(self._loads[call.model])
+            return handler(call)
 
-    def route(self, request: Request) -> ModelVersion | PendingRequests:
-        # Checked first, so that no request overtakes one that waits.
-        if (lobby := self._lobbies.get(request.model)) is not None:
-            return lobby
-        try:
-            return self._registry.route(request)
-        except NotFound:
-            if not self.cold(request.model):
-                raise
-            return self._open(request.model)
+        def answer(call: ModelMetadata | ModelConfig) -> Any:
+            return handler(call) if self._is_loaded(call.model) else load_first(call)
 
-    def waiting(self) -> Iterator[Request]:
-        for lobby in self._lobbies.values():
-            yield from lobby.requests
+        return answer
 
-    def cold(self, name: str) -> bool:
-        return not any(entry.serving for entry in self._registry.named(name))
-
-    async def warm(self, name: str) -> None:
-        """Return once the model serves."""
-        if self.cold(name):
-            await asyncio.shield((self._lobbies.get(name) or self._open(name)).loaded)
-
-    async def loadable(self, name: str, version: str) -> bool:
-        """Whether a request for a model that is not loaded can be expected to succeed."""
-        if any(entry.failure and self._cooling(entry.changed) for entry in self._registry.named(name)):
+    async def _ready(self, call: ModelReady) -> bool:
+        """A model that is not loaded is ready if a request for it can be expected to succeed."""
+        if self._is_loaded(call.model):
+            return bool(await self._ready_if_loaded(call))
+        if self._recent_failure(call.model):
             return False
+        models = self._engine.models
         try:
-            targets = await self._lifecycle.targets(Operation("none"), name)
+            requests = await models.resolve(models.operation("none"), call.model)
         except Error:
             return False
-        if len(targets) != 1 or targets[0].conflict:
+        if len(requests) != 1 or requests[0].conflict:
             return False
-        stored = targets[0].stored
-        return not version or stored is None or version in await self._lifecycle.blocking(stored.stamp)
+        stored = requests[0].stored
+        return not call.version or stored is None or call.version in await models.access.run(stored.stamp)
 
-    def _cooling(self, since: int) -> bool:
-        return monotonic_ns() - since < _COOL_DOWN
+    def _start_loading(self, name: str) -> None:
+        if failure := self._recent_failure(name):
+            raise Unavailable(f"failed to load '{name}', {failure}")
+        self._pending[name] = PendingRequests()
+        self._loads[name] = self._tasks.spawn(self._load_and_release(name))
 
-    def _open(self, name: str) -> PendingRequests:
-        for entry in self._registry.named(name):
-            if entry.failure and self._cooling(entry.changed):
-                raise Unavailable(f"failed to load '{name}', {entry.failure}")
-        lobby = self._lobbies[name] = PendingRequests()
-        lobby.loaded = spawn(self.tasks, self._serve(name, lobby, Operation("missing", demanded=True)))
-        return lobby
-
-    async def _serve(self, name: str, lobby: PendingRequests, operation: Operation) -> None:
+    async def _load_and_release(self, name: str) -> None:
         failure: Error | None = None
-        with self._lifecycle.residency.hold(name):
-            try:
-                targets = await self._lifecycle.targets(operation, name)
-                if not targets:
-                    self._registry.find(name)
-                    raise NotFound(f"Request for unknown model: {quote(name, 260)} is not found")
-                for error in (await self._lifecycle.load(operation, targets)).values():
-                    raise Unavailable(error.message)
-            except asyncio.CancelledError:
-                failure = Unavailable("Server is stopping")
-            except Exception as error:
-                failure = as_error(error)
-            del self._lobbies[name]
-            # A callback may cancel a later request.
-            for request in filter(lobby.requests.__contains__, list(lobby.requests)):
-                self._release(lobby, request, failure)
+        try:
+            await self._load(name)
+        except asyncio.CancelledError:
+            failure = Unavailable("Server is stopping")
+        except Exception as error:
+            failure = as_error(error)
+        del self._loads[name]
+        self._pending.pop(name).release(self._submit, failure)
+        self._registry.changes.notify()  # The model may be evicted from now on.
         if failure is not None:
             raise failure
 
-    def _release(self, lobby: PendingRequests, request: Request, failure: Error | None) -> None:
-        try:
-            if failure is None:
-                request.owner = None
-                (model := self._registry.route(request)).submit(request, lobby.requests[request])
-                callback = lobby.requests.pop(request)
-                if request.announce and model.decoupled:
-                    callback(DECOUPLED)
-                return
-        except Exception as error:
-            failure = as_error(error)
-        lobby.refuse(request, failure)
+    async def _load(self, name: str) -> None:
+        models = self._engine.models
+        operation = models.operation("missing", demanded=True)
+        requests = await models.resolve(operation, name)
+        if not requests:
+            self._registry.find(name)  # Its error suggests a name.
+            raise NotFound(f"Request for unknown model: {quote(name, 260)} is not found")
+        if failures := await models.load(operation, requests):
+            raise Unavailable(next(iter(failures.values())).message)
+
+    async def close(self) -> None:
+        await self._tasks.wait()

@@ -1,40 +1,44 @@
 """Under `--load-in-place`, notices when a worker that restarts has read other files than its model was loaded from."""
 
 import asyncio
+import functools
 import logging
+from collections.abc import Mapping, Sequence
 
-from despina.base.tasks import Tasks
-from despina.repository import ModelSource
-from despina.repository.files import Fingerprint, fingerprint
+from despina.plugins.engine import LoadObserver, ModelVersion
+from despina.plugins.repository import Fingerprint, ModelSource, fingerprint
+from despina.plugins.tasks import Tasks
 
 log = logging.getLogger("despina")
 
 _SHOWN = 3
 
 
-class Drift:
-    def __init__(self, source: ModelSource, version: int) -> None:
-        self._source = source
-        self._version = version
-        self.files: Fingerprint | None = None
-        """What the model was loaded from. Set once it has loaded, unless those files are private."""
-        self.reason = ""
-        """For the index. It stands until the model is loaded again."""
+class InPlaceLoad(LoadObserver):
+    def __init__(self) -> None:
+        self._files: dict[int, Fingerprint] = {}
         self._checks = Tasks()
 
-    def started(self, instance: str) -> None:
-        if self.files is not None:
-            self._checks.spawn(self._check(instance, self.files))
+    async def prepare_files(self, source: ModelSource, versions: Sequence[int]) -> ModelSource:
+        for version in versions:
+            self._files[version] = await asyncio.to_thread(fingerprint, source, version)
+        return source
 
-    async def _check(self, instance: str, before: Fingerprint) -> None:
-        now = await asyncio.to_thread(fingerprint, self._source, self._version)
-        if names := sorted({name for name, _, _ in set(before) ^ set(now)}):
-            shown = ", ".join(names[:_SHOWN]) + f" and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)
-            self.reason = (
+    async def after_build(self, built: Mapping[int, ModelVersion]) -> None:
+        for model in built.values():
+            model.instance_listeners.append(functools.partial(self._instance_started, model))
+
+    def _instance_started(self, model: ModelVersion, instance: str) -> None:
+        self._checks.spawn(self._compare(model, instance))
+
+    async def _compare(self, model: ModelVersion, instance: str) -> None:
+        now = await asyncio.to_thread(fingerprint, model.source, int(model.version))
+        if names := sorted({name for name, _, _ in set(self._files[int(model.version)]) ^ set(now)}):
+            shown = ", ".join(names[:_SHOWN])
+            if len(names) > _SHOWN:
+                shown += f" and {len(names) - _SHOWN} more"
+            model.notice = (
                 f"instance '{instance}' has restarted from files that changed after the model was loaded ({shown}), "
                 "so its answers may differ from those of the other instances, or from before; load the model again"
             )
-            log.warning("model '%s': %s", self._source.name, self.reason)
-
-    def stop(self) -> None:
-        self._checks.cancel()
+            log.warning("model '%s': %s", model.name, model.notice)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from despina.repository.source import ModelSource, is_version, is_visible
+from despina.plugins.repository import ModelSource, is_version, is_visible
 
 # With one of these, a model may name a path outside its folder.
 _CODE = (".py", ".so", ".json")

@@ -12,8 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from despina.repository.claims import first_free_folder
-from despina.repository.source import SETTINGS
+from despina.plugins.repository import SETTINGS, first_free_folder
 
 log = logging.getLogger("despina")
 

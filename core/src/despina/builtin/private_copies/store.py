@@ -18,13 +18,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from despina.backend.context import cache_root
-from despina.base.errors import Unavailable
 from despina.builtin.private_copies.layout import Layout
 from despina.builtin.private_copies.private_copy import File, PrivateCopy, signature
-from despina.repository.claims import claim_folder, first_free_folder
-from despina.repository.files import Stamp, stamp
-from despina.repository.source import ModelSource
+from despina.plugins.errors import Unavailable
+from despina.plugins.repository import ModelSource, Stamp, cache_root, claim_folder, first_free_folder, stamp
 
 log = logging.getLogger("despina")
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from despina.base.errors import ConfigError
+from despina.plugins.errors import ConfigError
 
 Pool = tuple[str, int | None]
 """A resource's name and its device: a GPU's index, `CPU`, or None for a global resource."""

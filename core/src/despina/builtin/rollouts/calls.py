@@ -1,87 +1,111 @@
-"""The calls that move a model's rollout. Each loads what it needs first, and a failure changes nothing."""
+"""The control calls of rollouts, and the HTTP routes that carry them. Each call answers with the rollout's state."""
 
-import dataclasses
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from despina.base.errors import InvalidArgument, NotFound, error_for, quote
-from despina.builtin.on_demand.loading import Demand
-from despina.builtin.rollouts.canary import renaming
-from despina.builtin.rollouts.rollout import Rollout, check_version
-from despina.engine.models.manager import ModelManager
-from despina.engine.models.operation import Operation
-from despina.engine.models.registry import ModelRecord, ModelRegistry
-from despina.engine.models.snapshot import Move
+import msgspec
+
+from despina.plugins.endpoints import Endpoint, HttpRoute
+from despina.plugins.gateway import ControlCall
 
 Status = dict[str, Any]
 
+_PATH = "/v2/repository/models/{model}/rollout"
 
-class Rollouts:
-    def __init__(
-        self, lifecycle: ModelManager, registry: ModelRegistry, demand: Demand | None, check: Callable[[], None]
-    ) -> None:
-        """`check` raises if the server takes no changes."""
-        self._check = check
-        self._demand = demand
-        self._lifecycle = lifecycle
-        self._registry = registry
 
-    async def status(self, name: str) -> Status:
-        entry = await self._entry(name)
-        assert entry.live is not None
-        kept = "none" if entry.rollout is None else "repository" if entry.choice is None else "memory"
-        status = {
-            "name": entry.name,
-            **dataclasses.asdict(entry.rollout or Rollout(entry.live)),
-            "versions": sorted(entry.serving),
-            "kept": kept,
-            "mirrored": dict(entry.trial.mirrored) if entry.trial else {"sent": 0, "failed": 0, "skipped": 0},
-        }
-        if entry.trial and (change := renaming(entry.serving[entry.live], entry.trial.staged)):
-            status["warning"] = f"version {entry.trial.staged.version} differs from the live one: {change}"
-        return status
+@dataclass(frozen=True)
+class RolloutStatus(ControlCall[Status]):
+    model: str
 
-    async def stage(self, name: str, version: int, share: float, mirror: float, persist: bool | None) -> Status:
-        return await self._move(name, version, lambda now: now.stage(version, share, mirror), persist)
 
-    async def promote(self, name: str, version: int | None, persist: bool | None) -> Status:
-        return await self._move(name, version, lambda now: now.promote(version), persist)
+@dataclass(frozen=True)
+class ClearRollout(ControlCall[Status]):
+    model: str
+    persist: bool | None
 
-    async def roll_back(self, name: str, version: int | None, persist: bool | None) -> Status:
-        return await self._move(name, version, lambda now: now.roll_back(version), persist)
 
-    async def clear(self, name: str, persist: bool | None) -> Status:
-        return await self._move(name, None, lambda now: None, persist)
+@dataclass(frozen=True)
+class StageVersion(ControlCall[Status]):
+    model: str
+    persist: bool | None
+    version: int
+    share: float
+    mirror: float
 
-    async def _entry(self, name: str) -> ModelRecord:
-        if self._demand is not None and all(entry.live is None for entry in self._registry.named(name)):
-            await self._demand.warm(name)
-        entry = self._registry.entry(name)
-        if entry is None or entry.live is None:
-            self._registry.find(name)
-            raise NotFound(f"Request for unknown model: {quote(name)}")
-        return entry
 
-    async def _move(
-        self, name: str, version: int | None, change: Callable[[Rollout], Rollout | None], persist: bool | None
-    ) -> Status:
-        self._check()
-        if version is not None:
-            check_version("version", version)
-        entry = await self._entry(name)
+@dataclass(frozen=True)
+class PromoteVersion(ControlCall[Status]):
+    model: str
+    persist: bool | None
+    version: int | None
 
-        def apply(rollout: Rollout | None) -> Rollout | None:
-            if entry.live is None:
-                raise InvalidArgument("it has been unloaded")
-            return change(rollout or Rollout(entry.live))
 
-        # Kept by default: else a restart would make the highest version live, even one that was withdrawn.
-        move = Move(apply, persist is not False)
-        operation = Operation("missing")
-        targets = [each for each in await self._lifecycle.targets(operation, entry.name) if each.key == entry.key]
-        if not targets:
-            raise InvalidArgument(f"cannot change the rollout of '{entry.name}': its folder has gone")
-        for error in (await self._lifecycle.load(operation, [targets[0]._replace(move=move)])).values():
-            cause = error.message.removeprefix(f"failed to load '{entry.name}', ")
-            raise error_for(error.code, f"cannot change the rollout of '{entry.name}': {cause}")
-        return await self.status(entry.key)
+@dataclass(frozen=True)
+class RollBackVersion(ControlCall[Status]):
+    model: str
+    persist: bool | None
+    version: int | None
+
+
+# Unknown fields are refused: with a misspelt `version`, a promotion would take whichever is staged.
+class Clear(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    persist: bool | None = None
+
+
+class Change(Clear):
+    version: int | None = None
+
+
+class Stage(Clear):
+    version: int
+    share: float = 0
+    mirror: float = 0
+
+
+def _change(verb: str, call: Any, body: type[Clear], description: str) -> Endpoint:
+    """The body's fields are the call's."""
+    route = HttpRoute(
+        "POST",
+        [f"{_PATH}/{verb}"],
+        description,
+        lambda path, given: call(path["model"], **msgspec.structs.asdict(given)),
+        body,
+    )
+    return Endpoint(call.__name__, "model-repository", [route])
+
+
+ENDPOINTS = (
+    Endpoint(
+        "RolloutStatus",
+        "model-repository",
+        [
+            HttpRoute(
+                "GET",
+                [_PATH],
+                "Which version is live, which is staged, and what traffic that gets.",
+                lambda path, body: RolloutStatus(path["model"]),
+            )
+        ],
+    ),
+    _change(
+        "stage",
+        StageVersion,
+        Stage,
+        "Load a version beside the live one, for requests that name it and a `share` or a `mirror` of the rest.",
+    ),
+    _change(
+        "promote",
+        PromoteVersion,
+        Change,
+        "Make a version live: by default, the staged one. Unless `persist` is false, the repository keeps that.",
+    ),
+    _change(
+        "rollback",
+        RollBackVersion,
+        Change,
+        "Withdraw a version: by default the staged one, else the live one, in favour of the one that it replaced.",
+    ),
+    _change(
+        "clear", ClearRollout, Clear, "End the rollout, so that `version_policy` alone chooses the versions again."
+    ),
+)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from despina.base.errors import InvalidArgument, quote, suggest
-from despina.config import read_text
+from despina.plugins.errors import InvalidArgument, quote, suggest
+from despina.plugins.repository import read_text
 
 FORMAT = 1
 
@@ -92,7 +92,8 @@ def _decode(values: Any) -> Rollout:
     if (found := values.pop("format")) != FORMAT:
         raise InvalidArgument(f"its format is {quote(found)}, and this release of Despina reads format {FORMAT}")
     known = [field.name for field in dataclasses.fields(Rollout)]
-    for key in values.keys() - known:
-        raise InvalidArgument(f"unknown field {quote(key)}{suggest(key, known)}")
+    for key in values:
+        if key not in known:
+            raise InvalidArgument(f"unknown field {quote(key)}{suggest(key, known)}")
     values.setdefault("live", None)
     return Rollout(**values)

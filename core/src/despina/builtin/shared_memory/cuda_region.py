@@ -6,9 +6,8 @@ import threading
 
 import numpy as np
 
-from despina.base.cuda.device import gpu
-from despina.base.cuda.libcuda import STREAM_NON_BLOCKING, DriverError, IpcHandle, driver
-from despina.base.errors import InvalidArgument, Unsupported
+from despina.plugins.cuda import STREAM_NON_BLOCKING, DriverError, IpcHandle, driver, gpu
+from despina.plugins.errors import InvalidArgument, Unsupported
 
 
 class CudaRegion:

@@ -8,13 +8,10 @@ import sys
 import weakref
 from typing import Any, Protocol
 
-from despina.base.datatypes import BY_NAME
-from despina.base.errors import Code, Error, InvalidArgument, NotFound, Unsupported, quote
-from despina.base.records import Callback, Request, Response
-from despina.base.tensors import from_raw, show_shape, to_raw
 from despina.builtin.shared_memory.cuda_region import CudaRegion
-from despina.protocol.plan import refusal
-from despina.protocol.regions import Span
+from despina.plugins.errors import Code, Error, InvalidArgument, NotFound, Unsupported, quote, refusal
+from despina.plugins.gateway import Callback, Request, Response
+from despina.plugins.tensors import BY_NAME, from_raw, show_shape, to_raw
 
 _MAX_REGIONS = 4096
 _RESERVED = "triton_python_backend_shm_region_"
@@ -106,13 +103,13 @@ class Regions:
 
     def find(self, name: str) -> Region:
         if name not in self._regions:
-            hint = "" if self._allowed else "; the server was started without --allow-client-shm=true"
-            raise NotFound(f"Unable to find shared memory region: {quote(name)}{hint}")
+            raise NotFound(f"Unable to find shared memory region: {quote(name)}")
         return self._regions[name]
 
     def attach(self, request: Request, callback: Callback) -> Callback:
         """Read the request's inputs from their regions. Returns a callback that first writes its outputs to theirs."""
         inputs, outputs = request.shared_memory
+        request.shared_memory = None
         for name, (datatype, shape, span) in inputs.items():
             region, offset, size = self._locate(f"input {quote(name)}", span)
             dtype = BY_NAME[datatype].dtype
@@ -128,7 +125,8 @@ class Regions:
         def write(response: Response) -> None:
             try:
                 # A caller that has gone may be using the memory for something else.
-                for name in places.keys() & response.outputs.keys() if not request.cancelled else ():
+                written = () if request.cancelled else places.keys() & response.outputs.keys()
+                for name in written:
                     region, offset, size = places[name]
                     if len(raw := to_raw(response[name])) > size:
                         raise InvalidArgument(
@@ -142,7 +140,7 @@ class Regions:
 
         return write if places else callback
 
-    def _locate(self, tensor: str, span: Span) -> tuple[Region, int, int]:
+    def _locate(self, tensor: str, span: tuple[str, int, int]) -> tuple[Region, int, int]:
         name, offset, size = span
         region = self.find(name)
         if offset + size > region.size:

@@ -11,9 +11,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from despina.base.datatypes import NAME_OF, from_bfloat16
-from despina.base.errors import InvalidArgument, quote
 from despina.builtin.tracing.trace import Trace
+from despina.plugins.errors import InvalidArgument, quote
+from despina.plugins.tensors import NAME_OF, from_bfloat16
 
 log = logging.getLogger("despina")
 

@@ -1,6 +1,5 @@
 """Follows a sampled request through a model, from admission to its final response."""
 
-import asyncio
 import itertools
 from collections.abc import Callable, Mapping
 from time import monotonic_ns
@@ -8,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from despina.base.errors import Error
-from despina.base.records import Request, Response
-from despina.base.tensors import on_host
 from despina.builtin.tracing.trace import Trace
-from despina.engine.execution.model_version import ModelVersion
-from despina.hosting.runner import Times
+from despina.plugins.engine import ModelVersion, Times
+from despina.plugins.errors import Error
+from despina.plugins.gateway import Request, Response
+from despina.plugins.tasks import Timer
+from despina.plugins.tensors import on_host
 
 _RECEIVING = {"HTTP": "HTTP_RECV", "GRPC": "GRPC_WAITREAD"}
 _COMPUTE = ("COMPUTE_START", "COMPUTE_INPUT_END", "COMPUTE_OUTPUT_START", "COMPUTE_END")
@@ -33,14 +32,14 @@ class Recording:
             trace.outer += [(f"{step}_START", request.received or request.arrived), (f"{step}_END", request.arrived)]
         trace.stamps.append(("REQUEST_START", request.arrived))
 
-    def begin(self) -> None:
+    def begin(self, enqueue: Callable[[Request], None]) -> None:
         request, model = self._request, self._model
         self._keep("TENSOR_QUEUE_INPUT", request.inputs)
         self._trace.stamps.append(("QUEUE_START", monotonic_ns()))
         request.callback = self._respond
-        model.watched[request] = self._executed
+        model.execution_listeners[request] = self._executed
         try:
-            model.begin(request)
+            enqueue(request)
         except Error as error:
             self._trace.error = error.message
             self._trace.stamps.append(("REQUEST_END", monotonic_ns()))
@@ -71,7 +70,7 @@ class Recording:
         if not trace.wire:
             # The callback may end the parent, which must come last so that both go into one file.
             if response.final:
-                self._settle()
+                self._end_when_timed()
             self._callback(response)
             return
         try:
@@ -80,18 +79,17 @@ class Recording:
             trace.outer += [("INFER_RESPONSE_COMPLETE", now), (f"{trace.wire}_SEND_START", now)]
             trace.outer.append((f"{trace.wire}_SEND_END", monotonic_ns()))
             if response.final:
-                self._settle()
+                self._end_when_timed()
 
-    def _settle(self) -> None:
+    def _end_when_timed(self) -> None:
         """A model that sends its own responses can end a request before the batch's times are known."""
         self._answered = True
-        request = self._request
-        if request.instance is not None and request in request.instance.batch:
-            # They will never be known if its worker dies.
-            asyncio.get_running_loop().call_later(1, self._settle)
+        if self._model.is_executing(self._request):
+            # The times will never be known if its worker dies, so look again.
+            Timer(self._end_when_timed).start(1)
         else:
             self._end()
 
     def _end(self) -> None:
-        if self._model.watched.pop(self._request, None) is not None:
+        if self._model.execution_listeners.pop(self._request, None) is not None:
             self._done()

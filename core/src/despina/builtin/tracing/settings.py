@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from despina.base.errors import InvalidArgument, quote
-from despina.base.settings import refuse_unknown, setting
+from despina.plugins.errors import InvalidArgument, quote
+from despina.plugins.settings import refuse_unknown, setting
 
 _FLAG = "--trace-config"
 _LEVELS = ("TIMESTAMPS", "TENSORS")
@@ -44,7 +44,7 @@ class TraceSettings:
 
 
 @dataclass
-class Options:
+class TraceOptions:
     """What the flags say."""
 
     mode: str = "triton"
@@ -73,9 +73,9 @@ class Options:
         return value
 
 
-def read_options(settings: TraceSettings) -> Options:
+def read_options(settings: TraceSettings) -> TraceOptions:
     given = _given(settings)
-    options = Options(mode=given.pop("mode", ["triton"])[-1].lower())
+    options = TraceOptions(mode=given.pop("mode", ["triton"])[-1].lower())
     if options.mode not in ("triton", "opentelemetry"):
         raise InvalidArgument(f"{_FLAG} has mode={quote(options.mode)} but takes triton or opentelemetry")
     options.unused = [key for key in given if key.rpartition(",")[0] not in ("", options.mode)]

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from despina.base.errors import Unavailable
-from despina.builtin.tracing.settings import Options
+from despina.builtin.tracing.settings import TraceOptions
 from despina.builtin.tracing.trace import Stamp, Trace
+from despina.plugins.errors import Unavailable
 
 try:
     from opentelemetry.context import Context
@@ -35,7 +35,7 @@ class _Open(NamedTuple):
 
 
 class Spans:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: TraceOptions) -> None:
         resource = Resource.create(options.resource)
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": "triton-inference-server"}))

@@ -1,23 +1,26 @@
 """Decides which requests are traced, by settings that hold for the server or for one model."""
 
+import asyncio
 import collections
+import functools
 import itertools
 import logging
 import re
-import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from despina.base.errors import InvalidArgument, Unsupported, quote
-from despina.base.records import Request
-from despina.base.settings import refuse_unknown
 from despina.builtin.tracing.recording import Recording
-from despina.builtin.tracing.settings import DEFAULTS, Options, TraceSettings, read_options
+from despina.builtin.tracing.settings import DEFAULTS, TraceOptions, TraceSettings, read_options
 from despina.builtin.tracing.trace import Sink, Trace
-from despina.engine.execution.model_version import ModelVersion
-from despina.engine.models.registry import ModelRegistry
+from despina.plugins import hookimpl
+from despina.plugins.engine import Engine, ModelVersion
+from despina.plugins.errors import InvalidArgument, Unsupported, quote
+from despina.plugins.gateway import Request
+from despina.plugins.settings import refuse_unknown
 
 log = logging.getLogger("despina")
+
+Enqueue = Callable[[Request], None]
 
 _OFF = ("OFF",)
 _SERVER = ""  # The scope that models inherit from.
@@ -26,10 +29,10 @@ _TRACEPARENT = re.compile(r"(?!ff|00.{53}-)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!
 
 
 class Tracer:
-    """Build it before the engine starts. While no model is traced, requests do not pass through it."""
+    """Owns the trace settings and the sink. While no model is traced, requests do not pass through it."""
 
-    def __init__(self, registry: ModelRegistry, settings: TraceSettings) -> None:
-        self._registry = registry
+    def __init__(self, engine: Engine, settings: TraceSettings) -> None:
+        self._engine = engine
         self._options = options = read_options(settings)
         for key in options.unused:
             log.warning("--trace-config=%s has no effect in the %s trace mode", key, options.mode)
@@ -40,18 +43,13 @@ class Tracer:
         self._unfinished: collections.Counter[str] = collections.Counter()
         self._ids = itertools.count(1)
         self._open: dict[str, Trace] = {}
-        self._on = False
-        # Not the registry's, which lacks those that are about to serve or are finishing sequences.
-        self._models: weakref.WeakSet[ModelVersion] = weakref.WeakSet()
-        registry.observers.append(self._attach)
-        self._switch()
 
     def settings(self, model: str = "", changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Make all of the changes or none, and return every setting. None or an empty list undoes a change."""
         if model:
-            if not (entries := self._registry.named(model)):
+            if not (records := self._engine.registry.named(model)):
                 raise InvalidArgument(f"Request for unknown model : {quote(model, 260)}")
-            model = entries[0].name
+            model = records[0].name
         refuse_unknown("tracing", changes or (), dict.fromkeys([*DEFAULTS, "trace_file", *self._fixed]))
         scope = dict(self._scopes.get(model, {}))
         for key, value in (changes or {}).items():
@@ -68,27 +66,24 @@ class Tracer:
                 scope[key] = self._options.values[key]
         if changes:
             self._scopes[model] = scope
-            self._switch()
+            self._engine.refresh_interceptors()
         values = self._scopes[_SERVER] | scope
         if self._options.mode != "triton":
             del values["log_frequency"]
         return {key: list(value) if key == "trace_level" else str(value) for key, value in values.items()} | self._fixed
 
-    def close(self) -> None:
-        """Write what is left. This blocks, so call it once the models have closed."""
+    @hookimpl
+    async def despina_close(self) -> None:
         sink, self._sink = self._sink, None
         if sink is not None:
-            sink.close(rotate=self._scopes[_SERVER]["log_frequency"] > 0)
+            await asyncio.to_thread(sink.close, rotate=self._scopes[_SERVER]["log_frequency"] > 0)
 
-    def _switch(self) -> None:
-        """A traced request's steps and calls are traced whatever their own settings, so all models are tapped."""
-        self._on = any(scope.get("trace_level", _OFF) != _OFF for scope in self._scopes.values())
-        for model in list(self._models):
-            self._attach(model)
-
-    def _attach(self, model: ModelVersion) -> None:
-        self._models.add(model)
-        model.tap = self._tap if self._on else None
+    @hookimpl(tryfirst=True)
+    def despina_intercept(self, model: ModelVersion, next: Enqueue) -> Enqueue | None:
+        """A traced request's steps and calls are traced whatever their own settings, so it is all models or none."""
+        if all(scope.get("trace_level", _OFF) == _OFF for scope in self._scopes.values()):
+            return None
+        return functools.partial(self._sample_request, model, next)
 
     def _owner(self, model: str, key: str) -> str:
         """The scope whose value holds for a model. Models that inherit a rate or a count also share it."""
@@ -97,7 +92,7 @@ class Tracer:
     def _value(self, model: str, key: str) -> Any:
         return self._scopes[self._owner(model, key)][key]
 
-    def _tap(self, model: ModelVersion, request: Request) -> None:
+    def _sample_request(self, model: ModelVersion, enqueue: Enqueue, request: Request) -> None:
         incoming, request.trace = request.trace, ""
         parent = self._open.get(incoming) if request.inner else None
         levels = self._value(model.name, "trace_level") if parent is None else parent.levels
@@ -113,9 +108,9 @@ class Tracer:
             budget = None if request.inner else self._sample(model.name)
             sampled = budget is not None
         if sampled:
-            self._record(model, request, parent, levels, incoming if context else "", budget)
+            self._record(model, enqueue, request, parent, levels, incoming if context else "", budget)
         else:
-            model.begin(request)
+            enqueue(request)
 
     def _sample(self, model: str) -> str | None:
         """If this request is the one in `trace_rate`, the scope whose `trace_count` it was taken from."""
@@ -133,6 +128,7 @@ class Tracer:
     def _record(
         self,
         model: ModelVersion,
+        enqueue: Enqueue,
         request: Request,
         parent: Trace | None,
         levels: tuple[str, ...],
@@ -154,7 +150,7 @@ class Tracer:
         recording = Recording(trace, model, request, done)
         request.trace = context = self._sink.start(trace, traceparent)
         self._open[context] = trace
-        recording.begin()
+        recording.begin(enqueue)
 
     def _completes_set(self, model: str, budget: str) -> bool:
         owner = self._owner(model, "log_frequency")
@@ -167,7 +163,7 @@ class Tracer:
         return False
 
 
-def _open_sink(options: Options) -> tuple[Sink | None, dict[str, str]]:
+def _open_sink(options: TraceOptions) -> tuple[Sink | None, dict[str, str]]:
     """Also returns the settings that only flags can set."""
     if options.mode == "opentelemetry":
         from despina.builtin.tracing.spans import Spans, shown_url

@@ -1,4 +1,4 @@
-"""A model with instances of its own: hands its scheduler's batches to whichever is free."""
+"""A version that a backend runs: it hands its scheduler's batches to whichever of its instances is free."""
 
 import asyncio
 import functools
@@ -12,16 +12,13 @@ from despina.backend.cores import usable_cores
 from despina.base.errors import Code, Error, Unavailable
 from despina.base.memory import release
 from despina.base.records import Request, Response
-from despina.base.timers import Clock
-from despina.builtin.private_copies.drift import Drift
-from despina.builtin.rate_limiter.plugin import InstanceRateLimiter
+from despina.base.timers import Clock, Timer
 from despina.engine.execution.instance import Instance
-from despina.engine.execution.model_version import READY, Blueprint, ModelVersion
+from despina.engine.execution.limiter import InstanceLimiter
+from despina.engine.execution.model_version import Health, ModelVersion, Readiness, VersionDescription
 from despina.hosting.runner import Times
-from despina.scheduling.dynamic import DynamicBatcher, Fifo
 from despina.scheduling.ordering import Ordering
 from despina.scheduling.scheduler import Scheduler
-from despina.scheduling.sequence import SequenceBatcher
 
 log = logging.getLogger("despina")
 
@@ -32,48 +29,61 @@ _CLOSE_TIMEOUT = 30.0  # Seconds for a removed instance's own clean-up.
 
 
 class BackendModel(ModelVersion):
+    """Owns a scheduler and a set of instances, and joins the two.
+
+    Requests go into the scheduler as they come. At the end of that turn of the loop, and whenever an instance
+    finishes or the scheduler's timer fires, `dispatch` gives a batch to each free instance. Instances report back
+    through `batch_done`, `responded`, `instance_up` and `instance_down`.
+    """
+
     def __init__(
-        self, blueprint: Blueprint, scheduler: Scheduler, clock: Clock, turns: InstanceRateLimiter | None, shared: SharedObjects
+        self,
+        description: VersionDescription,
+        scheduler: Scheduler,
+        clock: Clock,
+        limiter: InstanceLimiter | None,
+        shared: SharedObjects,
     ) -> None:
-        super().__init__(blueprint)
+        super().__init__(description)
         self.scheduler = scheduler
         scheduler.cuts = self.statistics.cuts
         self.instances: list[Instance] = []
         """Those that take requests. The scheduler knows each by its `index`, which is never used again."""
-        self.passive: list[Instance] = []
-        self.turns = turns
-        self._in_order = isinstance(scheduler, Fifo) and turns is None
-        self._shares_core = isinstance(scheduler, DynamicBatcher) and _has_one_core()
-        self._reads_first = False
-        """Whether the next batch waits for the loop to read its sockets. See `_dispatch_when_quiet`."""
-        self._shared = shared
-        self._sequences = scheduler if isinstance(scheduler, SequenceBatcher) else None
-        batching = self.config.get("dynamic_batching") or self.config.get("sequence_batching", {}).get("oldest", {})
-        self.ordering = Ordering() if batching.get("preserve_ordering") else None
-        self._clock = clock
-        self._call_soon = asyncio.get_running_loop().call_soon
+        self.limiter = limiter
+        self._passive: list[Instance] = []
         self._idle: list[Instance] = []
         self._leaving: dict[Instance, asyncio.Task[None]] = {}
+        """Instances that are being removed, each with the task that waits for it to finish its work."""
         self._next_index = 0
-        self._planned = False
-        self._afterwards: list[_Deferred] | None = None
-        self._alarm: int | None = None
+        self._shared = shared
+        batching = self.config.get("dynamic_batching") or self.config.get("sequence_batching", {}).get("oldest", {})
+        self._ordering = Ordering() if batching.get("preserve_ordering") else None
+        self._runs_in_arrival_order = scheduler.first_in_first_out and limiter is None
+        self._shares_core = scheduler.joins_what_waits and _has_one_core()
+        self._reads_first = False
+        """Whether the next batch waits for the loop to read its sockets. See `_dispatch_when_quiet`."""
+        self._call_soon = asyncio.get_running_loop().call_soon
+        self._dispatch_is_due = False
+        self._after_dispatch: list[_Deferred] | None = None
+        self._timer = Timer(self.dispatch, clock)
         self._outage = ""
-        self.drift = Drift(self.source, blueprint.version)
-        self._hinted = "dynamic_batching" not in self.config or "despina.pad" in self.config["parameters"]
+        """Why it takes no requests, if it does not."""
+        self._may_warn_of_shapes = "dynamic_batching" in self.config and "despina.pad" not in self.config["parameters"]
 
-    def start(self, request: Request) -> None:
+    # From a request to a batch.
+
+    def enqueue(self, request: Request) -> None:
         if self._outage:
             raise Unavailable(f"model '{self.name}' is unavailable: {self._outage}")
         sent = False
         try:
             self.scheduler.add(request, request.arrived)
-            if self._in_order and self._idle and self._idle[-1].host.queues:
-                sent = self.feed(self._idle[-1], monotonic_ns())
+            if self._runs_in_arrival_order and self._idle and self._idle[-1].host.queues:
+                sent = self._run_next_batch(self._idle[-1], monotonic_ns())
         finally:
             # Waiting for the end of this loop turn lets every request that arrived with this one join it.
-            if not self._planned and not sent:
-                self._planned = True
+            if not self._dispatch_is_due and not sent:
+                self._dispatch_is_due = True
                 self._call_soon(self._dispatch_when_quiet if self._reads_first else self._dispatch_arrivals)
 
     def _dispatch_when_quiet(self, waited_before: int = 0) -> None:
@@ -89,58 +99,68 @@ class BackendModel(ModelVersion):
             self._dispatch_arrivals()
 
     def _dispatch_arrivals(self) -> None:
-        afterwards: list[_Deferred] = []
-        self._afterwards = afterwards
+        deferred: list[_Deferred] = []
+        self._after_dispatch = deferred
         try:
             self.dispatch()
         finally:
-            self._afterwards = None
-        for function, arguments in afterwards:
+            self._after_dispatch = None
+        for function, arguments in deferred:
             function(*arguments)
 
     def after_dispatch(self, function: Callable[..., None], *arguments: Any) -> None:
-        """In this turn of the loop if that is safe. Each further turn would split the clients into smaller batches."""
-        if self._afterwards is None:
+        """Call a function once the running dispatch is over, for an instance that ran its batch on the loop.
+
+        That is in this turn of the loop if it is safe. Each further turn would split the clients into smaller batches.
+        """
+        if self._after_dispatch is None:
             self._call_soon(function, *arguments)
         else:
-            self._afterwards.append((function, arguments))
+            self._after_dispatch.append((function, arguments))
 
     def dispatch(self) -> None:
         """Bring the scheduler up to date, and give work to every free instance that it has some for."""
-        self._planned = False
+        self._dispatch_is_due = False
         scheduler = self.scheduler
         now = monotonic_ns()
         scheduler.expire(now)
         if self._idle and len(scheduler):
-            if self.turns is not None:
-                self.turns.offer(self._idle)
+            if self.limiter is not None:
+                self.limiter.request_turns(self._idle)
             else:
                 # The instance that worked last goes first: its memory is still in the cache.
                 for instance in self._idle[::-1]:
-                    self.feed(instance, now)
-        if self._in_order and len(self.instances) == 1 and len(scheduler):
+                    self._run_next_batch(instance, now)
+        if self._runs_in_arrival_order and len(self.instances) == 1 and len(scheduler):
             self.instances[0].send_ahead()
-        self.settle()
+        self._follow_scheduler()
 
-    def feed(self, instance: Instance, now: int) -> bool:
-        """Give a free instance its next batch, if there is one."""
+    def take_turn(self, instance: Instance) -> bool:
+        """The limiter lets this free instance take a batch. Returns whether there was one."""
+        now = monotonic_ns()
+        self.scheduler.expire(now)
+        started = self._run_next_batch(instance, now)
+        self._follow_scheduler()
+        return started
+
+    def _run_next_batch(self, instance: Instance, now: int) -> bool:
         if self._leaving and instance in self._leaving and not self.scheduler.needs(instance.index):
             return False
         batch = self.scheduler.take(instance.index, now)
         if not batch:
             return False
         self._idle.remove(instance)
-        if self.ordering is not None:
+        if self._ordering is not None:
             for request in batch:
                 if request.owner is not None:
-                    self.ordering.enter(request)
+                    self._ordering.enter(request)
         instance.execute(batch, now)
-        if not self._hinted and "shape" in self.scheduler.cuts:
-            self._hint()
+        if self._may_warn_of_shapes and "shape" in self.scheduler.cuts:
+            self._warn_of_shapes()
         return True
 
-    def settle(self) -> None:
-        """Answer what the scheduler has dropped, and set its alarm."""
+    def _follow_scheduler(self) -> None:
+        """Answer the requests that the scheduler has dropped, and set the timer for when it must next be asked."""
         scheduler = self.scheduler
         while scheduler.dropped:
             dropped, scheduler.dropped = scheduler.dropped, []
@@ -149,28 +169,28 @@ class BackendModel(ModelVersion):
                 if request.instance is not None:
                     request.instance.forget(request)
         when = scheduler.wake_at()
-        if when is not None and (self._alarm is None or when < self._alarm):
-            self._alarm = when
-            self._clock.call_at(when, functools.partial(self._ring, when))
+        # A timer that is set for an earlier time stays: one needless dispatch is cheaper than a system call a batch.
+        if when is not None and (self._timer.when is None or when < self._timer.when):
+            self._timer.start_at(when)
+        if self.activity.waiters:
+            self.activity.notify()
 
-    def _ring(self, when: int) -> None:
-        if when == self._alarm:
-            self._alarm = None
-            self.dispatch()
-
-    def _hint(self) -> None:
-        self._hinted = True
+    def _warn_of_shapes(self) -> None:
+        self._may_warn_of_shapes = False
         log.warning(
             "model '%s': requests could not share a batch because their inputs differ in shape or in number. Pad them "
             "in the client, set the parameter 'despina.pad', or set allow_ragged_batch if the model takes ragged input",
             self.name,
         )
 
+    # From an instance to the callers.
+
     def batch_done(
         self, instance: Instance, batch: list[Request], responses: Sequence[Response | None], started: int, times: Times
     ) -> None:
+        """An instance has returned from a batch. A response is None if that request is answered separately."""
         now = monotonic_ns()
-        self.executed(batch, responses, started, times)
+        self.count_execution(batch, responses, started, times)
         scheduler = self.scheduler
         if scheduler.follows:
             for request, response in zip(batch, responses, strict=True):
@@ -181,34 +201,38 @@ class BackendModel(ModelVersion):
         for index, response in enumerate(responses):
             if response is not None:
                 respond(batch[index], response, now)
+        if self.activity.waiters:
+            self.activity.notify()
         if instance.ahead:
             return
         if instance.working and not instance.batch:
             self._idle.append(instance)
-        if self.turns is not None:
-            self.turns.give_back(instance, ask_again=instance.working and len(scheduler) > 0)
+        if self.limiter is not None:
+            self.limiter.end_turn(instance, wants_another=instance.working and len(scheduler) > 0)
         if self._shares_core:
             self._reads_first = times[1] > _WORTH_FILLING and instance.spec.kind == "CPU"
-        if self._planned or not (scheduler.follows or len(scheduler)):
+        if self._dispatch_is_due or not (scheduler.follows or len(scheduler)):
             return
         if self._reads_first and len(scheduler):
-            self._planned = True
+            self._dispatch_is_due = True
             self._call_soon(self._dispatch_when_quiet)
         else:
             self.dispatch()
 
     def responded(self, request: Request, response: Response) -> None:
-        """A response that was sent on its own."""
+        """A response that was sent on its own, not with its batch."""
         now = monotonic_ns()
         self.scheduler.responded(request, response, now)
         self.respond(request, response, now)
-        if self._sequences is not None:
+        if self.scheduler.follows:
             self.dispatch()
+        elif self.activity.waiters:
+            self.activity.notify()
 
     def rescheduled(self, request: Request) -> None:
-        if self._sequences is not None:
-            self._sequences.reschedule(request, monotonic_ns())
-            self.dispatch()
+        """The model wants the request again, as the next step of an iterative sequence."""
+        self.scheduler.reschedule(request, monotonic_ns())
+        self.dispatch()
 
     def cancel(self, request: Request) -> None:
         self.scheduler.cancel(request)
@@ -220,17 +244,25 @@ class BackendModel(ModelVersion):
         if request.instance is not None:
             request.instance.resume(request)
 
-    def enrol(self, instance: Instance) -> None:
-        instance.index, self._next_index = self._next_index, self._next_index + (not _passive(instance))
-        (self.passive if _passive(instance) else self.instances).append(instance)
+    def keep_in_order(self, request: Request) -> None:
+        if self._ordering is not None:
+            self._ordering.enter(request)
 
-    def staying(self) -> list[Instance]:
-        return [instance for instance in (*self.instances, *self.passive) if instance not in self._leaving]
+    # Instances come and go.
+
+    def register_instance(self, instance: Instance) -> None:
+        """For the instances that the scheduler was made for, before they start."""
+        instance.index = self._next_index
+        if instance.group["passive"]:
+            self._passive.append(instance)
+        else:
+            self._next_index += 1
+            self.instances.append(instance)
 
     def add_instance(self, instance: Instance) -> None:
-        """It has been started already."""
-        self.enrol(instance)
-        if not _passive(instance):
+        """For a further one, which has started already."""
+        self.register_instance(instance)
+        if not instance.group["passive"]:
             self.scheduler.add_instance(instance.index, monotonic_ns())
             if instance.working:
                 self.instance_up(instance)
@@ -239,105 +271,118 @@ class BackendModel(ModelVersion):
 
     def remove_instance(self, instance: Instance) -> None:
         """It first finishes its batch, its streams and its sequences."""
-        if not _passive(instance):
+        if not instance.group["passive"]:
             self.scheduler.retire_instance(instance.index)
-        self._leaving[instance] = asyncio.create_task(self._see_off(instance))
+        self._leaving[instance] = asyncio.create_task(self._remove_when_idle(instance))
 
-    async def _see_off(self, instance: Instance) -> None:
-        while instance.batch or instance.open or (instance in self.instances and self.scheduler.needs(instance.index)):
-            await asyncio.sleep(0.01)
-        for group in (self.instances, self.passive, self._idle):
+    async def _remove_when_idle(self, instance: Instance) -> None:
+        def idle() -> bool:
+            needed = instance in self.instances and self.scheduler.needs(instance.index)
+            return not (instance.batch or instance.open or needed)
+
+        await self.activity.wait_until(idle)
+        for group in (self.instances, self._passive, self._idle):
             if instance in group:
                 group.remove(instance)
-        if self.turns is not None:
-            self.turns.leave([instance])
+        if self.limiter is not None:
+            self.limiter.remove([instance])
         try:
             await instance.stop(Unavailable(f"instance '{instance.name}' was removed"), _CLOSE_TIMEOUT)
         finally:
             del self._leaving[instance]
 
+    def staying_instances(self) -> list[Instance]:
+        """All that are not being removed, passive ones included."""
+        return [instance for instance in (*self.instances, *self._passive) if instance not in self._leaving]
+
     def instance_up(self, instance: Instance) -> None:
-        self.drift.started(instance.name)
+        """An instance has started or restarted, and is warm."""
+        for listener in self.instance_listeners:
+            listener(instance.name)
         if instance in self.instances:
             self._outage = ""
             self._idle.append(instance)
-            if self._sequences is not None:
-                self._sequences.instance_up(instance.index, monotonic_ns())
+            self.scheduler.instance_up(instance.index, monotonic_ns())
             self.dispatch()
 
     def instance_down(self, instance: Instance, error: Error) -> None:
+        """An instance has died, has failed to restart, or is being stopped with requests open."""
         if instance in self._idle:
             self._idle.remove(instance)
         if instance in self.instances:
-            if self.turns is not None:
-                self.turns.give_back(instance, ask_again=False)
-            if self._sequences is not None:
-                self._sequences.instance_down(instance.index, error)
-        if self.instances and all(each.given_up for each in self.instances):
+            if self.limiter is not None:
+                self.limiter.end_turn(instance, wants_another=False)
+            self.scheduler.instance_down(instance.index, error)
+        if self.instances and all(each.in_crash_loop for each in self.instances):
             self._outage = instance.trouble
             self.scheduler.drop_all(Unavailable(f"model '{self.name}' is unavailable: {self._outage}"))
         self.dispatch()
 
-    async def health(self) -> tuple[str, str]:
+    # Its state.
+
+    async def health(self) -> Health:
         if self._outage:
-            return "UNAVAILABLE", self._outage
+            return Health(Readiness.UNAVAILABLE, self._outage)
         troubles = [instance.trouble for instance in self.instances if not instance.working]
         if len(troubles) == len(self.instances) > 0:
-            return "LOADING", troubles[0]
-        probes = [instance.probe() for instance in self.instances if instance.working and instance.probes]
-        for complaint in await asyncio.gather(*probes) if probes else ():
-            if complaint:
-                return "UNAVAILABLE", complaint
-        reason = troubles[0] if troubles else self.drift.reason
-        return ("READY", reason) if reason else READY
+            return Health(Readiness.LOADING, troubles[0])
+        if probes := [each.probe() for each in self.instances if each.working and each.has_readiness_check]:
+            for complaint in await asyncio.gather(*probes):
+                if complaint:
+                    return Health(Readiness.UNAVAILABLE, complaint)
+        return Health(Readiness.READY, troubles[0] if troubles else self.notice)
 
     @property
-    def probed(self) -> bool:
-        """Whether `health` has to ask the model."""
-        return any(instance.probes for instance in self.instances)
+    def health_is_slow(self) -> bool:
+        return any(instance.has_readiness_check for instance in self.instances)
 
     @property
     def broken(self) -> bool:
-        return any(instance.given_up for instance in self.instances)
+        return any(instance.in_crash_loop for instance in self.instances)
 
     @property
     def pending(self) -> int:
-        return len(self.scheduler) + sum(
-            each.owner is not None for instance in self.instances for each in instance.ahead
-        )
+        sent_ahead = [request for instance in self.instances for request in instance.ahead if request.owner is not None]
+        return len(self.scheduler) + len(sent_ahead)
 
     @property
     def open_sequences(self) -> int:
-        return 0 if self._sequences is None else self._sequences.open_sequences
+        return self.scheduler.open_sequences
+
+    def holds_sequence(self, sequence_id: int | str) -> bool:
+        return self.scheduler.holds_sequence(sequence_id)
+
+    def is_executing(self, request: Request) -> bool:
+        return request.instance is not None and request in request.instance.batch
+
+    def worker_pids(self) -> list[int]:
+        return [each.host.pid for each in self.staying_instances() if each.host.pid is not None]
 
     def requests(self) -> Iterable[Request]:
         yield from self.scheduler.waiting()
         for instance in self.instances:
             yield from (*instance.batch, *instance.ahead, *instance.open)
 
-    def holds_sequence(self, sequence_id: int | str) -> bool:
-        return self._sequences is not None and self._sequences.holds(sequence_id)
-
-    def hurry(self) -> None:
-        self.scheduler.hurry()
+    def stop_delaying(self) -> None:
+        self.scheduler.stop_delaying()
         self.dispatch()
 
     async def close(self, timeout: float) -> None:
         self._outage = "it has been unloaded"
-        self.drift.stop()
         self._idle.clear()
         error = Unavailable(f"model '{self.name}' was closed before it could answer")
         self.scheduler.drop_all(error)
-        self.settle()
-        instances = self.instances + self.passive
+        self._follow_scheduler()
+        instances = self.instances + self._passive
         for instance, task in list(self._leaving.items()):
             if instance in instances:
                 task.cancel()
-        if self.turns is not None:
-            self.turns.leave(self.instances)
+        if self.limiter is not None:
+            self.limiter.remove(self.instances)
         await asyncio.gather(*(instance.stop(error, timeout) for instance in instances))
         await asyncio.gather(*self._leaving.values(), return_exceptions=True)
-        self.instances, self.passive = [], []
+        self.instances, self._passive = [], []
+        self._timer.cancel()
         # Freeing weights can take long.
         await asyncio.to_thread(release, self._shared.clear)
 
@@ -345,7 +390,3 @@ class BackendModel(ModelVersion):
 @functools.cache
 def _has_one_core() -> bool:
     return usable_cores() == 1
-
-
-def _passive(instance: Instance) -> bool:
-    return bool(instance.spec.group["passive"])

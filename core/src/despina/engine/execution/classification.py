@@ -15,6 +15,8 @@ MAX_ELEMENTS = 1_000_000
 
 
 class Classifier:
+    """Turns one version's outputs into their best classes, for the requests that ask for that."""
+
     def __init__(self, config: Mapping[str, Any], labels: Mapping[str, Sequence[bytes]]) -> None:
         self._model = config["name"]
         self._batched = config["max_batch_size"] > 0
@@ -22,8 +24,8 @@ class Classifier:
         self._labels = labels
 
     def wrap(self, counts: Mapping[str, int], callback: Callback) -> Callback:
-        for name in self._text.intersection(counts):
-            raise self._refusal(name, "it is BYTES")
+        if texts := self._text.intersection(counts):
+            raise self._refusal(min(texts), "it is BYTES")
 
         def classify(response: Response) -> None:
             try:
@@ -45,7 +47,7 @@ class Classifier:
     def _best(self, name: str, tensor: Array, k: int) -> Array:
         if tensor.dtype.hasobject:
             raise self._refusal(name, "it is BYTES")
-        lead = tensor.shape[: self._batched]
+        lead = tensor.shape[:1] if self._batched else ()
         classes = math.prod(tensor.shape[len(lead) :])
         if classes > MAX_ELEMENTS:
             raise self._refusal(name, f"it has {classes} elements, and the limit is {MAX_ELEMENTS}")

@@ -1,26 +1,29 @@
 """Finds calls between models that can never get an instance, and fails one of them so that the rest go on."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from despina.base.errors import Error
+from despina.base.gateway import pause
 from despina.base.records import Request
+from despina.base.timers import Clock, Timer
 from despina.engine.execution.backend_model import BackendModel
 from despina.engine.execution.ensemble import Ensemble
-from despina.engine.execution.inner_calls import InnerCalls, pause
 from despina.engine.execution.instance import Instance
 
 log = logging.getLogger("despina")
 
-_PERIOD = 0.05
+_PERIOD = 0.05  # Seconds between checks.
 
-# A call from a model's own thread need not be holding up `execute`, so it gets longer to prove otherwise.
-_SIGHTINGS = {True: 2, False: 40}
+# How many checks in a row must find a cycle. A call from another thread of a model need not be holding up its
+# `execute`, so it gets longer.
+_CHECKS_IF_CERTAIN, _CHECKS_IF_UNCERTAIN = 2, 40
 
 
 class _Wait(NamedTuple):
+    """`caller` waits for `request`, which `model` has queued or is running."""
+
     caller: Instance
     request: Request
     model: BackendModel
@@ -32,10 +35,11 @@ class _Wait(NamedTuple):
 
     @property
     def candidates(self) -> list[Instance]:
+        """The instances that could answer the request."""
         if self.request.instance is not None:
             return [self.request.instance]
         only = self.model.scheduler.instance_of(self.request)
-        return [each for each in self.model.instances if only in (None, each.index) and not each.given_up]
+        return [each for each in self.model.instances if only in (None, each.index) and not each.in_crash_loop]
 
 
 class LoadWait(NamedTuple):
@@ -45,56 +49,59 @@ class LoadWait(NamedTuple):
     starting: Instance
 
 
-class Deadlocks:
-    """Looks only while inner calls are open, and on a timer, so that a call pays nothing for it."""
+class DeadlockDetector:
+    """Checks on a timer, and only while some model has a call open, so that a call pays nothing for it."""
 
-    def __init__(self, check_loads: Callable[[Collection[InnerCalls]], list[LoadWait]]) -> None:
+    def __init__(self, check_loads: Callable[[Collection[Instance]], list[LoadWait]], clock: Clock) -> None:
         self._check_loads = check_loads
-        self._callers: set[InnerCalls] = set()
+        self._timer = Timer(self._check, clock)
+        self._callers: set[Instance] = set()
         self._sightings: dict[Request, int] = {}
+        """For each call that is part of a cycle, how many checks in a row have found it there."""
 
-    def watch(self, caller: InnerCalls) -> None:
+    def watch(self, caller: Instance) -> None:
         if not self._callers:
-            asyncio.get_running_loop().call_later(_PERIOD, self._check)
+            self._timer.start(_PERIOD)
         self._callers.add(caller)
 
     def _check(self) -> None:
-        self._callers = {caller for caller in self._callers if caller.open or caller.asking}
+        self._callers = {caller for caller in self._callers if caller.calls.open or caller.calls.awaiting_loads}
         if self._callers:
-            asyncio.get_running_loop().call_later(_PERIOD, self._check)
+            self._timer.start(_PERIOD)
         loads = self._check_loads(self._callers)
         for caller in self._callers:
             _unblock_streams(caller)
         starting = {load.starting for load in loads}
-        waits = [wait for each in self._callers for wait in waits_of(each, any_time=each.instance in starting)]
+        waits = [wait for each in self._callers for wait in waits_of(each, any_time=each in starting)]
         cyclic = _in_cycles(waits, loads)
         self._sightings = {wait.request: self._sightings.get(wait.request, 0) + 1 for wait in cyclic}
-        # Nothing tells which of a model's threads has asked for a load.
-        patience = _SIGHTINGS[all(wait.certain and wait.caller not in starting for wait in cyclic)]
-        proven = [wait for wait in cyclic if self._sightings[wait.request] >= patience and not wait.running]
+        # Nothing tells which of a model's threads has asked for a load, so a cycle through one is never certain.
+        certain = all(wait.certain and wait.caller not in starting for wait in cyclic)
+        needed = _CHECKS_IF_CERTAIN if certain else _CHECKS_IF_UNCERTAIN
+        proven = [wait for wait in cyclic if self._sightings[wait.request] >= needed and not wait.running]
         if proven:
             wait = max(proven, key=lambda wait: wait.request.arrived)
             _break(wait, wait.caller in starting)
 
 
-def waits_of(caller: InnerCalls, *, any_time: bool = False) -> Iterator[_Wait]:
+def waits_of(caller: Instance, *, any_time: bool = False) -> Iterator[_Wait]:
     """What its running batch waits for or, with `any_time`, all of its calls."""
-    for request, call in caller.open.items():
-        if any_time or (call.batch and call.batch is caller.instance.batch):
+    for request, call in caller.calls.open.items():
+        if any_time or (call.batch and call.batch is caller.batch):
             for leaf, model in _leaves(request):
                 # A stream that has outlived its batch needs no instance.
                 if _queued(leaf) or leaf in leaf.instance.batch:
-                    yield _Wait(caller.instance, leaf, model, call.certain)
+                    yield _Wait(caller, leaf, model, call.certain)
 
 
 def _queued(request: Request) -> bool:
     return request.instance is None or request in request.instance.ahead
 
 
-def _unblock_streams(caller: InnerCalls) -> None:
+def _unblock_streams(caller: Instance) -> None:
     """Let a stream run ahead of its reader while it holds an instance for which that same reader is waiting."""
-    if paused := [request for request in caller.open if request.paused]:
-        wanted = {model for request in caller.open for leaf, model in _leaves(request) if _queued(leaf)}
+    if paused := [request for request in caller.calls.open if request.paused]:
+        wanted = {model for request in caller.calls.open for leaf, model in _leaves(request) if _queued(leaf)}
         for request in paused:
             if any(
                 model in wanted and not _queued(leaf) and leaf in leaf.instance.batch
@@ -104,6 +111,7 @@ def _unblock_streams(caller: InnerCalls) -> None:
 
 
 def _leaves(request: Request) -> Iterator[tuple[Request, BackendModel]]:
+    """The request itself or, for one to an ensemble, those of its steps, each with the model that has it."""
     if isinstance(request.owner, Ensemble):
         for step in request.owner.steps_of(request):
             yield from _leaves(step)
@@ -117,7 +125,7 @@ def _blockers(wait: _Wait, stuck: set[Instance]) -> set[Instance]:
     for instance in wait.candidates:
         if instance in stuck:
             blockers.add(instance)
-        elif wait.model.turns is not None and wait.model.turns.starves(instance, stuck):
+        elif wait.model.limiter is not None and wait.model.limiter.starves(instance, stuck):
             blockers |= stuck
         else:
             return set()

@@ -4,14 +4,14 @@ import asyncio
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from time import monotonic_ns
 
 from despina.base.errors import Cancelled, Error, InvalidArgument, Unavailable, error_for
+from despina.base.gateway import cancel, pause
 from despina.base.records import Request, Response
 from despina.base.tensors import on_host
-from despina.engine.execution.inner_calls import cancel, pause
-from despina.engine.execution.model_version import READY, Blueprint, ModelVersion
+from despina.engine.execution.model_version import Health, ModelLookup, ModelVersion, Readiness, VersionDescription
 from despina.scheduling.ensemble import Firing, Flow, Plan, Sequencing, Tensors
 from despina.scheduling.precedence import Precedence
 from despina.scheduling.wiring import Step, Wiring
@@ -23,33 +23,27 @@ _BACKLOG = 64
 
 
 class Ensemble(ModelVersion):
+    """A model that is a graph of steps. It owns one `_Run` for each of its requests, and has no instances."""
+
     takes_device_tensors = True
 
-    def __init__(
-        self,
-        blueprint: Blueprint,
-        wiring: Wiring,
-        find: Callable[[Request], ModelVersion],
-        live: Callable[[str, str], ModelVersion],
-    ) -> None:
-        """`find` may choose a version on trial, which `live` never does."""
-        super().__init__(blueprint)
+    def __init__(self, description: VersionDescription, wiring: Wiring, models: ModelLookup) -> None:
+        super().__init__(description)
         self.wiring = wiring
-        self.find = find
-        self._live = live
+        self.models = models
         self.callees = {(step.model, step.version) for step in wiring.steps}
         self.limit: int = self.config["ensemble_scheduling"].get("max_inflight_requests", 0)
         self.in_flight: collections.Counter[Step] = collections.Counter()
         self.held: dict[Step, collections.OrderedDict[object, tuple[_Run, Firing]]] = {
             step: collections.OrderedDict() for step in wiring.steps
         }
-        """What waits for a place under the limit, in order, each under a key by which its run can withdraw it."""
+        """For each step, the firings that wait for `limit`, in order. A run withdraws its own by their keys."""
         self.runs: dict[Request, _Run] = {}
         self.precedence: Precedence[_Run] = Precedence()
         self._plan_for = functools.lru_cache(_PLANS)(functools.partial(Plan, wiring))
         self._call_soon = asyncio.get_running_loop().call_soon
 
-    def start(self, request: Request) -> None:
+    def enqueue(self, request: Request) -> None:
         plan = self._plan_for(request.outputs)
         try:
             members = {step: self.member(step, request) for step in plan.outputs}
@@ -64,7 +58,7 @@ class Ensemble(ModelVersion):
         probe = Request(step.model, step.version, {})
         if request.sequence_id:
             probe.sequence_id, probe.sequence_start = request.sequence_id, request.sequence_start
-        return self.find(probe)
+        return self.models.route(probe)
 
     def requests(self) -> Iterable[Request]:
         return self.runs
@@ -80,17 +74,17 @@ class Ensemble(ModelVersion):
 
     def resume(self, request: Request) -> None:
         if request in self.runs:
-            self.runs[request].regulate()
+            self.runs[request].apply_backpressure()
 
-    async def health(self) -> tuple[str, str]:
+    async def health(self) -> Health:
         for step in self.wiring.steps:
             try:
-                state, reason = await self._live(step.model, step.version).health()
+                state, reason = await self.models.find(step.model, step.version).health()
             except Error as error:
-                state, reason = "UNAVAILABLE", error.message
-            if state != "READY":
-                return state, f"{step}: {reason}"
-        return READY
+                state, reason = Readiness.UNAVAILABLE, error.message
+            if state is not Readiness.READY:
+                return Health(state, f"{step}: {reason}")
+        return Health(Readiness.READY)
 
     async def close(self, timeout: float) -> None:
         for run in list(self.runs.values()):
@@ -121,7 +115,10 @@ class _Run:
             member.leases += 1
 
     def line_up(self) -> None:
-        """An earlier step with several instances can answer out of turn, and a later one may have state."""
+        """Queue behind the earlier requests of its sequence, at each step.
+
+        A step with several instances can answer out of turn, and a later step that has state needs them in order.
+        """
         self._places = frozenset(self._plan.once)
         for step in self._places:
             self._ensemble.precedence.enter((self._request.sequence_id, step), self)
@@ -157,14 +154,16 @@ class _Run:
             else:
                 self._launch(firing)
         results, flow.results = flow.results, []
-        for outputs, sequencing in results if self._error is None else ():
+        if self._error is not None:
+            results.clear()
+        for outputs, sequencing in results:
             response = self._response(outputs, sequencing)
             if ensemble.decoupled:
                 ensemble.respond(self._request, response, monotonic_ns())
             else:
                 self._result = response
         if ensemble.decoupled:
-            self.regulate()
+            self.apply_backpressure()
         if not self._ended and not any(self._unfinished.values()) and not self._parked:
             self._end()
 
@@ -181,7 +180,7 @@ class _Run:
         request.priority, request.timeout_us = parent.priority, parent.timeout_us
         request.sequence_id, request.sequence_start, request.sequence_end = firing.sequencing
         request.inner = True
-        # Otherwise the step copies its whole batch to the host at once, and on its own thread.
+        # Outputs stay on the GPU only if something takes them there. Else the step copies its batch to the host once.
         keep = parent.keep_on_device
         for later in self._plan.following[step]:
             keep = keep or self._members[later].takes_device_tensors
@@ -198,12 +197,12 @@ class _Run:
             self._ensemble.in_flight[step] += 1
 
     def _holder(self, step: Step, request: Request) -> ModelVersion:
-        """Its sequence may have reached another copy of the member since this run chose one."""
+        """The version that holds the request's sequence. After a reload, this run may have chosen another."""
         member = self._members[step]
         if request.sequence_start or member.holds_sequence(request.sequence_id):
             return member
         with contextlib.suppress(Error):
-            if (other := self._ensemble.find(request)).holds_sequence(request.sequence_id):
+            if (other := self._ensemble.models.route(request)).holds_sequence(request.sequence_id):
                 return other
         return member
 
@@ -245,10 +244,12 @@ class _Run:
         if everything:
             self.advance()
 
-    def regulate(self) -> None:
+    def apply_backpressure(self) -> None:
         """Pause each stream while the caller, or a step that it feeds, is behind."""
         limit = self._ensemble.limit or _BACKLOG
-        for request, step in list(self.steps.items()) if self._error is None else ():
+        if self._error is not None:
+            return
+        for request, step in list(self.steps.items()):
             if step.decoupled:
                 # A later step of the same model may be waiting for the very instance that streams.
                 behind = any(
@@ -271,10 +272,12 @@ class _Run:
             self._leave_line(step)
         for member in self._members.values():
             member.leases -= 1
+            if member.activity.waiters:
+                member.activity.notify()
         if self._error is None and self._result is None and not ensemble.decoupled:
             self._error = InvalidArgument(
                 f"in ensemble '{ensemble.name}', unexpected deadlock: no step made its outputs"
             )
         if self._error is None:
-            ensemble.executed((request,), (None,), request.arrived, (0, now - request.arrived, 0))
+            ensemble.count_execution((request,), (None,), request.arrived, (0, now - request.arrived, 0))
         ensemble.respond(request, Response(error=self._error) if self._error else self._result or Response(), now)

@@ -1,70 +1,27 @@
-"""The engine's side of a `Client`: for the embedding program, and for a model that calls other models."""
+"""The gateway of a model that calls other models. Its calls end with the requests that they were made for."""
 
-import asyncio
 import functools
-import inspect
-import logging
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from despina.base.errors import Cancelled, Error, InvalidArgument, as_error
-from despina.base.parameters import check_options
+from despina.base.control import ControlCall, LoadModel, ModelConfig, ModelMetadata, UnloadModel
+from despina.base.errors import Cancelled, Error
+from despina.base.gateway import Gateway, LocalGateway, Reply, cancel, pause
 from despina.base.records import Callback, Request, Response
-from despina.engine.execution.instance import Instance
-from despina.engine.statistics.custom_metrics import Handles
+from despina.engine.execution.model_version import ModelLookup
+from despina.engine.statistics.custom_metrics import Family, InstanceMetrics
 
-if TYPE_CHECKING:
-    from despina.engine.engine import Engine
+R = TypeVar("R")
 
-log = logging.getLogger("despina")
-
-ADMINISTRATION = ("ready", "metadata", "config", "index", "statistics", "load", "unload")
-"""The engine's methods that a client or a frontend may call by name."""
+_MAY_WAIT_FOR_A_LOAD = (LoadModel, UnloadModel, ModelMetadata, ModelConfig)
 
 
-def cancel(request: Request) -> None:
-    """The caller no longer wants this request. It still ends with a final response."""
-    if request.owner is not None and not request.cancelled:
-        request.cancelled = True
-        request.owner.cancel(request)
+class Caller(Protocol):
+    """What `InnerCalls` reads of its instance."""
 
-
-def pause(request: Request, paused: bool) -> None:
-    """Say whether the caller is too far behind to take more responses."""
-    if request.paused != paused:
-        request.paused = paused
-        if not paused and request.owner is not None:
-            request.owner.resume(request)
-
-
-class Calls:
-    cancel = staticmethod(cancel)
-    pause = staticmethod(pause)
-
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
-        self._metrics = Handles(engine.custom_metrics)
-
-    def submit(self, request: Request, callback: Callback, parents: Sequence[Request]) -> None:
-        try:
-            check_options(request)
-            self._engine.submit(request, callback)
-        except Exception as error:
-            callback(Response(error=as_error(error)))
-
-    async def call(self, method: str, arguments: Sequence[Any]) -> Any:
-        result = self._method(method)(*arguments)
-        return await result if inspect.isawaitable(result) else result
-
-    def notify(self, method: str, arguments: Sequence[Any]) -> None:
-        self._method(method)(*arguments)
-
-    def _method(self, name: str) -> Any:
-        if name.startswith("metric_"):
-            return getattr(self._metrics, name)
-        if name not in ADMINISTRATION:
-            raise InvalidArgument(f"the engine has no method '{name}'")
-        return getattr(self._engine, name)
+    working: bool
+    batch: list[Request]
+    open: set[Request]
 
 
 class InnerCall(NamedTuple):
@@ -72,41 +29,87 @@ class InnerCall(NamedTuple):
     batch: list[Request]
     """The batch that was executing when the call was made."""
     certain: bool
-    """Whether it came from that execution itself, rather than from some thread of the model."""
+    """Whether it came from that execution itself, rather than from some other thread of the model."""
 
 
-class InnerCalls(Calls):
-    """One instance's calls, which end with the requests that they were made for."""
+class InnerCalls(LocalGateway):
+    """Stands between one instance and the engine. It owns the instance's open calls and its custom metrics."""
 
-    def __init__(self, engine: "Engine", instance: Instance) -> None:
-        super().__init__(engine)
-        self.instance = instance
+    def __init__(
+        self,
+        caller: Caller,
+        engine: Gateway,
+        models: ModelLookup,
+        metrics: dict[str, Family],
+        callees: set[tuple[str, str]],
+        on_wait: Callable[[], None],
+    ) -> None:
+        """Each model that is called is added to `callees`. `on_wait` is called when the instance may begin to wait."""
+        super().__init__()
+        self._caller = caller
+        self._engine = engine
+        self._models = models
+        self._callees = callees
+        self._on_wait = on_wait
+        self._metrics = InstanceMetrics(metrics)
+        self._handlers = self._metrics.handlers()
         self.open: dict[Request, InnerCall] = {}
-        self.asking: dict[object, tuple[str, list[Request]]] = {}
-        """Its calls that may wait for a model to load: that model, and the batch that was executing."""
+        self.awaiting_loads: dict[Reply[Any], tuple[str, list[Request]]] = {}
+        """For each control call that may wait for a load: that model, and the batch that was executing."""
 
-    def submit(self, request: Request, callback: Callback, parents: Sequence[Request]) -> None:
-        instance = self.instance
-        known = [parent for parent in parents if parent.owner is not None]
+    def submit(self, request: Request, callback: Callback) -> None:
+        caller = self._caller
+        known = [parent for parent in request.parents if parent.owner is not None]
+        request.parents = ()
         # A thread of the model could be working for any request that the instance holds.
-        parents = known or [parent for parent in instance.open.union(instance.batch) if parent.owner is not None]
+        parents = known or [parent for parent in caller.open.union(caller.batch) if parent.owner is not None]
         if parents and all(parent.cancelled for parent in parents) and not request.sequence_end:
-            callback(Response(error=Cancelled("the request that this call was made for has been cancelled")))
-            return
+            raise Cancelled("the request that this call was made for has been cancelled")
         request.inner = True
         if len(known) == 1 and known[0].trace and not request.trace:
             request.trace = known[0].trace
-        self.open[request] = InnerCall(parents, instance.batch, bool(known))
-        super().submit(request, functools.partial(self._answer, request, callback), ())
+        self.open[request] = InnerCall(parents, caller.batch, bool(known))
+        self._engine.submit_or_refuse(request, functools.partial(self._answer, request, callback))
         if request in self.open:
-            if hasattr(instance, "model"):
-                instance.model.callees.add((request.model, request.version))
-            self._engine.deadlocks.watch(self)
+            self._callees.add((request.model, request.version))
+            self._on_wait()
 
     def _answer(self, request: Request, callback: Callback, response: Response) -> None:
         if response.final:
             del self.open[request]
         callback(response)
+
+    def call(self, call: ControlCall[R]) -> Reply[R]:
+        if type(call) in self._handlers:
+            return super().call(call)
+        if not isinstance(call, _MAY_WAIT_FOR_A_LOAD):
+            return self._engine.call(call)
+        reply: Reply[Any] = Reply()
+        try:
+            self._check_may_wait(call)
+        except Error as error:
+            reply.resolve(None, error)
+            return reply
+        self.awaiting_loads[reply] = call.model, self._caller.batch
+        reply.add_done_callback(lambda _: self.awaiting_loads.pop(reply))
+        reply.follow(self._engine.call(call))
+        self._on_wait()
+        return reply
+
+    def _check_may_wait(self, call: LoadModel | UnloadModel | ModelMetadata | ModelConfig) -> None:
+        """An instance that is loading or closing may hold the very lock or loading slot that a load would wait for."""
+        if self._caller.working:
+            return
+        if isinstance(call, (LoadModel, UnloadModel)):
+            verb = "load" if isinstance(call, LoadModel) else "unload"
+            raise Error(f"a model cannot {verb} models while it is itself loading or closing")
+        self._models.find(call.model)  # Raises, where the engine might load it on demand.
+
+    def notify(self, call: ControlCall[None]) -> None:
+        if (handler := self._handlers.get(type(call))) is not None:
+            handler(call)
+        else:
+            self._engine.notify(call)
 
     def parent_cancelled(self, parent: Request) -> None:
         for request, call in list(self.open.items()):
@@ -119,18 +122,3 @@ class InnerCalls(Calls):
             pause(request, False)
             cancel(request)
         self._metrics.close_all()
-
-    async def call(self, method: str, arguments: Sequence[Any]) -> Any:
-        if method in ("load", "unload") and not self.instance.working:
-            # It may hold the very lock or loading slot that the call would wait for.
-            raise Error(f"a model cannot {method} models while it is itself loading or closing")
-        if method in ("metadata", "config") and not self.instance.working:
-            self._engine.registry.find(arguments[0])  # For the same reason, it loads nothing on demand.
-        key = object()
-        if method in ("load", "unload", "metadata", "config"):
-            self.asking[key] = arguments[0], self.instance.batch
-            self._engine.deadlocks.watch(self)
-        try:
-            return await asyncio.shield(super().call(method, arguments))
-        finally:
-            self.asking.pop(key, None)

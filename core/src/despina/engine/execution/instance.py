@@ -1,86 +1,142 @@
-"""One instance as the engine sees it: the requests that it holds, its deadline, and its restarts."""
+"""One instance of a model as the engine sees it: the requests that it holds, its deadline, and its restarts."""
 
 import asyncio
 import collections
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from time import monotonic, monotonic_ns
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from time import monotonic_ns
+from typing import Any, Protocol
 
 from despina.base.errors import Cancelled, Error, as_error
 from despina.base.records import Request, Response
+from despina.base.timers import Clock, Timer
+from despina.engine.execution.inner_calls import InnerCalls
+from despina.engine.statistics.counters import Statistics
 from despina.hosting.host import Host
 from despina.hosting.runner import WINDOW, InstanceSpec, Times, cost
-
-if TYPE_CHECKING:
-    from despina.engine.execution.backend_model import BackendModel
-    from despina.engine.execution.inner_calls import InnerCalls
+from despina.ipc.supervisor import CRASH_LOOP_PAUSE, Supervisor
+from despina.scheduling.scheduler import Scheduler
 
 log = logging.getLogger("despina")
 
-# All in seconds.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
-_COOL_DOWN = 60.0  # Between attempts, once a crash loop has been declared.
-_STABLE = 30.0  # A worker that lived this long was not in a crash loop.
-_PROBE_TIMEOUT = 5.0
+_PROBE_TIMEOUT = 5.0  # Seconds.
+_STOP_TIMEOUT = 5.0  # Seconds for a worker that failed to restart to close.
 
 # After a batch that took fewer nanoseconds than this, up to so many requests are sent ahead.
 _QUICK, _AHEAD = 1_000_000, 64
 
+WarmUpBatches = Callable[[], list[tuple[str, list[Request]]]]
+
+
+class InstanceOwner(Protocol):
+    """What an instance tells and asks its model. `BackendModel` describes each method."""
+
+    scheduler: Scheduler
+    takes_device_tensors: bool
+
+    def batch_done(
+        self, instance: Any, batch: list[Request], responses: Sequence[Response | None], started: int, times: Times
+    ) -> None: ...
+
+    def responded(self, request: Request, response: Response) -> None: ...
+
+    def rescheduled(self, request: Request) -> None: ...
+
+    def fail(self, request: Request, error: Error) -> None: ...
+
+    def after_dispatch(self, function: Callable[..., None], *arguments: Any) -> None: ...
+
+    def take_turn(self, instance: Any) -> bool: ...
+
+    def instance_up(self, instance: Any) -> None: ...
+
+    def instance_down(self, instance: Any, error: Error) -> None: ...
+
+
+@dataclass(frozen=True)
+class InstanceSetup:
+    """What all the instances of one version are made with."""
+
+    model_name: str
+    statistics: Statistics
+    clock: Clock
+    make_host: Callable[["Instance"], Host]
+    make_calls: Callable[["Instance"], InnerCalls]
+    max_restarts: int
+    deadline: float
+    """Seconds after which a batch's worker is killed, or 0."""
+
 
 class Instance:
-    """Its host's `Listener`. `model`, `spec` and the policies are set once the config is complete."""
+    """Owns a host, and the requests that the host is working on.
 
-    model: "BackendModel"
+    Its `BackendModel` gives it batches, and the host reports to it as its `Listener`. The host exists from the start,
+    since the backend completes the config there. `assign` then gives the instance its model.
+    """
+
+    model: InstanceOwner
     spec: InstanceSpec
-    calls: "InnerCalls"
-    host: Host
-    index = 0
-    deadline = 0.0
-    max_restarts = 0
-    warm_up: Callable[[], list[tuple[str, list[Request]]]]
+    _warm_up_batches: WarmUpBatches
 
-    def __init__(self, name: str, model_name: str, make_host: Callable[["Instance"], Host]) -> None:
+    def __init__(self, name: str, setup: InstanceSetup) -> None:
         self.name = name
-        self.model_name = model_name
-        self._make_host = make_host
-        self._loop = asyncio.get_running_loop()
+        self.model_name = setup.model_name
+        self.index = 0
+        """The number by which the scheduler knows it."""
         self.batch: list[Request] = []
         self.ahead: collections.deque[Request] = collections.deque()
         """Requests that wait in the worker, to run one by one after `batch`."""
         self.open: set[Request] = set()
         """Requests that have outlived their batch."""
-        self.working = self.given_up = self.probes = self._quick = self._early = False
-        self.trouble = self._death = ""
-        self._started = self._counted_from = self._failures = 0
-        self._up_since = 0.0
-        self._trial: asyncio.Future[Error | None] | None = None
-        self._watching = False
-        self._restart: asyncio.Task[None] | None = None
+        self.working = False
+        """Whether it has started and warmed up, and has not died or been stopped since."""
+        self.trouble = ""
+        """While it is being restarted, why."""
+        self.has_readiness_check = False
+        self._setup = setup
+        self._deadline = setup.deadline
+        self._deadline_timer = Timer(self._check_deadline, setup.clock)
+        self._supervisor = Supervisor(self._restart, self._failed, max_restarts=setup.max_restarts, clock=setup.clock)
+        self._batch_started = self._deadline_from = 0
+        self._last_was_quick = self._batch_was_sent_ahead = False
+        self._warming_up: asyncio.Future[Error | None] | None = None
         self._probe: asyncio.Task[str] | None = None
-
-    def launch(self) -> None:
-        self.host = self._make_host(self)
         self._death = ""
+        self.calls = setup.make_calls(self)
+        self.host = setup.make_host(self)
+
+    def assign(self, model: InstanceOwner, spec: InstanceSpec, warm_up_batches: WarmUpBatches) -> None:
+        self.model, self.spec, self._warm_up_batches = model, spec, warm_up_batches
+
+    @property
+    def gpu(self) -> int | None:
+        return self.spec.device if self.spec.kind == "GPU" else None
+
+    @property
+    def group(self) -> Mapping[str, Any]:
+        return self.spec.group
+
+    @property
+    def in_crash_loop(self) -> bool:
+        return self._supervisor.in_crash_loop
+
+    def take_turn(self) -> bool:
+        return self.model.take_turn(self)
+
+    # Starting.
 
     async def start(self) -> dict[str, Any]:
         """Build the model in the host and warm it up. Returns its metadata."""
         started = await self.host.start(self.spec)
-        self.probes = started["probes"]
+        self.has_readiness_check = started["probes"]
         self.model.takes_device_tensors |= started["device_tensors"]
-        for name, batch in await asyncio.to_thread(self.warm_up):
+        for name, batch in await asyncio.to_thread(self._warm_up_batches):
             self._check_alive()
-            self._trial = self._loop.create_future()
-            try:
-                self.batch = batch
-                self.open = set(batch)
-                self.host.execute(batch)
-                if (error := await self._trial) is not None:
-                    raise Error(f"warm-up sample '{name}' failed: {error.message}", error.code)
-            finally:
-                self._trial, self.batch, self.open = None, [], set()
+            await self._warm_up(name, batch)
         self._check_alive()
-        self.working, self.given_up, self.trouble, self._up_since = True, False, "", monotonic()
+        self.working, self.trouble = True, ""
+        self._supervisor.started()
         self.model.instance_up(self)
         return dict(started["metadata"])
 
@@ -89,27 +145,50 @@ class Instance:
         if self._death:
             raise Error(self._death)
 
+    async def _warm_up(self, name: str, batch: list[Request]) -> None:
+        self._warming_up = asyncio.get_running_loop().create_future()
+        try:
+            self.batch = batch
+            self.open = set(batch)
+            self.host.execute(batch)
+            if (error := await self._warming_up) is not None:
+                raise Error(f"warm-up sample '{name}' failed: {error.message}", error.code)
+        finally:
+            self._warming_up, self.batch, self.open = None, [], set()
+
+    def _warm_up_answered(self, request: Request, response: Response | None) -> None:
+        assert self._warming_up is not None
+        if response is not None and response.final:
+            self.open.discard(request)
+        elif response is not None:
+            self.host.confirm(request, cost(response))
+        error = None if response is None else response.error
+        if not self._warming_up.done() and (error is not None or not (self.open or self.batch)):
+            self._warming_up.set_result(error)
+
+    # Running batches.
+
     def execute(self, batch: list[Request], now: int) -> None:
         self.batch = batch
-        self._started = self._counted_from = now
+        self._batch_started = self._deadline_from = now
         for request in batch:
             request.instance = self
-        if self.deadline and not self._watching:
-            self._watching = True
-            self._loop.call_later(self.deadline, self._check_deadline)
+        if self._deadline and self._deadline_timer.when is None:
+            self._deadline_timer.start(self._deadline)
         try:
             self.host.execute(batch)
         except Exception as error:
             # Such as a device tensor that could not be copied out for a worker.
             log.exception("a batch could not be passed to instance '%s'", self.name)
-            self._loop.call_soon(self.batch_done, [Response(error=as_error(error)) for _ in batch], (0, 0, 0))
+            failures = [Response(error=as_error(error)) for _ in batch]
+            asyncio.get_running_loop().call_soon(self.batch_done, failures, (0, 0, 0))
 
     def send_ahead(self) -> None:
         """Hand over the queue early, which spares a quick model a round trip for each request.
 
         Only for the sole instance of a model that runs its requests one by one, in the order of their arrival.
         """
-        if self._quick and self.batch and not self.ahead and self.host.queues:
+        if self._last_was_quick and self.batch and not self.ahead and self.host.queues:
             try:
                 self.host.execute_ahead(self._next_batches())
             except Exception as error:
@@ -118,71 +197,58 @@ class Instance:
 
     def _next_batches(self) -> Iterator[list[Request]]:
         take = self.model.scheduler.take
-        while len(self.ahead) < _AHEAD and (batch := take(self.index, self._started)):
+        while len(self.ahead) < _AHEAD and (batch := take(self.index, self._batch_started)):
             batch[0].instance = self
             self.ahead.append(batch[0])
             yield batch
 
-    def _requeue(self) -> None:
-        """The worker died before it began these, so they go back to the head of the queue."""
-        scheduler, now = self.model.scheduler, monotonic_ns()
-        waiting = [request for request in self.ahead if request.owner is not None]
-        self.ahead.clear()
-        while batch := scheduler.take(self.index, now):
-            waiting += batch
-        for request in waiting:
-            request.instance, request.ticket = None, 0
-            scheduler.add(request, now)
-
     def _check_deadline(self) -> None:
         """One timer follows from batch to batch, rather than one for each."""
-        self._watching = bool(self.batch)
         if not self.batch:
             return
         if any(request.paused for request in self.batch):
-            self._counted_from = monotonic_ns()  # Waiting for a slow reader is not the model's fault.
-        left = self.deadline - (monotonic_ns() - self._counted_from) / 1e9
+            self._deadline_from = monotonic_ns()  # Waiting for a slow reader is not the model's fault.
+        left = self._deadline - (monotonic_ns() - self._deadline_from) / 1e9
         if left > 0:
-            self._loop.call_later(max(left, 0.001), self._check_deadline)
+            self._deadline_timer.start(max(left, 0.001))
         else:
-            self._watching = False
-            self.host.kill(f"passed its execution deadline of {self.deadline * 1000:g} ms and was killed")
+            self.host.kill(f"passed its execution deadline of {self._deadline * 1000:g} ms and was killed")
 
     def done_already(self, responses: Sequence[Response | None], times: Times) -> None:
         self.model.after_dispatch(self.batch_done, responses, times)
 
     def batch_done(self, responses: Sequence[Response | None], times: Times) -> None:
         batch, self.batch = self.batch, []
-        if self._trial is not None:
+        if self._warming_up is not None:
             for request, response in zip(batch, responses, strict=True):
-                self._warmed(request, response)
+                self._warm_up_answered(request, response)
         elif batch:
-            self._failures = 0
+            self._supervisor.failures = 0
             if None in responses:
                 pairs = zip(batch, responses, strict=True)
                 self.open.update(request for request, response in pairs if response is None and request.owner)
             if self.open:
                 self.open.difference_update(request for request, sent in zip(batch, responses, strict=True) if sent)
-            started, busy = self._started, times[0] + times[1] + times[2]
-            self._quick = busy < _QUICK
-            if self._early or self.ahead:
-                started = self._move_up(batch[0], busy)
+            started, busy = self._batch_started, times[0] + times[1] + times[2]
+            self._last_was_quick = busy < _QUICK
+            if self._batch_was_sent_ahead or self.ahead:
+                started = self._advance_ahead(batch[0], busy)
             self.model.batch_done(self, batch, responses, started, times)
 
-    def _move_up(self, finished: Request, busy: int) -> int:
+    def _advance_ahead(self, finished: Request, busy: int) -> int:
         """Make the next request that was sent ahead the running one. Returns when the finished one began."""
         now = monotonic_ns()
         # It may have begun before the server heard that its turn had come.
-        started = max(min(self._started, now - busy), finished.arrived)
-        self._early = bool(self.ahead)
-        if self._early:
+        started = max(min(self._batch_started, now - busy), finished.arrived)
+        self._batch_was_sent_ahead = bool(self.ahead)
+        if self.ahead:
             self.batch = [self.ahead.popleft()]
-            self._started = self._counted_from = now
+            self._batch_started = self._deadline_from = now
         return started
 
     def responded(self, request: Request, response: Response) -> None:
-        if self._trial is not None:
-            self._warmed(request, response)
+        if self._warming_up is not None:
+            self._warm_up_answered(request, response)
             return
         if response.final:
             self.open.discard(request)
@@ -190,30 +256,21 @@ class Instance:
             request.owed += cost(response)
         self.model.responded(request, response)
         if request.owed >= WINDOW // 2 and not request.paused:
-            self._confirm(request)
-
-    def _warmed(self, request: Request, response: Response | None) -> None:
-        assert self._trial is not None
-        if response is not None and response.final:
-            self.open.discard(request)
-        elif response is not None:
-            self.host.confirm(request, cost(response))
-        error = None if response is None else response.error
-        if not self._trial.done() and (error is not None or not (self.open or self.batch)):
-            self._trial.set_result(error)
+            self._confirm_delivery(request)
 
     def rescheduled(self, request: Request) -> None:
-        if self._trial is not None:
-            self._warmed(request, Response())
+        if self._warming_up is not None:
+            self._warm_up_answered(request, Response())
         else:
             self.model.rescheduled(request)
 
     def resume(self, request: Request) -> None:
         if request in self.batch:
-            self._counted_from = monotonic_ns()
-        self._confirm(request)
+            self._deadline_from = monotonic_ns()
+        self._confirm_delivery(request)
 
-    def _confirm(self, request: Request) -> None:
+    def _confirm_delivery(self, request: Request) -> None:
+        """Tell a streaming model that its responses have reached the caller, so that it may send more."""
         owed, request.owed = request.owed, 0
         if owed and self.working:
             self.host.confirm(request, owed)
@@ -231,13 +288,19 @@ class Instance:
         request.cancelled = True
         self.cancel(request)
 
+    def crossed(self, route: str) -> None:
+        self._setup.statistics.crossings[route] += 1
+
+    # Readiness.
+
     async def probe(self) -> str:
-        """What the model's own readiness check has to complain of. One that hangs is not started again."""
+        """The complaint of the model's own readiness check, or nothing. A check that hangs is not started again."""
         if self._probe is None or self._probe.done():
             self._probe = asyncio.create_task(self._ask_ready())
         done, _ = await asyncio.wait([self._probe], timeout=_PROBE_TIMEOUT)
-        late = f"instance '{self.name}' did not answer its readiness check in {_PROBE_TIMEOUT:g} s"
-        return done.pop().result() if done else late
+        if not done:
+            return f"instance '{self.name}' did not answer its readiness check in {_PROBE_TIMEOUT:g} s"
+        return done.pop().result()
 
     async def _ask_ready(self) -> str:
         try:
@@ -245,31 +308,38 @@ class Instance:
         except Error as error:
             return f"the readiness check of instance '{self.name}' failed: {error.message}"
 
-    def crossed(self, route: str) -> None:
-        if hasattr(self, "model"):
-            self.model.statistics.crossings[route] += 1
+    # Dying, restarting and stopping.
 
     def died(self, reason: str) -> None:
         self._death = reason
-        if self._trial is not None and not self._trial.done():
-            self._trial.set_result(Error(reason))
+        if self._warming_up is not None and not self._warming_up.done():
+            self._warming_up.set_result(Error(reason))
         if not self.working:
-            return  # Whoever is starting it hears of this.
-        log.error("model '%s': %s; restarting it", self.model.name, reason)
-        if monotonic() - self._up_since > _STABLE:
-            self._failures = 0
+            return  # `start` raises for it.
+        log.error("model '%s': %s; restarting it", self.model_name, reason)
         if self.ahead:
-            self._requeue()
-        self._fail_held(Error(f"model '{self.model.name}' failed: {reason}"))
-        self._count_failure(reason)
-        self._restart = self._loop.create_task(self._recover())
+            self._requeue_ahead()
+        self._fail_held(Error(f"model '{self.model_name}' failed: {reason}"))
+        self._supervisor.died(reason)
+
+    def _requeue_ahead(self) -> None:
+        """The worker died before it began these, so they go back to the head of the queue."""
+        scheduler, now = self.model.scheduler, monotonic_ns()
+        waiting = [request for request in self.ahead if request.owner is not None]
+        self.ahead.clear()
+        while batch := scheduler.take(self.index, now):
+            waiting += batch
+        for request in waiting:
+            request.instance, request.ticket = None, 0
+            scheduler.add(request, now)
 
     def _fail_held(self, error: Error) -> None:
         self.working = False
+        self._deadline_timer.cancel()
         batch, self.batch = self.batch, []
         held, self.open = self.open.union(batch, self.ahead), set()
         self.ahead.clear()
-        self._early = False
+        self._batch_was_sent_ahead = False
         if batch:
             self.model.scheduler.released(self.index, batch, monotonic_ns())
         if held:
@@ -278,38 +348,30 @@ class Instance:
             self.model.responded(request, Response(error=error))
         self.calls.reset()
 
-    def _count_failure(self, reason: str) -> None:
-        self._failures += 1
-        self.given_up = self._failures > self.max_restarts
-        self.trouble = (
-            f"crash loop, {self._failures} failures in a row: {reason}" if self.given_up else f"restarting: {reason}"
-        )
-        if self.given_up:
-            log.error("model '%s': %s. The next attempt is in %g s", self.model.name, self.trouble, _COOL_DOWN)
+    def _failed(self, reason: str) -> None:
+        if self.in_crash_loop:
+            self.trouble = f"crash loop, {self._supervisor.failures} failures in a row: {reason}"
+            log.error("model '%s': %s. The next attempt is in %g s", self.model_name, self.trouble, CRASH_LOOP_PAUSE)
+        else:
+            self.trouble = f"restarting: {reason}"
         self.model.instance_down(self, Error(reason))
 
-    async def _recover(self) -> None:
-        while True:
-            await asyncio.sleep(
-                _COOL_DOWN if self.given_up else min(_FIRST_PAUSE * 2 ** min(self._failures - 1, 16), _LONGEST_PAUSE)
-            )
-            self.model.statistics.restarts += 1
-            try:
-                self.launch()
-                await self.start()
-            except (Error, OSError) as error:
-                log.error("model '%s': instance '%s' failed to restart: %s", self.model.name, self.name, error)
-                await self.host.stop(_PROBE_TIMEOUT)
-                self.calls.reset()
-                self._count_failure(str(error))
-            else:
-                log.info("model '%s': instance '%s' is back", self.model.name, self.name)
-                return
+    async def _restart(self) -> None:
+        self._setup.statistics.restarts += 1
+        try:
+            self.host = self._setup.make_host(self)
+            self._death = ""
+            await self.start()
+        except (Error, OSError) as error:
+            log.error("model '%s': instance '%s' failed to restart: %s", self.model_name, self.name, error)
+            await self.host.stop(_STOP_TIMEOUT)
+            self.calls.reset()
+            raise
+        log.info("model '%s': instance '%s' is back", self.model_name, self.name)
 
     async def stop(self, error: Error, timeout: float) -> None:
         """Fail the requests that it still holds with `error`, and close it."""
-        if self._restart is not None and not self._restart.done():
-            self._restart.cancel()
+        if self._supervisor.stop():
             timeout = 0
         if self.working:
             for request in self.open.union(self.batch, self.ahead):

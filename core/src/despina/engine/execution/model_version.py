@@ -1,16 +1,18 @@
-"""A loaded version of a model: what every kind shares, from admitting a request to its final response."""
+"""A loaded version of a model: what every kind shares, from accepting a request to its final response."""
 
 import abc
+import enum
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic_ns
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from despina.backend.names import Names
 from despina.base.errors import Code, Error, Unsupported
 from despina.base.records import Callback, Request, Response
+from despina.base.tasks import Signal
 from despina.engine.execution.classification import Classifier
 from despina.engine.execution.validation import RequestValidator
 from despina.engine.statistics.counters import Statistics
@@ -20,18 +22,33 @@ from despina.repository import ModelSource
 
 log = logging.getLogger("despina")
 
-READY = ("READY", "")
-
 _serials = itertools.count()
 
 
-@dataclass(frozen=True)
-class Blueprint:
-    """A version, as it was read and completed."""
+class Readiness(enum.Enum):
+    """A version's state in the repository index, by Triton's names."""
 
+    READY = enum.auto()
+    LOADING = enum.auto()
+    UNLOADING = enum.auto()
+    UNAVAILABLE = enum.auto()
+
+
+class Health(NamedTuple):
+    state: Readiness
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class VersionDescription:
+    """What a load has found out about a version, before it has any instance."""
+
+    key: str
+    """Its model's key in the registry."""
     source: ModelSource
     version: int
     config: dict[str, Any]
+    """Completed and checked."""
     names: Names
     """Its own feature names and labels, which its metadata shows."""
     labels: Mapping[str, Sequence[bytes]]
@@ -40,34 +57,46 @@ class Blueprint:
 
 
 class ModelVersion(abc.ABC):
+    """One load of one version of a model: a `BackendModel` or an `Ensemble`.
+
+    It owns each request from `submit` to the final response, and counts it in the statistics. The engine and ensembles
+    call `submit`. A subclass runs the request, and hands each response to `respond`. A reload makes a new object.
+    """
+
     takes_device_tensors = False
     """Whether it is worth leaving its inputs on a GPU."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.source = blueprint.source
-        self.config = config = blueprint.config
+    def __init__(self, description: VersionDescription) -> None:
+        self.key = description.key
+        self.source = description.source
+        self.config = config = description.config
         self.name: str = config["name"]
-        self.version = str(blueprint.version)
-        self.statistics = blueprint.statistics
-        self.names = blueprint.names
-        self.labels = blueprint.labels
+        self.version = str(description.version)
+        self.statistics = description.statistics
+        self.names = description.names
+        self.labels = description.labels
         self.decoupled: bool = config.get("model_transaction_policy", {}).get("decoupled", False)
         self.serial = next(_serials)
         """Tells this load from every other."""
         self.leases = 0
         """Open requests, and ensemble requests that may yet send one. The model closes only at zero."""
+        self.activity = Signal()
+        """Notified when a request, a batch or a sequence ends."""
         self.callees: set[tuple[str, str]] = set()
-        """The models that its answers depend on."""
+        """The name and version of each model that its answers depend on."""
         self.properties: dict[str, Any] = {}
+        """What its backend adds to its metadata."""
         self.metric_labels: dict[str, str] = {}
-        self.begin: Callable[[Request], None] = self.start
-        """Where an admitted request goes. The response cache steps in here."""
-        self.tap: Callable[[ModelVersion, Request], None] | None = None
-        """While anything is traced, called in place of `begin`."""
-        self.watched: dict[Request, Callable[[int, Times, int], None]] = {}
-        """Traced requests, and whom to tell of their execution's start, times and rows."""
-        self._admission = RequestValidator(config)
-        self._classifier = Classifier(config, blueprint.labels)
+        self.notice = ""
+        """A warning that the index shows beside READY."""
+        self.instance_listeners: list[Callable[[str], None]] = []
+        """Each gets the name of an instance that has started or restarted."""
+        self.execution_listeners: dict[Request, Callable[[int, Times, int], None]] = {}
+        """For some requests, whom to tell when their batch began, how long it took, and how many rows it had."""
+        self.entry_point: Callable[[Request], None] = self.enqueue
+        """Where a checked request goes: `enqueue`, wrapped in the plugins' interceptors."""
+        self.validator = RequestValidator(config)
+        self._classifier = Classifier(config, description.labels)
 
     def submit(self, request: Request, callback: Callback) -> None:
         """Raise, or call `callback` later, on the loop, up to and including one final response."""
@@ -79,12 +108,9 @@ class ModelVersion(abc.ABC):
                     f"{call} doesn't support models with decoupled transaction policy, and '{self.name}' is one; "
                     "use a gRPC stream, generate_stream or a streaming call"
                 )
-            self._admission.check(request)
+            self.validator.check(request)
             request.callback = self._classifier.wrap(request.top_classes, callback) if request.top_classes else callback
-            if self.tap is None:
-                self.begin(request)
-            else:
-                self.tap(self, request)
+            self.entry_point(request)
         except Error:
             self.statistics.failures["OTHER"] += 1
             raise
@@ -103,6 +129,8 @@ class ModelVersion(abc.ABC):
         if response.final:
             request.owner = None
             self.leases -= 1
+            if self.activity.waiters:
+                self.activity.notify()
             statistics = self.statistics
             statistics.last = now
             if request.failed:
@@ -123,10 +151,12 @@ class ModelVersion(abc.ABC):
             # Callbacks often refer to their request, and a cycle would keep its tensors until the next collection.
             del request.callback
 
-    def executed(
+    def fail(self, request: Request, error: Error, reason: str = "BACKEND") -> None:
+        self.respond(request, Response(error=error), monotonic_ns(), reason)
+
+    def count_execution(
         self, batch: Sequence[Request], responses: Sequence[Response | None], started: int, times: Times
     ) -> None:
-        """Count one execution."""
         rows = size = 0
         waits = []
         for index, response in enumerate(responses):
@@ -137,17 +167,14 @@ class ModelVersion(abc.ABC):
                 waits.append(started - request.arrived)
         if waits:
             self.statistics.batch(waits, rows, size, times)
-        if self.watched:
+        if self.execution_listeners:
             for request in batch:
-                if (tell := self.watched.get(request)) is not None:
-                    tell(started, times, size)
-
-    def fail(self, request: Request, error: Error, reason: str = "BACKEND") -> None:
-        self.respond(request, Response(error=error), monotonic_ns(), reason)
+                if (listener := self.execution_listeners.get(request)) is not None:
+                    listener(started, times, size)
 
     @abc.abstractmethod
-    def start(self, request: Request) -> None:
-        """Take an admitted request, or raise. It must not be answered before this returns."""
+    def enqueue(self, request: Request) -> None:
+        """Take a checked request, or raise. It must not be answered before this returns."""
 
     @abc.abstractmethod
     def cancel(self, request: Request) -> None: ...
@@ -157,8 +184,20 @@ class ModelVersion(abc.ABC):
         """The caller can take responses again."""
 
     @abc.abstractmethod
-    async def health(self) -> tuple[str, str]:
-        """The state and reason for the repository index."""
+    async def health(self) -> Health: ...
+
+    @abc.abstractmethod
+    def requests(self) -> Iterable[Request]:
+        """Those that wait or run, apart from the steps that wait in its own sequences."""
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.leases or self.open_sequences)
+
+    @property
+    def health_is_slow(self) -> bool:
+        """Whether `health` may have to wait for an answer from the model."""
+        return True
 
     @property
     def broken(self) -> bool:
@@ -167,21 +206,39 @@ class ModelVersion(abc.ABC):
 
     @property
     def pending(self) -> int:
+        """How many requests wait for an instance."""
         return 0
 
     @property
     def open_sequences(self) -> int:
         return 0
 
-    @abc.abstractmethod
-    def requests(self) -> Iterable[Request]:
-        """Those that wait or run, apart from the steps that wait in its own sequences."""
-
     def holds_sequence(self, sequence_id: int | str) -> bool:
         return False
 
-    def hurry(self) -> None:  # noqa: B027 - optional
-        """No more requests are coming, so stop waiting for them."""
+    def is_executing(self, request: Request) -> bool:
+        """Whether the request is in a batch that an instance has not yet returned from."""
+        return False
 
-    async def close(self, timeout: float) -> None:  # noqa: B027 - optional
-        """Fail what is still open, and release everything."""
+    def worker_pids(self) -> list[int]:
+        return []
+
+    def keep_in_order(self, request: Request) -> None:  # noqa: B027 - optional
+        """For an interceptor that may answer by itself: under `preserve_ordering`, take the request's place in line."""
+
+    def stop_delaying(self) -> None:  # noqa: B027 - optional
+        """No more requests are coming, so stop waiting for batches to grow."""
+
+    @abc.abstractmethod
+    async def close(self, timeout: float) -> None:
+        """Fail what is still open, and release everything. Instances get `timeout` seconds to clean up."""
+
+
+class ModelLookup(Protocol):
+    """How ensembles and models find the models that they call. `ModelRegistry` is one."""
+
+    def route(self, request: Request) -> ModelVersion:
+        """The version that this request goes to, which may be one on trial. Raises if there is none."""
+
+    def find(self, name: str, version: str = "") -> ModelVersion:
+        """That version or, with none named, the live one. Raises if there is none."""

@@ -35,6 +35,8 @@ class _InputRule:
 
 
 class RequestValidator:
+    """Checks each request to one version against its config. `ModelVersion.submit` calls it."""
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._model = config["name"]
         self._max_rows = config["max_batch_size"]
@@ -113,6 +115,16 @@ class RequestValidator:
             request.length = max(lengths)
         request.inputs = inputs
 
+    def as_sent(self, request: Request) -> dict[str, Any]:
+        """The inputs of a checked request, in the shapes that its caller sent."""
+        inputs = dict(request.inputs)
+        for rule in self._rules:
+            entry = self._inputs[rule.name]
+            if "reshape" in entry and rule.name in inputs:
+                patterns = model_shape(entry, rule.batched), client_shape(entry, rule.batched)
+                inputs[rule.name] = inputs[rule.name].reshape(convert(inputs[rule.name].shape, *patterns))
+        return inputs
+
     def _wanted(self, names: tuple[str, ...]) -> tuple[str, ...]:
         for name in names:
             if name not in self._outputs:
@@ -186,7 +198,6 @@ def _shape_hint(shape: Shape, pattern: Shape, batched: bool) -> str:
         return "; is there a batch dimension too many?"
     dims = pattern[batched:]
     if len(dims) > 1 and sorted(shape[-len(dims) :]) == sorted(dims):
-        return "; are the axes in another order" + (
-            ", and is the batch dimension missing?" if len(shape) < len(pattern) else "?"
-        )
+        missing = ", and is the batch dimension missing" if len(shape) < len(pattern) else ""
+        return f"; are the axes in another order{missing}?"
     return ""

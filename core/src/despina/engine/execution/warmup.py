@@ -13,7 +13,8 @@ from despina.base.records import Request
 from despina.base.shapes import client_shape, convert, fits, model_shape
 from despina.base.tensors import bytes_array, from_raw
 from despina.config import is_lfs_pointer
-from despina.scheduling.controls import Controls, blank, frozen
+from despina.scheduling.controls import blank, frozen
+from despina.scheduling.scheduler import Scheduler
 
 Config = Mapping[str, Any]
 
@@ -28,16 +29,14 @@ def initial_states(config: Config, folder: Path) -> dict[str, Array]:
     return states
 
 
-def warm_up_batches(config: Config, folder: Path, controls: Controls | None) -> list[tuple[str, list[Request]]]:
+def warm_up_batches(config: Config, folder: Path, scheduler: Scheduler) -> list[tuple[str, list[Request]]]:
     """Each sample's name and batch, as often as it is to run. Requests are used once, so call this for each start."""
     batched = config["max_batch_size"] > 0
     declared = {entry["name"]: entry for entry in config["input"]}
     outputs = tuple(entry["name"] for entry in config["output"])
     batches = []
     for index, sample in enumerate(config["model_warmup"]):
-        inputs: dict[str, Any] = {}
-        if controls is not None:
-            inputs = controls.inputs(controls.generated_id(0), True, True, True) | controls.initial
+        inputs = scheduler.warm_up_inputs()
         for name, entry in sample["inputs"].items():
             tensor = _sample(folder, entry, f"model_warmup[{index}].inputs[{name}]")
             known = declared.get(name)

@@ -7,19 +7,18 @@ from typing import Any
 from despina.backend.names import Feature, Names
 from despina.base.errors import ConfigError, Error, quote
 from despina.engine.execution.ensemble import Ensemble
-from despina.engine.execution.model_version import Blueprint, ModelVersion
-from despina.engine.models.registry import ModelRegistry
+from despina.engine.execution.model_version import ModelLookup, ModelVersion, VersionDescription
 from despina.scheduling.wiring import Wiring, step_version
 
 
-def compose(blueprint: Blueprint, keys: Sequence[str], registry: ModelRegistry) -> Ensemble:
+def compose(description: VersionDescription, keys: Sequence[str], models: ModelLookup) -> Ensemble:
     """`keys` has the registry's key for the model of each step."""
-    config, members = blueprint.config, []
+    config, members = description.config, []
     scheduling = config["ensemble_scheduling"]
     steps = [{**step, "model_name": key} for step, key in zip(scheduling["step"], keys, strict=True)]
     for index, step in enumerate(steps):
         try:
-            members.append(registry.find(step["model_name"], step_version(step)))
+            members.append(models.find(step["model_name"], step_version(step)))
         except Error as error:
             hint = "; write 'model_version: -1' for the latest" if step["model_version"] == 0 else ""
             message = f"step {index + 1} cannot be served: {error.message}{hint}"
@@ -36,15 +35,15 @@ def compose(blueprint: Blueprint, keys: Sequence[str], registry: ModelRegistry) 
     # Inputs have the features of the steps that take them, and unlabelled outputs the labels of those that make them.
     inputs, outputs = ({entry["name"] for entry in config[side]} for side in ("input", "output"))
     features = {tensor: columns for tensor, columns in _features(steps, members).items() if tensor in inputs}
-    own, labels = dict(blueprint.names.labels), dict(blueprint.labels)
+    own, labels = dict(description.names.labels), dict(description.labels)
     for step, member in zip(steps, members, strict=True):
         for name, tensor in step["output_map"].items():
             if tensor in outputs and tensor not in labels and name in member.labels:
                 labels[tensor] = member.labels[name]
                 if name in member.names.labels:
                     own[tensor] = member.names.labels[name]
-    blueprint = dataclasses.replace(blueprint, names=Names(features=features, labels=own), labels=labels)
-    return Ensemble(blueprint, wiring, registry.route, registry.find)
+    description = dataclasses.replace(description, names=Names(features=features, labels=own), labels=labels)
+    return Ensemble(description, wiring, models)
 
 
 def _features(steps: Sequence[Mapping[str, Any]], members: Sequence[ModelVersion]) -> dict[str, Sequence[Feature]]:

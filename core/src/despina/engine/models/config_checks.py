@@ -1,38 +1,67 @@
-"""The last checks of a completed config, against what this server has."""
+"""The last checks of a completed config, against what this server and its plugins act on."""
 
 import logging
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
-from despina.base.errors import ConfigError, InvalidArgument
+from despina.base.errors import ConfigError, ConfigWarning, InvalidArgument, quote
 from despina.config import ConfigFile, validate, warnings
-from despina.engine.models.parameters import check_needs
-
-if TYPE_CHECKING:
-    from despina.engine.engine import Engine
+from despina.config.ignored import unclaimed
+from despina.discovery.manager import PluginManager
 
 log = logging.getLogger("despina")
 
+# Triton's fields that the core leaves to plugins, and that change no answer.
+_OPTIONAL_FEATURES = ("response_cache.enable", "instance_group.rate_limiter", "model_metrics")
 
-def check_config(engine: "Engine", file: ConfigFile, config: dict[str, Any], acted_on: tuple[str, ...]) -> None:
-    """Raises for faults, and logs what has no effect. `acted_on` has the fields that the backend reads."""
-    if faults := validate(config, gpus=[gpu.index for gpu in engine.gpus], acted_on=acted_on):
+
+def check_config(
+    file: ConfigFile,
+    config: dict[str, Any],
+    plugins: PluginManager,
+    *,
+    gpus: Sequence[int],
+    acted_on: Collection[str],
+    namespacing: bool,
+) -> None:
+    """Raise for the faults, and log what has no effect. `acted_on` has the fields that the backend reads."""
+    if faults := validate(config, gpus=gpus, acted_on=acted_on):
         raise InvalidArgument("; ".join(map(file.explain, faults)))
-    for warning in (*warnings(config, acted_on=acted_on), *_switched_off(engine, config)):
+    faults, notes = check_with_plugins(config, plugins)
+    if faults:
+        raise InvalidArgument("; ".join(map(file.explain, faults)))
+    if not namespacing:
+        notes += _namespaces_in(config)
+    for warning in (*warnings(config, acted_on=acted_on), *notes):
         log.warning("%s", file.explain(warning))
-    check_needs(config)
 
 
-def _switched_off(engine: "Engine", config: dict[str, Any]) -> Iterator[ConfigError]:
-    """Fields that need a flag which the server lacks."""
-    if config.get("response_cache", {}).get("enable") and engine.cache is None:
-        message = "the response cache is off: the server was started without --cache-config"
-        yield ConfigError(message, "response_cache")
-    for index, group in enumerate(config["instance_group"]):
-        if any(group.get("rate_limiter", {}).values()) and engine.turns is None:
-            message = "'rate_limiter' has no effect without --rate-limit=execution_count"
-            yield ConfigError(message, f"instance_group[{index}].rate_limiter")
+def check_with_plugins(config: dict[str, Any], plugins: PluginManager) -> tuple[list[ConfigError], list[ConfigError]]:
+    """The faults and the warnings that depend on which plugins there are."""
+    found = [*check_agents(config, plugins), *plugins.collect_items("despina_check_config", config=config)]
+    for path, field in unclaimed(config, _OPTIONAL_FEATURES, plugins.collect_items("despina_config_fields")):
+        found.append(ConfigWarning(f"'{path}' has no effect, since no plugin acts on it{plugins.absent()}", field))
+    faults = [each for each in found if not isinstance(each, ConfigWarning)]
+    return faults, [each for each in found if isinstance(each, ConfigWarning)]
+
+
+def check_agents(config: Mapping[str, Any], plugins: PluginManager) -> Iterator[ConfigError]:
+    """An agent may decrypt or verify the files, so a model must not load without it."""
+    prefix = "model_repository_agents["
+    claimed = plugins.collect_items("despina_config_fields")
+    known = [field.removeprefix(prefix).removesuffix("]") for field in claimed if field.startswith(prefix)]
+    for index, agent in enumerate(config.get("model_repository_agents", {}).get("agents", ())):
+        if agent["name"] not in known:
+            others = f", only {' and '.join(map(quote, known))} is" if known else ""
+            yield ConfigError(
+                f"repository agent {quote(agent['name'])} is not supported{others}{plugins.absent()}; "
+                "remove it to load the model without it",
+                f"model_repository_agents.agents[{index}].name",
+            )
+
+
+def _namespaces_in(config: Mapping[str, Any]) -> Iterator[ConfigError]:
     for index, step in enumerate(config.get("ensemble_scheduling", {}).get("step", ())):
-        if step["model_namespace"] and not engine.repository.model_namespacing:
+        if step["model_namespace"]:
             message = "'model_namespace' has no effect without --model-namespacing=true"
-            yield ConfigError(message, f"ensemble_scheduling.step[{index}].model_namespace")
+            yield ConfigWarning(message, f"ensemble_scheduling.step[{index}].model_namespace")

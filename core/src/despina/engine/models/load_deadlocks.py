@@ -1,105 +1,115 @@
-"""Keeps loads moving when a model calls others while it loads, or waits for a load while it runs."""
+"""Keeps loads moving when a model calls others while it loads, or waits for a load while it runs.
+
+A load that another load waits for must not queue for a loading slot or for memory, since the other may hold them. Such
+a load is marked as `needed`. A load that waits for itself can never end, so the call that closes the circle fails.
+"""
 
 import logging
 from collections.abc import Collection, Iterator
 
 from despina.base.errors import Error
 from despina.base.records import Request
-from despina.builtin.on_demand.loading import PendingRequests
 from despina.engine.execution.deadlocks import LoadWait, waits_of
-from despina.engine.execution.inner_calls import InnerCalls
 from despina.engine.execution.instance import Instance
-from despina.engine.models.registry import ModelRecord, ModelRegistry
+from despina.engine.execution.pending import PendingRequests
+from despina.engine.models.registry import ModelRegistry
+from despina.engine.models.states import ModelRecord
 
 log = logging.getLogger("despina")
 
 
-def check_loads(registry: ModelRegistry, callers: Collection[InnerCalls]) -> list[LoadWait]:
+def check_loads(registry: ModelRegistry, callers: Collection[Instance]) -> list[LoadWait]:
     """Returns which instances wait for which others to load, since the calls of those may lead back to them."""
-    _check_lobbies(registry, callers)
-    # One that has had trouble is restarting, and no load waits for it.
-    starting = [each.instance for each in callers if not (each.instance.working or each.instance.trouble)]
-    wanted = _wanted_by(starting)
+    _check_pending_calls(registry, callers)
+    # An instance that has had trouble is restarting, and no load waits for it.
+    starting = [each for each in callers if not (each.working or each.trouble)]
+    holding_up_loads = _awaited_by(starting)
     waits = []
     for caller in callers:
-        for entry in _in_progress(registry, list(_awaited(caller))):
-            waits += [LoadWait(caller.instance, each) for each in starting if each.model_name == entry.name]
-            # It may be queueing for the slot of a load whose warm-up waits for this caller.
-            if caller.instance in wanted:
-                entry.needed.set()
+        for record in _loads_in_progress(registry, list(_awaited_models(caller))):
+            waits += [LoadWait(caller, each) for each in starting if each.model_name == record.name]
+            if caller in holding_up_loads:
+                record.needed.set()
     return waits
 
 
-def _wanted_by(starting: list[Instance]) -> set[Instance]:
+def _awaited_by(starting: list[Instance]) -> set[Instance]:
     """The instances that these wait for, directly or through others."""
     found: set[Instance] = set()
     callers = list(starting)
     while callers:
         caller = callers.pop()
-        more = {each for wait in waits_of(caller.calls, any_time=not caller.working) for each in wait.candidates}
+        more = {each for wait in waits_of(caller, any_time=not caller.working) for each in wait.candidates}
         callers += more - found
         found |= more
     return found
 
 
-def _awaited(caller: InnerCalls) -> Iterator[str]:
+def _awaited_models(caller: Instance) -> Iterator[str]:
     """The models for whose loads its running batch, or its start, may be waiting."""
-    calls = [(request.model, call.batch) for request, call in caller.open.items() if isinstance(request.owner, PendingRequests)]
-    for name, batch in (*calls, *caller.asking.values()):
-        if not caller.instance.working or (batch and batch is caller.instance.batch):
+    calls = [(request.model, call.batch) for request, call in caller.calls.open.items() if _is_pending(request)]
+    for name, batch in (*calls, *caller.calls.awaiting_loads.values()):
+        if not caller.working or (batch and batch is caller.batch):
             yield name
 
 
-def _in_progress(registry: ModelRegistry, names: list[str]) -> set[ModelRecord]:
-    """The loads of these models that are under way, and those of their members."""
+def _is_pending(request: Request) -> bool:
+    return isinstance(request.owner, PendingRequests)
+
+
+def _loads_in_progress(registry: ModelRegistry, names: list[str]) -> set[ModelRecord]:
+    """Those of these models, and of their members."""
     found: set[ModelRecord] = set()
     while names:
-        for entry in registry.named(names.pop()):
-            if entry not in found and entry.lock.locked():
-                found.add(entry)
-                names += entry.awaits
+        for record in registry.named(names.pop()):
+            if record not in found and record.changing:
+                found.add(record)
+                names += record.awaited_members
     return found
 
 
-def _check_lobbies(registry: ModelRegistry, callers: Collection[InnerCalls]) -> None:
-    """Hurry each load that another one waits for, and fail a call by which a load waits for itself."""
+def _check_pending_calls(registry: ModelRegistry, callers: Collection[Instance]) -> None:
+    """For the calls of loading models that themselves wait for a load."""
     calls: dict[ModelRecord, list[Request]] = {}
     for caller in callers:
-        for entry in () if caller.instance.working else registry.named(caller.instance.model_name):
-            if entry.lock.locked():
-                calls.setdefault(entry, []).extend(_in_lobbies(caller, set()))
-    for entry, requests in calls.items():
+        if not caller.working:
+            for record in registry.named(caller.model_name):
+                if record.changing:
+                    calls.setdefault(record, []).extend(_pending_calls(caller, set()))
+    for record, requests in calls.items():
         for request in requests:
-            needed = _loads_for(request, registry, calls)
+            needed = _loads_before(request, registry, calls)
             for other in needed:
                 other.needed.set()
-            if entry in needed and isinstance(request.owner, PendingRequests):
+            if record in needed and isinstance(request.owner, PendingRequests):
                 error = Error(
                     f"deadlock: this call waits for model '{request.model}' to load, and that load waits for the call, "
-                    f"which model '{entry.name}' needs to start or to warm up"
+                    f"which model '{record.name}' needs to start or to warm up"
                 )
                 log.error("%s", error.message)
                 request.owner.refuse(request, error)
                 return
 
 
-def _in_lobbies(caller: InnerCalls, seen: set[InnerCalls]) -> Iterator[Request]:
+def _pending_calls(caller: Instance, seen: set[Instance]) -> Iterator[Request]:
     """The calls that wait for a load and hold up this caller: its own, and those of the instances that it needs."""
     seen = seen | {caller}
-    yield from (request for request in caller.open if isinstance(request.owner, PendingRequests))
-    for wait in waits_of(caller, any_time=not caller.instance.working):
-        held_up = [[] if each.calls in seen else list(_in_lobbies(each.calls, seen)) for each in wait.candidates]
+    yield from filter(_is_pending, caller.calls.open)
+    for wait in waits_of(caller, any_time=not caller.working):
+        held_up = [[] if each in seen else list(_pending_calls(each, seen)) for each in wait.candidates]
         if all(held_up):
             yield from dict.fromkeys(request for requests in held_up for request in requests)
 
 
-def _loads_for(request: Request, registry: ModelRegistry, calls: dict[ModelRecord, list[Request]]) -> set[ModelRecord]:
-    """The loads in progress that must end before a request can leave its lobby."""
+def _loads_before(
+    request: Request, registry: ModelRegistry, calls: dict[ModelRecord, list[Request]]
+) -> set[ModelRecord]:
+    """The loads in progress that must end before a pending request can go to its model."""
     found: set[ModelRecord] = set()
     names = [request.model]
     while names:
-        for entry in registry.named(names.pop()):
-            if entry not in found and not entry.serving and entry.lock.locked():
-                found.add(entry)
-                names += [*entry.awaits, *(call.model for call in calls.get(entry, ()))]
+        for record in registry.named(names.pop()):
+            if record not in found and not record.serving and record.changing:
+                found.add(record)
+                names += [*record.awaited_members, *(call.model for call in calls.get(record, ()))]
     return found

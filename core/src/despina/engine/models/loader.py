@@ -1,64 +1,89 @@
-"""InstanceRateLimiter one version's folder and config into a model that is warm and ready to serve."""
+"""Turns one version's folder and config into a model that is warm and ready to serve."""
 
 import asyncio
 import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from despina.backend.context import SharedObjects
 from despina.backend.names import Names, from_properties
 from despina.base.errors import ConfigError, Error, InvalidArgument, quote, suggest
-from despina.base.memory import memory_of
+from despina.base.timers import Clock
 from despina.config import ConfigFile, fill_defaults, normalise, validate
+from despina.discovery.backends import Backends
+from despina.discovery.manager import PluginManager
+from despina.discovery.specs import BackendSpec
 from despina.engine.execution.backend_model import BackendModel
 from despina.engine.execution.inner_calls import InnerCalls
-from despina.engine.execution.instance import Instance
-from despina.engine.execution.model_version import Blueprint, ModelVersion
+from despina.engine.execution.instance import Instance, InstanceSetup
+from despina.engine.execution.limiter import InstanceLimiter
+from despina.engine.execution.model_version import ModelLookup, ModelVersion, VersionDescription
 from despina.engine.execution.warmup import warm_up_batches
+from despina.engine.gpus import Gpu
 from despina.engine.models.composing import compose
-from despina.engine.models.config_checks import check_config
+from despina.engine.models.config_checks import check_config, check_with_plugins
 from despina.engine.models.names import gather_names
-from despina.engine.models.parameters import Options, check_needs
+from despina.engine.models.parameters import ModelParameters, check_needs
 from despina.engine.models.placement import Config, Place, count_active, gpus_of, on_device, places_of
 from despina.engine.models.row_probe import joins_unasked, kept_apart, probe_rows
-from despina.engine.schedulers import scheduler_for
+from despina.engine.models.schedulers import scheduler_for
+from despina.engine.settings import HostingSettings, RepositorySettings
 from despina.engine.statistics.counters import Statistics
 from despina.hosting.environments import find_environment
 from despina.hosting.host import Host
 from despina.hosting.process import ProcessHost
 from despina.hosting.runner import InstanceSpec
 from despina.hosting.thread import ThreadHost
-from despina.plugins import BackendSpec
 from despina.repository import ModelSource, Resolved, resolve
 from despina.scheduling.padding import Padding
-from despina.scheduling.sequence import SequenceBatcher
-
-if TYPE_CHECKING:
-    from despina.engine.engine import Engine
+from despina.scheduling.scheduler import Scheduler
 
 log = logging.getLogger("despina")
-
 
 _ABANDON_TIMEOUT = 5.0  # Seconds that an instance of a failed load gets to close.
 
 
-class Build:
-    """One attempt. If it fails, it leaves nothing running. If not, it can add instances later."""
+@dataclass
+class LoaderContext:
+    """The parts of an engine that building a version needs. The engine makes one, and all loads share it."""
+
+    repository: RepositorySettings
+    hosting: HostingSettings
+    plugins: PluginManager
+    backends: Backends
+    gpus: Sequence[Gpu]
+    clock: Clock
+    models: ModelLookup
+    make_calls: Callable[[Instance, set[tuple[str, str]]], InnerCalls]
+    """Makes an instance's gateway, which adds each model that it calls to the set."""
+    limiter: InstanceLimiter | None = None
+    make_host: Callable[[Instance], Host] | None = None
+    """For tests: hosts every instance, in place of threads and processes."""
+
+
+class VersionLoader:
+    """One attempt to build one version. A `LoadTransaction` runs it. If it fails, it leaves nothing running.
+
+    The backend completes the config in the host that then runs the first instance. That instance starts alone, so that
+    it can fill caches and a faulty model fails once. The loader stays with its version, to add instances later.
+    """
 
     model: ModelVersion
     _backend: BackendSpec
-    _options: Options
-    _make_host: Callable[[Instance], Host]
+    _parameters: ModelParameters
+    _setup: InstanceSetup
     _isolated: bool
+    """Whether each instance has a worker process."""
     _auto_gpu: bool | None
     """Whether `KIND_AUTO` means a GPU, if the backend has been asked."""
 
     def __init__(
         self,
-        engine: "Engine",
+        context: LoaderContext,
+        key: str,
         source: ModelSource,
         file: ConfigFile,
         version: int,
@@ -67,31 +92,35 @@ class Build:
         members: Sequence[str],
     ) -> None:
         """`members` has the registry's key for the model of each of an ensemble's steps."""
-        self._engine = engine
+        self._context = context
+        self._key = key
         self._source = source
         self._file = file
         self._version = version
         self._folder = folder
         self._statistics = statistics
         self._members = members
-        self._gpus = {gpu.index: gpu for gpu in engine.gpus}
+        self._gpus = {gpu.index: gpu for gpu in context.gpus}
         self._shared = SharedObjects()
+        self._callees: set[tuple[str, str]] = set()
         self._names = Names()
         self._instances: list[Instance] = []
+        """Those that must be stopped if the load fails."""
 
     async def run(self) -> ModelVersion:
+        context = self._context
         try:
             resolved = await asyncio.to_thread(self._resolve, None)
-            self._options = Options.read(resolved.config)
+            self._parameters = ModelParameters.read(resolved.config, context.plugins)
             if resolved.spec is None:
-                blueprint = await self._blueprint(fill_defaults(resolved.config, gpus=(), cpu_instances=1), ())
-                self.model = compose(blueprint, self._members, self._engine.registry)
+                description = await self._description(fill_defaults(resolved.config, gpus=(), cpu_instances=1), ())
+                self.model = compose(description, self._members, context.models)
             else:
                 self._backend = resolved.spec
-                self.model = await self._hosted(on_device(resolved.config, self._engine.hosting.device))
+                self.model = await self._build(on_device(resolved.config, context.hosting.device))
         except BaseException as error:
-            if self._engine.turns is not None:
-                self._engine.turns.leave(self._instances)
+            if context.limiter is not None:
+                context.limiter.remove(self._instances)
             timeout = _ABANDON_TIMEOUT if isinstance(error, Exception) else 0
             await asyncio.gather(*(each.stop(Error("the load failed"), timeout) for each in self._instances))
             self._shared.clear()
@@ -100,117 +129,53 @@ class Build:
             raise
         return self.model
 
+    async def _build(self, written: Config) -> ModelVersion:
+        await self._choose_hosting(written)
+        config = await self._complete_config(written)
+        if await self._move_to_process(config):
+            config = await self._complete_config(written)
+        description = await self._description(config, self._backend.fields)
+        self._warn_of_unread_settings(config["backend"])
+        model = await self._start_first_instance(description)
+        if joins_unasked(written, config):
+            model = await self._confirm_batching(written, description, model)
+        await start_all(self._instances[1:])
+        self._instances = []
+        return model
+
+    # The config.
+
     def _resolve(self, gpu: int | None) -> Resolved:
+        """Find the backend and the model file, which may depend on the GPU. It blocks."""
         # Until an instance is placed, any GPU will do to find one of the `cc_model_filenames`.
         device = next(iter(self._gpus.values()), None) if gpu is None else self._gpus.get(gpu)
         return resolve(
             self._source,
             self._file.config,
             self._folder,
-            self._engine.backends,
-            backend_directory=Path(self._engine.hosting.backend_directory),
-            auto_complete=not self._engine.repository.disable_auto_complete_config,
+            self._context.backends,
+            backend_directory=Path(self._context.hosting.backend_directory),
+            auto_complete=not self._context.repository.disable_auto_complete_config,
             compute_capability="" if device is None else device.compute_capability,
         )
 
-    async def _blueprint(self, config: Config, acted_on: tuple[str, ...]) -> Blueprint:
-        check_config(self._engine, self._file, config, acted_on)
-        names, labels = await asyncio.to_thread(gather_names, config, self._names, self._source.folder, self._folder)
-        return Blueprint(self._source, self._version, config, names, labels, self._statistics)
+    async def _complete_config(self, config: Config) -> Config:
+        """Have the backend complete the config from the model's file."""
+        filled = self._fill_defaults(config)
+        self._check_groups(filled)
+        first = next(places_of(filled))
+        automatic = all(group["kind"] == "KIND_AUTO" for group in config["instance_group"])
+        spec = await self._instance_spec(config, first, gpu_optional=automatic and first.kind == "GPU")
+        self._instances.append(self.new_instance(first.name))
+        described = await self._instances[0].host.describe(spec)
+        if not described["gpu"]:
+            log.info("model '%s' runs on the CPU: the installed runtime of its backend has no GPU support", spec.name)
+        self._names = from_properties(described["names"])
+        self._auto_gpu = described["gpu"] if spec.gpu_optional else None
+        return self._fill_defaults(normalise(described["config"]), described["gpu"])
 
-    def _warn_of_unread_settings(self, backend: str) -> None:
-        if (known := self._backend.settings) is None:
-            return
-        # That one is usually given for all backends at once.
-        for key in sorted(self._engine.hosting.for_backend(backend).keys() - {*known, "default-max-batch-size"}):
-            message = "--backend-config key %s has no effect on model '%s', whose backend is '%s'%s"
-            log.warning(message, quote(key), self._source.name, backend, suggest(key, known))
-
-    async def _hosted(self, written: Config) -> ModelVersion:
-        await self._choose_hosting(written)
-        config = await self._describe(written)
-        if await self._move_to_process(config):
-            config = await self._describe(written)
-        blueprint = await self._blueprint(config, self._backend.fields)
-        self._warn_of_unread_settings(config["backend"])
-        model = await self._start_first(blueprint)
-        if joins_unasked(written, config):
-            model = await self._confirm_batching(written, blueprint, model)
-        await self._start_others()
-        self._instances = []
-        return model
-
-    async def _start_first(self, blueprint: Blueprint) -> BackendModel:
-        """The first instance goes alone, so that it can fill caches, and a faulty model fails once."""
-        config = blueprint.config
-        places = list(places_of(config))
-        scheduler = await asyncio.to_thread(
-            scheduler_for, config, self._options, count_active(config), self._source.folder
-        )
-        model = BackendModel(blueprint, scheduler, self._engine.clock, self._engine.turns, self._shared)
-        for number, place in enumerate(places):
-            if number == len(self._instances):
-                self._instances.append(self.launch(place.name))
-            await self.equip(self._instances[number], model, config, place)
-            model.enrol(self._instances[number])
-        if len(used := gpus_of(config)) == 1:
-            model.metric_labels["gpu_uuid"] = self._gpus[used.pop()].uuid
-        model.properties = await self._instances[0].start()
-        return model
-
-    async def _confirm_batching(self, written: Config, blueprint: Blueprint, model: BackendModel) -> BackendModel:
-        """The model if its rows are independent, or else a new one that runs each request alone."""
-        finding = await probe_rows(self._instances[0])
-        if finding is None or finding.verdict == "independent":
-            return model
-        log.info("model '%s' runs each request alone: %s", self._source.name, finding.reason)
-        # Nothing is kept, since the probe may have changed the model's state.
-        await model.close(_ABANDON_TIMEOUT)
-        self._instances = []
-        config = kept_apart(written, blueprint.config, finding)
-        try:
-            check_needs(config)
-            Padding.from_config(config)
-        except ConfigError as error:
-            raise ConfigError(f"{error.message}, which auto-complete left off: {finding.reason}", error.field) from None
-        return await self._start_first(dataclasses.replace(blueprint, config=config))
-
-    async def _start_others(self) -> None:
-        for outcome in await asyncio.gather(*(each.start() for each in self._instances[1:]), return_exceptions=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
-
-    async def equip(self, instance: Instance, model: BackendModel, config: Config, place: Place) -> None:
-        engine, scheduler = self._engine, model.scheduler
-        controls = scheduler.controls if isinstance(scheduler, SequenceBatcher) else None
-        instance.model, instance.spec = model, await self._spec(config, place)
-        instance.warm_up = functools.partial(warm_up_batches, config, self._source.folder, controls)
-        deadline_ms = self._options.execution_deadline_ms or engine.hosting.execution_deadline_ms
-        instance.deadline = self._isolated * deadline_ms / 1000
-        instance.max_restarts = engine.hosting.max_worker_restarts
-        if engine.turns is not None and not place.group["passive"]:
-            engine.turns.join(instance)
-
-    def regrouped(self, file: ConfigFile) -> Config | None:
-        """The model's config with the instance groups of `file`, or None if it takes a new load to place them."""
-        groups = file.config["instance_group"]
-        automatic = not groups or any(group["kind"] == "KIND_AUTO" for group in groups)
-        if automatic and self._gpus and self._auto_gpu is None:
-            return None
-        config = self._fill({**self.model.config, "instance_group": groups}, bool(self._auto_gpu))
-        self._check_groups(config)
-        count_active(config)
-        # Its metrics are labelled with its GPU.
-        return config if gpus_of(config) == gpus_of(self.model.config) else None
-
-    async def worker_memory(self) -> int:
-        """What the model's worker processes hold now, in bytes."""
-        hosts = [each.host for each in self.model.staying()] if isinstance(self.model, BackendModel) else []
-        pids = [host.pid for host in hosts if isinstance(host, ProcessHost)]
-        return await asyncio.to_thread(memory_of, pids)
-
-    def _fill(self, config: Config, auto_gpu: bool = True) -> Config:
-        config, cpu_instances = on_device(config, self._engine.hosting.device), self._backend.cpu_instances
+    def _fill_defaults(self, config: Config, auto_gpu: bool = True) -> Config:
+        config, cpu_instances = on_device(config, self._context.hosting.device), self._backend.cpu_instances
         return fill_defaults(config, gpus=list(self._gpus), cpu_instances=cpu_instances, auto_gpu=auto_gpu)
 
     def _check_groups(self, config: Config) -> None:
@@ -218,34 +183,37 @@ class Build:
             if fault.field.startswith("instance_group"):
                 raise fault
 
-    async def _describe(self, config: Config) -> Config:
-        """Have the backend complete the config, in the host that then runs the first instance."""
-        self._check_groups(filled := self._fill(config))
-        first = next(places_of(filled))
-        automatic = all(group["kind"] == "KIND_AUTO" for group in config["instance_group"])
-        spec = await self._spec(config, first, gpu_optional=automatic and first.kind == "GPU")
-        self._instances.append(self.launch(first.name))
-        described = await self._instances[0].host.describe(spec)
-        if not described["gpu"]:
-            log.info("model '%s' runs on the CPU: the installed runtime of its backend has no GPU support", spec.name)
-        self._names = from_properties(described["names"])
-        self._auto_gpu = described["gpu"] if spec.gpu_optional else None
-        return self._fill(normalise(described["config"]), described["gpu"])
+    async def _description(self, config: Config, acted_on: tuple[str, ...]) -> VersionDescription:
+        plugins, namespacing = self._context.plugins, self._context.repository.model_namespacing
+        check_config(self._file, config, plugins, gpus=list(self._gpus), acted_on=acted_on, namespacing=namespacing)
+        check_needs(config)
+        names, labels = await asyncio.to_thread(gather_names, config, self._names, self._source.folder, self._folder)
+        return VersionDescription(self._key, self._source, self._version, config, names, labels, self._statistics)
 
-    async def _move_to_process(self, described: Config) -> bool:
-        """A backend may ask for a process once it has seen the file, unless someone has chosen for this model."""
-        chosen = self._engine.hosting.hosting_of(self._source.name) or self._options.hosting
-        if self._isolated or chosen or Options.read(described).hosting != "process":
-            return False
-        await self._instances.pop().stop(Error("it moves to a worker process"), _ABANDON_TIMEOUT)
-        self._shared.clear()
-        self._options = dataclasses.replace(self._options, hosting="process")
-        await self._choose_hosting(described)
-        return True
+    def _warn_of_unread_settings(self, backend: str) -> None:
+        if (known := self._backend.settings) is None:
+            return
+        # `default-max-batch-size` is usually given for all backends at once.
+        for key in sorted(self._context.hosting.for_backend(backend).keys() - {*known, "default-max-batch-size"}):
+            message = "--backend-config key %s has no effect on model '%s', whose backend is '%s'%s"
+            log.warning(message, quote(key), self._source.name, backend, suggest(key, known))
+
+    def regrouped(self, file: ConfigFile) -> Config | None:
+        """The model's config with the instance groups of `file`, or None if it takes a new load to place them."""
+        groups = file.config["instance_group"]
+        automatic = not groups or any(group["kind"] == "KIND_AUTO" for group in groups)
+        if automatic and self._gpus and self._auto_gpu is None:
+            return None
+        config = self._fill_defaults({**self.model.config, "instance_group": groups}, bool(self._auto_gpu))
+        self._check_groups(config)
+        count_active(config)
+        # A version's metrics are labelled with its GPU, so it cannot move to another.
+        return config if gpus_of(config) == gpus_of(self.model.config) else None
+
+    # Threads or processes.
 
     async def _choose_hosting(self, config: Config) -> None:
-        backend, options = self._backend, self._options
-        settings = self._engine.hosting
+        context, backend, settings = self._context, self._backend, self._context.hosting
         parameters = {key: entry["string_value"] for key, entry in config["parameters"].items()}
         environment = await asyncio.to_thread(
             find_environment,
@@ -256,31 +224,106 @@ class Build:
             numpy=settings.numpy_of(self._source.name) if backend.script else "",
             log=log,
         )
-        need = (
-            "its own environment" if environment else "an execution deadline" if options.execution_deadline_ms else ""
+        self._isolated = self._needs_process(config, own_environment=environment is not None)
+        modules = (backend.target.partition(":")[0].partition(".")[0], *backend.modules)
+
+        def make_host(instance: Instance) -> Host:
+            if self._isolated:
+                return ProcessHost(instance.name, instance, instance.calls, modules, environment, settings.gpu_pools())
+            return ThreadHost(instance.name, instance, instance.calls, self._shared, settings.inline_below_us)
+
+        deadline_ms = self._parameters.execution_deadline_ms or settings.execution_deadline_ms
+        self._setup = InstanceSetup(
+            model_name=self._source.name,
+            statistics=self._statistics,
+            clock=context.clock,
+            make_host=context.make_host or make_host,
+            make_calls=lambda instance: context.make_calls(instance, self._callees),
+            max_restarts=settings.max_worker_restarts,
+            deadline=deadline_ms / 1000 if self._isolated else 0,
         )
-        chosen = settings.hosting_of(self._source.name) or options.hosting
-        if need and chosen == "thread":
-            raise ConfigError(f"a model with {need} needs a worker process, but its hosting is 'thread'", "parameters")
-        # A library cannot be unloaded, and PyTorch aborts when a second copy of one is loaded.
-        isolate = backend.isolate or config.get("model_operations", {}).get("op_library_filename")
-        default = settings.hosting_of("") or ("process" if isolate else "thread")
-        self._isolated = bool(need) or (chosen or default) != "thread"
-        if self._isolated:
-            modules = (backend.target.partition(":")[0].partition(".")[0], *backend.modules)
-            pools = settings.gpu_pools()
-            self._make_host = lambda each: ProcessHost(each.name, each, each.calls, modules, environment, pools)
-        else:
-            shared, inline = self._shared, settings.inline_below_us
-            self._make_host = lambda each: ThreadHost(each.name, each, each.calls, shared, inline)
 
-    def launch(self, name: str) -> Instance:
-        instance = Instance(name, self._source.name, self._make_host)
-        instance.calls = InnerCalls(self._engine, instance)
-        instance.launch()
-        return instance
+    def _needs_process(self, config: Config, *, own_environment: bool) -> bool:
+        settings = self._context.hosting
+        chosen = settings.hosting_of(self._source.name) or self._parameters.hosting
+        if own_environment or self._parameters.execution_deadline_ms:
+            if chosen == "thread":
+                need = "its own environment" if own_environment else "an execution deadline"
+                message = f"a model with {need} needs a worker process, but its hosting is 'thread'"
+                raise ConfigError(message, "parameters")
+            return True
+        if chosen := chosen or settings.hosting_of(""):
+            return chosen == "process"
+        # An operator library cannot be unloaded, and PyTorch aborts when a second copy of one is loaded.
+        return self._backend.isolate or bool(config.get("model_operations", {}).get("op_library_filename"))
 
-    async def _spec(self, config: Config, place: Place, gpu_optional: bool = False) -> InstanceSpec:
+    async def _move_to_process(self, completed: Config) -> bool:
+        """A backend may ask for a process once it has seen the file, unless someone has chosen for this model."""
+        chosen = self._context.hosting.hosting_of(self._source.name) or self._parameters.hosting
+        if self._isolated or chosen or ModelParameters.read(completed, self._context.plugins).hosting != "process":
+            return False
+        await self._instances.pop().stop(Error("it moves to a worker process"), _ABANDON_TIMEOUT)
+        self._shared.clear()
+        self._parameters = dataclasses.replace(self._parameters, hosting="process")
+        await self._choose_hosting(completed)
+        return True
+
+    # The instances.
+
+    def new_instance(self, name: str) -> Instance:
+        return Instance(name, self._setup)
+
+    async def assign(self, instance: Instance, model: BackendModel, config: Config, place: Place) -> None:
+        """Give a new instance its model and its place, so that it can be started."""
+        warm_up = functools.partial(warm_up_batches, config, self._source.folder, model.scheduler)
+        instance.assign(model, await self._instance_spec(config, place), warm_up)
+        if self._context.limiter is not None and not place.group["passive"]:
+            self._context.limiter.add(instance)
+
+    def _scheduler(self, config: Config) -> Scheduler:
+        folder, instances = self._source.folder, count_active(config)
+        default = scheduler_for(config, self._parameters, instances, folder)
+        return self._context.plugins.wrap(
+            "despina_scheduler", default, config=config, folder=folder, instances=instances
+        )
+
+    async def _start_first_instance(self, description: VersionDescription) -> BackendModel:
+        config = description.config
+        scheduler = await asyncio.to_thread(self._scheduler, config)
+        model = BackendModel(description, scheduler, self._context.clock, self._context.limiter, self._shared)
+        model.callees = self._callees
+        for number, place in enumerate(places_of(config)):
+            if number == len(self._instances):
+                self._instances.append(self.new_instance(place.name))
+            await self.assign(self._instances[number], model, config, place)
+            model.register_instance(self._instances[number])
+        if len(used := gpus_of(config)) == 1:
+            model.metric_labels["gpu_uuid"] = self._gpus[used.pop()].uuid
+        model.properties = await self._instances[0].start()
+        return model
+
+    async def _confirm_batching(
+        self, written: Config, description: VersionDescription, model: BackendModel
+    ) -> BackendModel:
+        """The model if its rows are independent, or else a new one that runs each request alone."""
+        finding = await probe_rows(self._instances[0])
+        if finding is None or finding.verdict == "independent":
+            return model
+        log.info("model '%s' runs each request alone: %s", self._source.name, finding.reason)
+        # Nothing is kept, since the probe may have changed the model's state.
+        await model.close(_ABANDON_TIMEOUT)
+        self._instances = []
+        config = kept_apart(written, description.config, finding)
+        try:
+            check_needs(config)
+            Padding.from_config(config)
+            if faults := check_with_plugins(config, self._context.plugins)[0]:
+                raise faults[0]
+        except ConfigError as error:
+            raise ConfigError(f"{error.message}, which auto-complete left off: {finding.reason}", error.field) from None
+        return await self._start_first_instance(dataclasses.replace(description, config=config))
+
+    async def _instance_spec(self, config: Config, place: Place, gpu_optional: bool = False) -> InstanceSpec:
         resolved = await asyncio.to_thread(self._resolve, place.device if place.kind == "GPU" else -1)
         return InstanceSpec(
             target=self._backend.target,
@@ -293,7 +336,14 @@ class Build:
             kind=place.kind,
             device=place.device,
             group=place.group,
-            settings=self._engine.hosting.for_backend(config["backend"]),
-            auto_complete=not self._engine.repository.disable_auto_complete_config,
+            settings=self._context.hosting.for_backend(config["backend"]),
+            auto_complete=not self._context.repository.disable_auto_complete_config,
             gpu_optional=gpu_optional,
         )
+
+
+async def start_all(instances: Sequence[Instance]) -> None:
+    """Start them at once. If one fails, that is raised only when all have finished starting."""
+    for outcome in await asyncio.gather(*(each.start() for each in instances), return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome

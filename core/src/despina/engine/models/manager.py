@@ -1,229 +1,293 @@
 """Loads and unloads models in the right order: one change to a model at a time, and members before ensembles."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
-from time import monotonic_ns
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Literal
 
 from despina.base.errors import Code, Error, InvalidArgument, Unavailable, as_error, error_for, quote
-from despina.builtin.on_demand.budget import MemoryBudget
-from despina.builtin.private_copies import Copies
-from despina.engine.models.operation import Operation, Target, UnsettledError, targets_of
-from despina.engine.models.registry import ModelRecord
-from despina.engine.models.snapshot import Reading, read, standing
+from despina.base.tasks import Tasks
+from despina.base.timers import SECOND, Timer
+from despina.config import read_config
+from despina.engine.models.loader import LoaderContext
+from despina.engine.models.operation import FilesChangingError, LoadRequest, Operation, RepositoryAccess
+from despina.engine.models.overrides import standing_override
+from despina.engine.models.registry import ModelRegistry
+from despina.engine.models.snapshot import ModelSnapshot, take_snapshot
+from despina.engine.models.states import UNPUBLISHED, ModelRecord
 from despina.engine.models.transaction import LoadTransaction
-from despina.engine.models.unloader import Unloader, spawn
+from despina.engine.models.unloader import UNLOADED, Unloader
 from despina.repository.foreign import never_loads
 from despina.repository.local import LocalModel
 from despina.repository.repositories import Listing
 
-if TYPE_CHECKING:
-    from despina.engine.engine import Engine
-
 log = logging.getLogger("despina")
 
-T = TypeVar("T")
+FORGET_AFTER = 60  # Seconds for which the index still says what became of a model whose folder has gone.
 
 
 class ModelManager:
-    def __init__(self, engine: "Engine") -> None:
-        self.engine = engine
-        self._settings = settings = engine.repository
-        self._registry = engine.registry
-        self._slots = asyncio.Semaphore(settings.model_load_thread_count)
-        # Apart from the slots, so that a change that builds nothing does not wait for those that do.
-        self._readers = asyncio.Semaphore(settings.model_load_thread_count)
-        # Apart from the loop's own pool, which a few slow downloads would fill.
-        self._pool = concurrent.futures.ThreadPoolExecutor(2 * settings.model_load_thread_count + 4, "repository")
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._closed = False
-        self.copies = Copies()
-        self.retirement = Unloader(engine.registry, self.copies)
-        self.residency = MemoryBudget(settings, engine.registry, self.retirement)
+    """The only way to change what is loaded.
 
-    async def blocking(self, function: Callable[..., T], *arguments: Any) -> T:
+    Control calls, the poller and plugins say which models they want, with `load`, `unload` and `evict`. The manager
+    reads each model's files, loads an ensemble's members first, and runs a `LoadTransaction` under the model's lock.
+    """
+
+    def __init__(self, registry: ModelRegistry, context: LoaderContext) -> None:
+        self.access = RepositoryAccess(context.repository)
+        self.lazy = False
+        """Whether models wait to be asked for, instead of loading at start or when a poll finds them."""
+        self.pinned: frozenset[str] = frozenset()
+        """The names of the models that load at start, and stay, even so."""
+        self._registry = registry
+        self._context = context
+        self._clock = context.clock
+        self._unloader = Unloader(registry, context.clock)
+        self._build_slots = asyncio.Semaphore(context.repository.model_load_thread_count)
+        # Apart from the build slots, so that a change that builds nothing does not wait for those that do.
+        self._read_slots = asyncio.Semaphore(context.repository.model_load_thread_count)
+        self._tasks = Tasks()
+        self._forget_timer = Timer(lambda: self._tasks.spawn(self._forget_gone()), context.clock)
+        self._closed = False
+
+    def operation(self, members: Literal["all", "missing", "none"], *, demanded: bool = False) -> Operation:
+        return Operation(members, self._clock.now(), demanded)
+
+    async def resolve(self, operation: Operation, name: str) -> list[LoadRequest]:
+        """What a name means. Raises if that is nothing, and a repository that could not be read may be why."""
+        listing = await self.access.find(name, operation)
+        requests = {request.key: request for request in self.access.requests_for(name, listing)}
+        for record in self._registry.named(name):
+            if record.override is not None and record.override.upload is not None:
+                requests.setdefault(record.key, LoadRequest(record.key, record.name, None))
+        if not requests and listing.outages:
+            raise Unavailable(f"failed to load {quote(name)}, {next(iter(listing.outages.values())).message}")
+        return list(requests.values())
+
+    # Loading.
+
+    async def load(self, operation: Operation, requests: Iterable[LoadRequest]) -> dict[str, Error]:
+        """Load or reload these models and the members that they need. Returns the failures, by key."""
         if self._closed:
             raise Unavailable("Server is stopping")
-        return await asyncio.get_running_loop().run_in_executor(self._pool, function, *arguments)
+        # A caller that hangs up must not leave a load half done.
+        task = self._tasks.spawn(self._load_all(operation, list(requests)))
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise Unavailable("Server is stopping")
+        return task.result()
+
+    async def _load_all(self, operation: Operation, requests: list[LoadRequest]) -> dict[str, Error]:
+        tasks = {request.key: self._load_once(operation, request) for request in requests}
+        records = [self._registry.records[key] for key in tasks]
+        if tasks:
+            await asyncio.wait(tasks.values())
+        for record in records:
+            record.implicit = False
+        if operation.demanded:
+            # An ensemble that is loading may be waiting, through a warm-up, for the requests that wait for this.
+            self._tasks.spawn(self._rebuild_ensembles(operation))
+        else:
+            await self._rebuild_ensembles(operation)
+        return {key: as_error(error) for key, task in tasks.items() if (error := task.exception()) is not None}
+
+    def _load_once(self, operation: Operation, request: LoadRequest) -> asyncio.Task[None]:
+        if request.key not in operation.loads:
+            record = self._registry.add(request.key, request.name, request.stored.namespace if request.stored else "")
+            operation.loads[request.key] = self._start_load(operation, record, request)
+        return operation.loads[request.key]
+
+    def _start_load(self, operation: Operation, record: ModelRecord, request: LoadRequest | None) -> asyncio.Task[None]:
+        def ended(_: object) -> None:
+            record.loads_queued -= 1
+            self._changed(record)
+
+        record.loads_queued += 1
+        task = self._tasks.spawn(self._load(operation, record, request))
+        task.add_done_callback(ended)
+        return task
+
+    async def _load(self, operation: Operation, record: ModelRecord, request: LoadRequest | None) -> None:
+        """With no request, an ensemble is built again from its last snapshot, to follow its members."""
+        async with record.lock:
+            if request is None and not (record.wanted and record.ensemble_snapshot):
+                return
+            before, was_wanted = (record.serving, record.live), record.wanted
+            record.wanted = True
+            if request is not None and request.expected_stamp is None:
+                record.demanded = operation.demanded
+            reason = ""
+            try:
+                snapshot = record.ensemble_snapshot if request is None else await self._read(operation, record, request)
+                assert snapshot is not None
+                await self._apply(operation, record, snapshot, request)
+            except FilesChangingError:
+                record.stamp = None
+            except Exception as exception:
+                if request is not None and request.change is not None:
+                    record.wanted = was_wanted
+                code, reason = self._record_failure(record, request, exception)
+                raise error_for(code, f"failed to load '{record.name}', {reason}") from None
+            finally:
+                record.abandon(record.in_state(*UNPUBLISHED), reason)
+                record.awaited_members, record.changed_at = frozenset(), self._clock.now()
+                record.needed.clear()
+                self._unloader.tidy(record)
+        if (record.serving, record.live) != before:
+            operation.changed.add(record.name)
+
+    async def _read(self, operation: Operation, record: ModelRecord, request: LoadRequest) -> ModelSnapshot:
+        if request.override is not None and request.override.upload is not None:
+            record.scratch[request.override.upload] = None
+        stored = request.stored
+        if stored is not None and record.changed_at > operation.started:
+            # What was looked up before another load ended could undo that load, so look again.
+            found = (await self.access.find(record.name)).models.get(record.name, ())
+            stored = next((each for each in found if each.place == stored.place), None)
+        async with self._read_slots:
+            snapshot = await self.access.run(self._take_snapshot, record, request._replace(stored=stored))
+        if snapshot.steps:
+            self._registry.ensembles.add(record)
+            # What the repository holds may load once a member arrives. What a call asked for gets one chance.
+            if request.override is None and request.change is None:
+                record.ensemble_snapshot = snapshot
+        if not record.serving:
+            for number in snapshot.folders:
+                record.begin_loading(number)
+        return snapshot
+
+    def _take_snapshot(self, record: ModelRecord, request: LoadRequest) -> ModelSnapshot:
+        """It blocks."""
+        context = self._context
+        stamp = record.stamp = None if request.stored is None else request.stored.stamp()
+        if request.expected_stamp is not None and stamp != request.expected_stamp:
+            raise FilesChangingError
+        if request.conflict:
+            raise InvalidArgument(request.conflict)
+        override = standing_override(request.override, record.override, stamp)
+        stored = (override and override.stored(record.name)) or request.stored
+        if stored is None:
+            raise InvalidArgument("failed to poll from model repository: its folder has gone")
+        source = stored.open()
+        if source.scratch is not None:
+            record.scratch[source.scratch] = None
+        path = source.config_path(context.repository.model_config_name)
+        if override is None and isinstance(stored, LocalModel):
+            directory = Path(context.hosting.backend_directory)
+            if fault := never_loads(source, path, context.backends, directory, bool(context.gpus)):
+                raise InvalidArgument(fault)
+        return take_snapshot(
+            stored,
+            source,
+            read_config(path) if override is None else override.file,
+            context.plugins,
+            override=override,
+            current=record.selection,
+            change=request.change,
+            serving=bool(record.serving),
+        )
+
+    async def _apply(
+        self, operation: Operation, record: ModelRecord, snapshot: ModelSnapshot, request: LoadRequest | None
+    ) -> None:
+        members = await self._load_members(operation, record, snapshot)
+        self._refuse_cycle(record, lambda each: each.awaited_members | (each.members if each.serving else frozenset()))
+        transaction = LoadTransaction(
+            record,
+            snapshot,
+            members,
+            context=self._context,
+            registry=self._registry,
+            access=self.access,
+            unloader=self._unloader,
+        )
+        slot = contextlib.nullcontext() if members else self._build_slot(record)
+        await transaction.run(slot, None if request is None else request.expected_stamp)
+        record.members, record.failure = frozenset(members), ""
+        record.ensemble_snapshot = snapshot if members else None
 
     @contextlib.asynccontextmanager
-    async def slot(self, entry: ModelRecord) -> AsyncIterator[None]:
-        """A turn to build. A model that another load needs does not wait for one."""
-        taking, needed = asyncio.create_task(self._slots.acquire()), asyncio.create_task(entry.needed.wait())
+    async def _build_slot(self, record: ModelRecord) -> AsyncIterator[None]:
+        """One of `--model-load-thread-count` turns to build. A model that another load needs does not wait for one."""
+        taking, needed = asyncio.create_task(self._build_slots.acquire()), asyncio.create_task(record.needed.wait())
         try:
             await asyncio.wait([taking, needed], return_when=asyncio.FIRST_COMPLETED)
             yield
         finally:
             needed.cancel()
             if not taking.cancel():
-                self._slots.release()
+                self._build_slots.release()
 
-    async def find(self, name: str) -> Listing:
-        return await self.blocking(self.engine.repositories.find, name)
+    def _record_failure(
+        self, record: ModelRecord, request: LoadRequest | None, exception: Exception
+    ) -> tuple[Code, str]:
+        """Returns the code and the reason for the caller."""
+        if not isinstance(exception, (Error, OSError)):
+            log.exception("loading model '%s' raised", record.name)
+        error = as_error(exception)
+        message = error.message
+        place = request.stored.place if request and request.stored and not request.override else record.name
+        for scratch in record.scratch:
+            message = message.replace(str(scratch / record.name), place)
+        if message != record.failure or request is not None:
+            log.error("failed to load '%s': %s", record.name, message)
+        refused_change = request is not None and request.change is not None
+        if not refused_change:
+            record.failure = message
+        if refused_change or error.code is Code.UNAVAILABLE:
+            record.stamp = None  # The same files may load next time, so a poll should try them again.
+        # Whatever else a model raises, the fault is in what was asked to be loaded.
+        return error.code if error.code in (Code.UNSUPPORTED, Code.UNAVAILABLE) else Code.INVALID_ARG, message
 
-    async def targets(self, operation: Operation, name: str) -> list[Target]:
-        """What a name means. Raises if that is nothing, and a repository that could not be read may be why."""
-        listing = await operation.look_up(name, self.find)
-        targets = {target.key: target for target in targets_of(name, listing, self._settings.model_namespacing)}
-        for entry in self._registry.named(name):
-            if entry.override is not None and entry.override.upload is not None:
-                targets.setdefault(entry.key, Target(entry.key, entry.name, None))
-        for outage in () if targets else listing.outages.values():
-            raise Unavailable(f"failed to load {quote(name)}, {outage.message}")
-        return list(targets.values())
+    # Ensembles and their members.
 
-    async def load(self, operation: Operation, targets: Iterable[Target]) -> dict[str, Error]:
-        """Load these models and the members that they need. Returns the failures."""
-        if self._closed:
-            raise Unavailable("Server is stopping")
-        # A caller that hangs up must not leave a load half done.
-        task = spawn(self._tasks, self._load_all(operation, list(targets)))
-        await asyncio.wait([task])
-        if task.cancelled():
-            raise Unavailable("Server is stopping")
-        return task.result()
-
-    async def _load_all(self, operation: Operation, targets: list[Target]) -> dict[str, Error]:
-        tasks = {target.key: self._once(operation, target) for target in targets}
-        if tasks:
-            await asyncio.wait(tasks.values())
-        for key in tasks:
-            self._registry.entries[key].implicit = False
-        if operation.demanded:
-            # An ensemble that is loading may be waiting, through a warm-up, for the requests that wait for this.
-            spawn(self._tasks, self._follow(operation))
-        else:
-            await self._follow(operation)
-        return {key: as_error(error) for key, task in tasks.items() if (error := task.exception()) is not None}
-
-    def _once(self, operation: Operation, target: Target) -> asyncio.Task[None]:
-        if target.key not in operation.loads:
-            entry = self._registry.enter(target.key, target.name, target.stored.namespace if target.stored else "")
-            operation.loads[target.key] = spawn(self._tasks, self._load(operation, entry, target))
-        return operation.loads[target.key]
-
-    async def _load(self, operation: Operation, entry: ModelRecord, target: Target | None) -> None:
-        """With no target, an ensemble is only wired again."""
-        async with entry.lock:
-            if target is None and not (entry.wanted and entry.reading):
-                return
-            before, wanted, entry.wanted = (entry.serving, entry.live), entry.wanted, True
-            try:
-                if target is not None and target.settled is None:
-                    entry.demanded = operation.demanded
-                reading = entry.reading if target is None else await self._read(operation, entry, target)
-                assert reading is not None
-                await self._change(operation, entry, reading, target)
-            except UnsettledError:
-                entry.stamp = None
-                entry.others = {version: row for version, row in entry.others.items() if row[0] != "LOADING"}
-            except Exception as exception:
-                if target is not None and target.move is not None:
-                    entry.wanted = wanted
-                raise self._failed(entry, target, exception) from None
-            finally:
-                entry.awaits, entry.changed = frozenset(), monotonic_ns()
-                entry.needed.clear()
-                self.retirement.tidy(entry)
-        if (entry.serving, entry.live) != before:
-            operation.changed.add(entry.name)
-
-    async def _read(self, operation: Operation, entry: ModelRecord, target: Target) -> Reading:
-        if target.override is not None and target.override.upload is not None:
-            entry.scratch.add(target.override.upload)
-        stored = target.stored
-        if stored is not None and entry.changed > operation.started:
-            # What was looked up before another load ended could undo that load.
-            found = (await self.find(entry.name)).models.get(entry.name, ())
-            stored = next((each for each in found if each.place == stored.place), None)
-        async with self._readers:
-            reading = await self.blocking(self._look, entry, target._replace(stored=stored))
-        if reading.steps:
-            self._registry.ensembles.add(entry)
-            # What the repository holds may load once a member arrives. What a call asked for gets one chance.
-            entry.reading = entry.reading if target.override or target.move else reading
-        if not entry.serving:
-            entry.others |= dict.fromkeys(reading.folders, ("LOADING", ""))
-        return reading
-
-    def _look(self, entry: ModelRecord, target: Target) -> Reading:
-        stamp = entry.stamp = None if target.stored is None else target.stored.stamp()
-        if target.settled is not None and stamp != target.settled:
-            raise UnsettledError
-        if target.conflict:
-            raise InvalidArgument(target.conflict)
-        override = standing(target.override, entry.override, stamp)
-        stored = (override and override.stored(entry.name)) or target.stored
-        if stored is None:
-            raise InvalidArgument("failed to poll from model repository: its folder has gone")
-        source = stored.open()
-        if source.scratch is not None:
-            entry.scratch.add(source.scratch)
-        if override is None and isinstance(stored, LocalModel):
-            engine, path = self.engine, source.config_path(self._settings.model_config_name)
-            directory = Path(engine.hosting.backend_directory)
-            if fault := never_loads(source, path, engine.backends, directory, bool(engine.gpus)):
-                raise InvalidArgument(fault)
-        return read(stored, source, self._settings.model_config_name, override, entry.choice, target.move)
-
-    async def _change(self, operation: Operation, entry: ModelRecord, reading: Reading, target: Target | None) -> None:
-        members = await self._load_members(operation, entry, reading)
-        self._refuse_cycle(entry, lambda each: each.awaits | (each.members if each.serving else frozenset()))
-        await LoadTransaction(self, entry, reading, members, target and target.settled).run()
-        entry.members, entry.failure = frozenset(members), ""
-        entry.reading = reading.applied() if members else None
-
-    async def _load_members(self, operation: Operation, entry: ModelRecord, reading: Reading) -> list[str]:
-        """The key of each step's model."""
-        targets = [await self._member(operation, entry, step) for step in reading.steps]
-        entry.awaits = frozenset(target.key for target in targets)
+    async def _load_members(self, operation: Operation, record: ModelRecord, snapshot: ModelSnapshot) -> list[str]:
+        """Returns the key of each step's model."""
+        serves = self._registry.serves
+        requests = [await self._resolve_member(operation, record, step) for step in snapshot.steps]
+        record.awaited_members = frozenset(request.key for request in requests)
         # Two ensembles that contain each other would wait for each other's lock.
-        self._refuse_cycle(entry, lambda each: each.awaits)
+        self._refuse_cycle(record, lambda each: each.awaited_members)
         tasks = {
-            target.key: self._once(operation, target)
-            for target in targets
-            if target.key in operation.loads
+            request.key: self._load_once(operation, request)
+            for request in requests
+            if request.key in operation.loads
             or operation.members == "all"
-            or (operation.members == "missing" and not self._serves(target.key))
+            or (operation.members == "missing" and not serves(request.key))
         }
         if tasks:
             await asyncio.wait(tasks.values())
-        for target in targets:
-            if not self._serves(target.key):
-                error = tasks[target.key].exception() if target.key in tasks else None
-                message = f"ensemble '{entry.name}' depends on '{target.name}', which is not loaded"
+        for request in requests:
+            if not serves(request.key):
+                error = tasks[request.key].exception() if request.key in tasks else None
+                message = f"ensemble '{record.name}' depends on '{request.name}', which is not loaded"
                 kind = Unavailable if isinstance(error, Unavailable) else InvalidArgument
                 raise kind(f"{message}: {error}" if error else message)
-        return [target.key for target in targets]
+        return [request.key for request in requests]
 
-    def _serves(self, key: str) -> bool:
-        return key in self._registry.entries and bool(self._registry.entries[key].serving)
-
-    async def _member(self, operation: Operation, entry: ModelRecord, step: dict[str, Any]) -> Target:
+    async def _resolve_member(self, operation: Operation, record: ModelRecord, step: dict[str, Any]) -> LoadRequest:
         name = step["model_name"]
         # A model goes on serving while its folder is away.
-        known = {each.key: Target(each.key, name, None) for each in self._registry.named(name) if each.serving}
+        known = {each.key: LoadRequest(each.key, name, None) for each in self._registry.named(name) if each.serving}
         try:
-            known |= {target.key: target for target in await self.targets(operation, name)}
+            known |= {request.key: request for request in await self.resolve(operation, name)}
         except Unavailable:
             if not known:
                 raise
-        for namespace in (step["model_namespace"].rstrip("/"), entry.namespace):
+        for namespace in (step["model_namespace"].rstrip("/"), record.namespace):
             if namespace and (key := f"{namespace}::{name}") in known:
                 return known[key]
         if len(known) != 1:
             where = f"{len(known)} other repositories have; set model_namespace" if known else "no repository has"
-            raise InvalidArgument(f"ensemble '{entry.name}' depends on {quote(name)}, which {where}")
+            raise InvalidArgument(f"ensemble '{record.name}' depends on {quote(name)}, which {where}")
         return known.popitem()[1]
 
-    def _refuse_cycle(self, start: ModelRecord, edges: Callable[[ModelRecord], Iterable[str]]) -> None:
+    def _refuse_cycle(self, start: ModelRecord, members_of: Callable[[ModelRecord], Iterable[str]]) -> None:
         chains, seen = [[start]], {start}
         for chain in chains:
-            for member in filter(None, map(self._registry.entries.get, edges(chain[-1]))):
+            for member in filter(None, map(self._registry.records.get, members_of(chain[-1]))):
                 if member is start:
                     names = " -> ".join(each.name for each in (*chain, start))
                     raise InvalidArgument(f"circular dependency between ensembles: {names}")
@@ -231,65 +295,84 @@ class ModelManager:
                     seen.add(member)
                     chains.append([*chain, member])
 
-    def _failed(self, entry: ModelRecord, target: Target | None, exception: Exception) -> Error:
-        if not isinstance(exception, (Error, OSError)):
-            log.exception("loading model '%s' raised", entry.name)
-        error = as_error(exception)
-        message = self.copies.explain(error.message)
-        for scratch in entry.scratch:
-            place = target.stored.place if target and target.stored and not target.override else entry.name
-            message = message.replace(str(scratch / entry.name), place)
-        moved = target is not None and target.move is not None
-        if message != entry.failure or target is not None:
-            log.error("failed to load '%s': %s", entry.name, message)
-        # A rollout that is refused changes nothing.
-        entry.failure = entry.failure if moved else message
-        if moved or error.code is Code.UNAVAILABLE:
-            entry.stamp = None  # The same files may load next time.
-        for version, (state, _) in entry.others.items():
-            if state == "LOADING":
-                entry.others[version] = ("UNAVAILABLE", message)
-        # Whatever else a model raises, the fault is in what was asked to be loaded.
-        code = error.code if error.code in (Code.UNSUPPORTED, Code.UNAVAILABLE) else Code.INVALID_ARG
-        return error_for(code, f"failed to load '{entry.name}', {message}")
-
-    async def _follow(self, operation: Operation) -> None:
+    async def _rebuild_ensembles(self, operation: Operation) -> None:
         """Check again the ensembles whose members have changed, and bring back those that were waiting for one."""
         done = set(operation.loads)
         while operation.changed:
-            users = [user for user in self._registry.ensembles if user.key not in done and self._stale(user, operation)]
-            operation, done = Operation("none"), set()
-            if users:
-                await asyncio.wait([spawn(self._tasks, self._load(operation, user, None)) for user in users])
+            stale = [each for each in self._registry.ensembles if each.key not in done and self._stale(each, operation)]
+            operation, done = self.operation("none"), set()
+            if stale:
+                await asyncio.wait([self._start_load(operation, ensemble, None) for ensemble in stale])
 
-    def _stale(self, user: ModelRecord, operation: Operation) -> bool:
-        steps = user.reading.steps if user.reading and user.wanted else ()
+    def _stale(self, ensemble: ModelRecord, operation: Operation) -> bool:
+        if not ensemble.wanted or ensemble.ensemble_snapshot is None:
+            return False
         # One that lost members to an unload is not at fault, and waits quietly until it has them all.
-        complete = bool(user.failure) or user.lock.locked() or all(map(self._serves, user.members))
-        return complete and any(step["model_name"] in operation.changed for step in steps)
+        if not (ensemble.failure or ensemble.changing or all(map(self._registry.serves, ensemble.members))):
+            return False
+        return any(step["model_name"] in operation.changed for step in ensemble.ensemble_snapshot.steps)
 
-    async def unload(self, entry: ModelRecord, *, dependents: bool = False, wanted: bool = False) -> None:
-        """New requests are refused from here on. Those accepted finish in the background."""
-        async with entry.lock:
-            entry.wanted, entry.failure, entry.changed = wanted, "", monotonic_ns()
-            if not wanted:
-                entry.override = entry.choice = entry.reading = entry.stamp = entry.live = entry.rollout = None
-                entry.implicit = True
-            self.retirement.withdraw(entry, "unloaded")
-        for user in self._registry.users(entry):
-            await self.unload(user, wanted=True)
-        for member in map(self._registry.entries.__getitem__, entry.members if dependents else ()):
-            if member.implicit and not self._registry.users(member):
-                await self.unload(member, dependents=True)
+    # Unloading.
+
+    async def unload(self, record: ModelRecord, *, dependents: bool = False, still_wanted: bool = False) -> None:
+        """New requests are refused from here on. Those that were accepted finish in the background.
+
+        Ensembles that use the model go with it, but are `still_wanted`, and so return when it does.
+        """
+        async with record.lock:
+            record.wanted, record.failure, record.changed_at = still_wanted, "", self._clock.now()
+            if not still_wanted:
+                record.override = record.ensemble_snapshot = record.stamp = None
+                record.implicit = True
+            self._unloader.withdraw(record, UNLOADED, keep_selection=still_wanted)
+        self._changed(record)
+        for ensemble in self._registry.ensembles_using(record):
+            await self.unload(ensemble, still_wanted=True)
+        if dependents:
+            for member in filter(None, map(self._registry.records.get, record.members)):
+                if member.implicit and not self._registry.ensembles_using(member):
+                    await self.unload(member, dependents=True)
+
+    def evict(self, record: ModelRecord, reason: str) -> None:
+        """Unload a model that is not `changing`, but keep its override and its selection for its next load."""
+        assert not record.changing
+        record.wanted, record.failure, record.changed_at = False, "", self._clock.now()
+        self._unloader.withdraw(record, reason, keep_selection=True)
+        self._changed(record)
+
+    def _changed(self, record: ModelRecord) -> None:
+        self._registry.changes.notify()
+        if not record.serving and self._forget_timer.when is None and not self._closed:
+            self._forget_timer.start(FORGET_AFTER)
+
+    async def _forget_gone(self) -> None:
+        """Free the records of models that are not loaded, and that no repository has any more."""
+        if any(record.is_vacant for record in self._registry.records.values()):
+            listing = await self.access.scan()
+            present = {each.key for name in listing.models for each in self.access.requests_for(name, listing)}
+            for record in list(self._registry.records.values()):
+                if not record.is_vacant or record.key in present:
+                    continue
+                if self._clock.now() - record.changed_at >= FORGET_AFTER * SECOND and covers(listing, record):
+                    self._registry.forget(record)
+                else:
+                    self._changed(record)
+        for record in self._registry.records.values():
+            if record.versions and not record.serving:
+                self._changed(record)  # It is still draining, so look again later.
 
     async def close(self, timeout: float) -> None:
         """Abandon loads in progress, and close every model without waiting for its requests."""
         self._closed = True
-        self.copies.stop()
+        self._forget_timer.cancel()
+        self.access.stop()
         while self._tasks:
-            for task in self._tasks:
-                task.cancel()
+            self._tasks.cancel()
             await asyncio.wait(self._tasks)
-        await self.retirement.close(timeout)
-        await asyncio.to_thread(self.copies.close)
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        await self._unloader.close(timeout)
+        await self.access.close()
+
+
+def covers(listing: Listing, record: ModelRecord) -> bool:
+    """Whether a scan can be trusted about a model: no repository that might hold it was unreadable."""
+    return record.namespace not in listing.outages if record.namespace else not listing.outages

@@ -9,6 +9,7 @@ from typing import Any
 from despina.backend.names import Names
 from despina.base.errors import ConfigError, Error, quote
 from despina.base.tensors import show_shape
+from despina.engine.execution.model_version import ModelVersion
 from despina.repository import read_labels
 
 log = logging.getLogger("despina")
@@ -79,6 +80,11 @@ def with_labels(names: Names, labels: Labels) -> Names:
     """A version's own names, with the labels of shared files added."""
     decoded = {output: [label.decode() for label in listed] for output, listed in labels.items()}
     return Names(features=names.features, labels=decoded)
+
+
+def renaming(old: ModelVersion, new: ModelVersion) -> str:
+    """How a version's features or labels differ from those of the version that clients know, if they do."""
+    return names_difference(with_labels(old.names, old.labels), with_labels(new.names, new.labels))
 
 
 def names_difference(old: Names, new: Names) -> str:

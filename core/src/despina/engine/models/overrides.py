@@ -13,6 +13,7 @@ from despina.config import ConfigFile, parse_json, read_config
 from despina.repository import ModelSource
 from despina.repository.files import Stamp
 from despina.repository.local import LocalModel
+from despina.repository.source import ROLLOUT
 from despina.repository.stored import StoredModel
 
 _OWN_FOLDER = "$$TRITON_MODEL_DIRECTORY/"
@@ -37,20 +38,29 @@ class Override:
         return model
 
 
+def standing_override(given: Override | None, earlier: Override | None, stamp: Stamp | None) -> Override | None:
+    """The override for a load. A load that brings none keeps the earlier one until the repository's files change."""
+    files = stamp and {path: value for path, value in stamp.items() if path != ROLLOUT}
+    if given is not None:
+        given.replaces = files
+        return given
+    return earlier if earlier is not None and earlier.replaces == files else None
+
+
 def read_override(
-    name: str, config: str, files: Mapping[str, bytes | str], stored: StoredModel | None, config_name: str, upload: bool
+    name: str, config: str, files: Mapping[str, bytes], stored: StoredModel | None, config_name: str, upload: bool
 ) -> Override:
-    """Text in `files` is Latin-1 that stands for bytes. `upload` is whether the operator allows files at all."""
+    """`upload` is whether the operator allows files at all."""
     if files and not upload:
         raise Unsupported("uploading model files needs --allow-model-upload=true, since they can run any code")
     if not config:
         raise InvalidArgument("File override requires model configuration to be provided; add the parameter 'config'")
     file = parse_json(config, "the request's config")
-    if outside := set(_outside(file.config)):
-        for what, _ in sorted(outside - _operators_own(stored, config_name)):
-            raise InvalidArgument(
-                f"{what} may point outside the model's folder, which only a config in the repository can do"
-            )
+    outside = set(_outside(file.config))
+    if outside and (refused := outside - _operators_own(stored, config_name)):
+        raise InvalidArgument(
+            f"{min(refused)[0]} may point outside the model's folder, which only a config in the repository can do"
+        )
     return Override(file, _store(name, files) if files else None)
 
 
@@ -75,7 +85,7 @@ def _outside(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _operators_own(stored: StoredModel | None, config_name: str) -> set[tuple[str, str]]:
-    """A client that sends back the config that it was given repeats these."""
+    """Such settings in the repository's own config. They are allowed, since a client may send that config back."""
     if stored is None:
         return set()
     source = stored.open()
@@ -88,7 +98,7 @@ def _operators_own(stored: StoredModel | None, config_name: str) -> set[tuple[st
             shutil.rmtree(source.scratch, ignore_errors=True)
 
 
-def _store(model: str, files: Mapping[str, bytes | str]) -> Path:
+def _store(model: str, files: Mapping[str, bytes]) -> Path:
     upload = Path(tempfile.mkdtemp(prefix="despina-upload-"))
     for name, content in files.items():
         relative = PurePosixPath(name)
@@ -99,7 +109,7 @@ def _store(model: str, files: Mapping[str, bytes | str]) -> Path:
                 raise ValueError("it is nested more than 64 folders deep")
             path = upload / model / relative
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content.encode("latin-1") if isinstance(content, str) else content)
+            path.write_bytes(content)
         except (OSError, ValueError) as error:
             shutil.rmtree(upload, ignore_errors=True)
             raise InvalidArgument(

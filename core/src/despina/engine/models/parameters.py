@@ -1,11 +1,12 @@
 """A config's `despina.*` parameters, which ask the server for what Triton lacks. Triton ignores them."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from despina.base.errors import ConfigError, quote, suggest
+from despina.config.parameters import number_parameter
+from despina.discovery.manager import PluginManager
 from despina.scheduling.lengths import DEFAULT_WASTE
 from despina.scheduling.padding import PAD, TRIM
 from despina.scheduling.sequence import DEFAULT_BACKLOG
@@ -22,44 +23,46 @@ _NEEDS = {
 
 
 @dataclass(frozen=True)
-class Options:
-    hosting: str = ""
-    execution_deadline_ms: float = 0
-    latency_target_ms: float = 0
-    memory_mb: float = 0
-    max_backlog: float = DEFAULT_BACKLOG
-    pad_max_waste: float = DEFAULT_WASTE
-    pad_max_wait_ms: float = 1000
+class ModelParameters:
+    """Those that the core acts on."""
+
+    hosting: str
+    execution_deadline_ms: float
+    latency_target_ms: float
+    max_backlog: float
+    pad_max_waste: float
+    pad_max_wait_ms: float
 
     @classmethod
-    def read(cls, config: Mapping[str, Any]) -> "Options":
-        known = [_PREFIX + name for name in cls.__annotations__]
-        values: dict[str, Any] = {}
-        for key, entry in config["parameters"].items():
-            if not key.startswith(_PREFIX):
-                continue
-            field, text = f"parameters[{key}]", entry["string_value"].strip()
-            if "ensemble_scheduling" in config:
+    def read(cls, config: Mapping[str, Any], plugins: PluginManager) -> "ModelParameters":
+        """Raises for a `despina.*` parameter that neither the core nor a plugin acts on."""
+        fields = plugins.collect_items("despina_config_fields")
+        known = [field.removeprefix("parameters[")[:-1] for field in fields if field.startswith("parameters[")]
+        known += [*(_PREFIX + name for name in cls.__annotations__), PAD, TRIM]
+        for key in config["parameters"]:
+            field = f"parameters[{key}]"
+            if key.startswith(_PREFIX) and "ensemble_scheduling" in config:
                 raise ConfigError(f"'{key}' has no effect on an ensemble; set it on the models of its steps", field)
-            if key in (PAD, TRIM):
-                continue
-            if key not in known:
-                raise ConfigError(f"unknown parameter {quote(key)}{suggest(key, [*known, PAD, TRIM])}", field)
-            if key == "despina.hosting":
-                if text not in ("thread", "process"):
-                    raise ConfigError(f"'{key}' is {quote(text)} but takes thread or process", field)
-                values["hosting"] = text
-            else:
-                values[key.removeprefix(_PREFIX)] = _number(key, text, 1 if key.endswith("waste") else 1e9)
-        return cls(**values)
+            if key.startswith(_PREFIX) and key not in known:
+                raise ConfigError(f"unknown parameter {quote(key)}{suggest(key, known)}{plugins.absent()}", field)
+        return cls(
+            hosting=_hosting(config),
+            execution_deadline_ms=number_parameter(config, "despina.execution_deadline_ms"),
+            latency_target_ms=number_parameter(config, "despina.latency_target_ms"),
+            max_backlog=number_parameter(config, "despina.max_backlog", DEFAULT_BACKLOG),
+            pad_max_waste=number_parameter(config, "despina.pad_max_waste", DEFAULT_WASTE, most=1),
+            pad_max_wait_ms=number_parameter(config, "despina.pad_max_wait_ms", 1000),
+        )
 
 
-def declared_memory(config: Mapping[str, Any]) -> float:
-    """The megabytes that a config says each version takes, or 0. A faulty value is reported by its load."""
-    try:
-        return Options.read(config).memory_mb
-    except ConfigError:
-        return 0
+def _hosting(config: Mapping[str, Any]) -> str:
+    key = "despina.hosting"
+    if key not in config["parameters"]:
+        return ""
+    text: str = config["parameters"][key]["string_value"].strip()
+    if text not in ("thread", "process"):
+        raise ConfigError(f"'{key}' is {quote(text)} but takes thread or process", f"parameters[{key}]")
+    return text
 
 
 def check_needs(config: Mapping[str, Any]) -> None:
@@ -73,13 +76,3 @@ def check_needs(config: Mapping[str, Any]) -> None:
     ):
         message = "'despina.latency_target_ms' chooses the delay itself; remove max_queue_delay_microseconds"
         raise ConfigError(message, "dynamic_batching.max_queue_delay_microseconds")
-
-
-def _number(key: str, text: str, most: float) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 <= value <= most:
-        raise ConfigError(f"'{key}' is {quote(text)} but takes a number from 0 to {most:g}", f"parameters[{key}]")
-    return value

@@ -1,95 +1,101 @@
 """Poll mode: follows the repositories, and acts on a change only once it has stopped changing."""
 
-import asyncio
 import logging
-from typing import Any
 
 from despina.base.errors import Error
-from despina.engine.models.manager import ModelManager
-from despina.engine.models.operation import Operation, Target, targets_of
-from despina.engine.models.registry import ModelRecord
-from despina.engine.models.unloader import spawn
+from despina.base.tasks import Tasks
+from despina.base.timers import Clock
+from despina.engine.models.manager import ModelManager, covers
+from despina.engine.models.operation import LoadRequest, Operation
+from despina.engine.models.registry import ModelRegistry
+from despina.engine.models.states import ModelRecord
 from despina.repository.repositories import Listing
 
 log = logging.getLogger("despina")
 
-_QUIET = 5.0  # Seconds between the two looks that must agree, if the poll interval is longer.
+_SECOND_LOOK = 5.0  # Seconds between the two looks that must agree, if the poll interval is longer.
 
-Changes = dict[str, Target | None]
+Changes = dict[str, LoadRequest | None]
 """By key, a model that is not as it was last loaded, or None for one that has gone."""
 
 
 class Poller:
-    def __init__(self, lifecycle: ModelManager) -> None:
-        self._lifecycle = lifecycle
-        self._engine = lifecycle.engine
-        self._settings = lifecycle.engine.repository
+    """Compares the repositories with the registry, and tells the manager what to load and unload."""
+
+    def __init__(self, manager: ModelManager, registry: ModelRegistry, clock: Clock, interval: float) -> None:
+        self._manager = manager
+        self._registry = registry
+        self._clock = clock
+        self._interval = interval
         self._outages: set[str] = set()
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks = Tasks()
 
     async def run(self) -> None:
         """Runs until it is cancelled."""
-        interval = self._settings.repository_poll_secs
-        seen: dict[str, object] = {}
+        unconfirmed: dict[str, object] = {}
         while True:
-            await asyncio.sleep(min(interval, _QUIET) if seen else interval)
+            await self._clock.sleep(min(self._interval, _SECOND_LOOK) if unconfirmed else self._interval)
             try:
-                seen = await self._poll(seen)
+                unconfirmed = await self._poll(unconfirmed)
             except Exception:
                 log.exception("polling the model repository failed")
 
     async def _poll(self, before: dict[str, object]) -> dict[str, object]:
-        """Act on the changes that look as they did before, and return the rest."""
-        operation = Operation("missing" if self._settings.load_on_demand else "none")
-        operation.listing, targets = await self._lifecycle.blocking(self._scan, self._followed())
+        """Act on the changes that look as they did at the last poll, and return how the others look."""
+        manager = self._manager
+        operation = manager.operation("missing" if manager.lazy else "none")
+        operation.listing, requests = await manager.access.run(self._scan, self._followed())
         self._report(operation.listing.outages)
-        changes = self._changes(operation, operation.listing, targets)
-        now: dict[str, object] = {key: change and (change.settled, change.conflict) for key, change in changes.items()}
-        settled = {key: changes[key] for key in list(now) if key in before and before[key] == now[key]}
-        for key, change in settled.items():
-            del now[key]
-            if change is None:
+        unconfirmed: dict[str, object] = {}
+        loads = []
+        for key, change in self._changes(operation, operation.listing, requests).items():
+            look = None if change is None else (change.expected_stamp, change.conflict)
+            if key not in before or before[key] != look:
+                unconfirmed[key] = look
+            elif change is not None:
+                loads.append(change)
+            else:
                 log.info("model '%s' has gone from the repository", key)
-                spawn(self._tasks, self._lifecycle.unload(self._engine.registry.entries[key]))
-        # Not awaited: one slow load must not hold up the other models' changes.
-        if loads := [change for change in settled.values() if change is not None]:
-            spawn(self._tasks, self._lifecycle.load(operation, loads))
-        return now
+                self._tasks.spawn(manager.unload(self._registry.records[key]))
+        if loads:
+            # Not awaited: one slow load must not hold up the other models' changes.
+            self._tasks.spawn(manager.load(operation, loads))
+        return unconfirmed
 
     def _followed(self) -> set[str] | None:
         """The names to look at, if not all. A model that waits for its first request is read when that comes."""
-        if not self._settings.load_on_demand:
+        if not self._manager.lazy:
             return None
-        wanted = {each.name for each in self._engine.registry.entries.values() if each.wanted}
-        return wanted.union(self._settings.pin_model)
+        return {record.name for record in self._registry.records.values() if record.wanted} | self._manager.pinned
 
-    def _scan(self, names: set[str] | None) -> tuple[Listing, list[Target]]:
-        listing = self._engine.repositories.scan()
+    def _scan(self, names: set[str] | None) -> tuple[Listing, list[LoadRequest]]:
+        access = self._manager.access
+        listing = access.repositories.scan()
         return listing, [
-            target._replace(settled=target.stored.stamp() if target.stored else None)
+            request._replace(expected_stamp=request.stored.stamp() if request.stored else None)
             for name in listing.models
             if names is None or name in names
-            for target in targets_of(name, listing, self._settings.model_namespacing)
+            for request in access.requests_for(name, listing)
         ]
 
-    def _changes(self, operation: Operation, listing: Listing, targets: list[Target]) -> Changes:
-        entries = self._engine.registry.entries
+    def _changes(self, operation: Operation, listing: Listing, requests: list[LoadRequest]) -> Changes:
+        records = self._registry.records
         changes: Changes = {}
-        for target in targets:
-            entry = entries.get(target.key)
-            if entry is None or (_at_rest(entry, operation) and self._differs(entry, target, listing)):
-                changes[target.key] = target
-        present = {target.key for target in targets}
-        for entry in entries.values():
-            if entry.wanted and entry.key not in present and _at_rest(entry, operation) and _seen(entry, listing):
-                changes[entry.key] = None
+        for request in requests:
+            record = records.get(request.key)
+            if record is None or (_at_rest(record, operation) and self._differs(record, request, listing)):
+                changes[request.key] = request
+        present = {request.key for request in requests}
+        for record in records.values():
+            if record.wanted and record.key not in present and _at_rest(record, operation) and covers(listing, record):
+                changes[record.key] = None
         return changes
 
-    def _differs(self, entry: ModelRecord, target: Target, listing: Listing) -> bool:
-        if target.conflict:
-            return entry.failure != target.conflict
-        evicted = not entry.wanted and self._settings.load_on_demand and entry.name not in self._settings.pin_model
-        return entry.stamp != target.settled and not evicted and _seen(entry, listing)
+    def _differs(self, record: ModelRecord, request: LoadRequest, listing: Listing) -> bool:
+        if request.conflict:
+            return record.failure != request.conflict
+        evicted = not record.wanted and self._manager.lazy and record.name not in self._manager.pinned
+        return record.stamp != request.expected_stamp and not evicted and covers(listing, record)
 
     def _report(self, outages: dict[str, Error]) -> None:
         for name in outages.keys() - self._outages:
@@ -99,10 +105,6 @@ class Poller:
         self._outages = set(outages)
 
 
-def _at_rest(entry: ModelRecord, operation: Operation) -> bool:
-    return not entry.lock.locked() and entry.changed < operation.started
-
-
-def _seen(entry: ModelRecord, listing: Listing) -> bool:
-    """Whether this listing can be trusted about the model."""
-    return entry.namespace not in listing.outages if entry.namespace else not listing.outages
+def _at_rest(record: ModelRecord, operation: Operation) -> bool:
+    """Whether it has not changed since before this poll's scan, which would otherwise be out of date for it."""
+    return not record.changing and record.changed_at < operation.started

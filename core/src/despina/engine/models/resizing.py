@@ -4,11 +4,11 @@ import asyncio
 import json
 import logging
 
-from despina.base.errors import ConfigError, Error, InvalidArgument
+from despina.base.errors import Error
 from despina.config import ConfigFile
 from despina.engine.execution.backend_model import BackendModel
 from despina.engine.execution.instance import Instance
-from despina.engine.models.loader import Build
+from despina.engine.models.loader import VersionLoader, start_all
 from despina.engine.models.placement import Config, places_of
 
 log = logging.getLogger("despina")
@@ -17,27 +17,25 @@ log = logging.getLogger("despina")
 class Resize:
     """New instances that are warm, but get no request until `commit`."""
 
-    def __init__(self, build: Build, model: BackendModel, config: Config) -> None:
-        self._build = build
+    def __init__(self, loader: VersionLoader, model: BackendModel, config: Config) -> None:
+        self._loader = loader
         self._model = model
         self._config = config
         self._added: list[Instance] = []
-        self._spare = model.staying()
+        self._spare = model.staying_instances()
 
     @classmethod
-    async def prepare(cls, build: Build, file: ConfigFile) -> "Resize | None":
+    async def prepare(cls, loader: VersionLoader, file: ConfigFile) -> "Resize | None":
         """None if the model has to be loaded anew. A failure changes nothing."""
         resize = None
         try:
-            if not isinstance(build.model, BackendModel) or (config := build.regrouped(file)) is None:
+            if not isinstance(loader.model, BackendModel) or (config := loader.regrouped(file)) is None:
                 return None
-            resize = cls(build, build.model, config)
+            resize = cls(loader, loader.model, config)
             await resize._start()
-        except BaseException as error:
+        except BaseException:
             if resize is not None:
                 await resize.abandon()
-            if isinstance(error, ConfigError):
-                raise InvalidArgument(file.explain(error)) from None
             raise
         return resize
 
@@ -48,15 +46,13 @@ class Resize:
             if same is not None:
                 self._spare.remove(same)
             else:
-                self._added.append(instance := self._build.launch(place.name))
-                await self._build.equip(instance, self._model, self._config, place)
-        for outcome in await asyncio.gather(*(each.start() for each in self._added), return_exceptions=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
+                self._added.append(instance := self._loader.new_instance(place.name))
+                await self._loader.assign(instance, self._model, self._config, place)
+        await start_all(self._added)
 
     async def abandon(self) -> None:
-        if self._model.turns is not None:
-            self._model.turns.leave(self._added)
+        if self._model.limiter is not None:
+            self._model.limiter.remove(self._added)
         await asyncio.gather(*(each.stop(Error("the load failed"), 5) for each in self._added))
 
     def commit(self) -> None:

@@ -1,97 +1,70 @@
-"""One look at a model: its config, its rollout, and the versions that they select. All of this blocks."""
+"""One look at a model in its repository: its config, and the versions to load. All of this blocks."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import logging
+import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from despina.base.errors import ConfigError, InvalidArgument, NotFound
-from despina.builtin.rollouts.rollout import Rollout, read_rollout
-from despina.config import ConfigFile, read_config
+from despina.base.errors import ConfigError, InvalidArgument
+from despina.config import ConfigFile
+from despina.discovery.manager import PluginManager
 from despina.engine.models.overrides import Override
-from despina.repository import ModelSource, select_versions
-from despina.repository.files import Fingerprint, Stamp
+from despina.engine.models.selection import VersionQuestion, VersionSelection
+from despina.repository import ModelSource
+from despina.repository.files import Fingerprint
 from despina.repository.source import ROLLOUT
 from despina.repository.stored import StoredModel
+from despina.repository.versions import available_versions, versions_by_policy
 
-
-class Choice(NamedTuple):
-    """A rollout that only this server knows of. It holds until the repository's own changes."""
-
-    rollout: Rollout | None
-    filed: Rollout | None
-
-
-class Move(NamedTuple):
-    """A call that changes a model's rollout."""
-
-    apply: Callable[[Rollout | None], Rollout | None]
-    persist: bool
-    """Whether to keep the result in the repository."""
+log = logging.getLogger("despina")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ModelSnapshot:
+    """What a load builds from. Later changes to the repository do not reach it."""
+
     stored: StoredModel
     source: ModelSource
     file: ConfigFile
     override: Override | None
-    rollout: Rollout | None
-    filed: Rollout | None
-    """The rollout that the repository holds."""
-    persist: bool
-    """Whether `rollout` is to be written there."""
+    selection: VersionSelection
     folders: dict[int, Path]
+    """Of each selected version."""
     files: dict[int, Fingerprint]
 
     @property
     def steps(self) -> list[dict[str, Any]]:
+        """Empty unless the model is an ensemble."""
         return list(self.file.config.get("ensemble_scheduling", {}).get("step", ()))
 
-    @property
-    def choice(self) -> Choice | None:
-        return None if self.persist or self.rollout == self.filed else Choice(self.rollout, self.filed)
 
-    def applied(self) -> "Reading":
-        """The same, once its rollout has been written."""
-        return replace(self, filed=self.rollout, persist=False) if self.persist else self
-
-
-def standing(given: Override | None, earlier: Override | None, stamp: Stamp | None) -> Override | None:
-    """The override for a load. A plain one keeps the earlier override until the repository's files change."""
-    files = stamp and {path: value for path, value in stamp.items() if path != ROLLOUT}
-    if given is not None:
-        given.replaces = files
-        return given
-    return earlier if earlier is not None and earlier.replaces == files else None
-
-
-def read(
+def take_snapshot(
     stored: StoredModel,
     source: ModelSource,
-    config_name: str,
-    override: Override | None,
-    choice: Choice | None,
-    move: Move | None,
-) -> Reading:
-    file = read_config(source.config_path(config_name)) if override is None else override.file
-    filed = None if source.bare_file else read_rollout(source.folder / ROLLOUT)
-    rollout = choice.rollout if choice is not None and choice.filed == filed else filed
-    persist = False
-    if move is not None:
-        rollout = move.apply(rollout)
-        persist = move.persist
-        _check_exists(source, rollout)
+    file: ConfigFile,
+    plugins: PluginManager,
+    *,
+    override: Override | None = None,
+    current: VersionSelection | None = None,
+    change: object = None,
+    serving: bool = False,
+) -> ModelSnapshot:
+    available = available_versions(source, file.config)
+    uploaded = override is not None and override.upload is not None
+    question = VersionQuestion(stored, source, file.config, available, current, change, serving, uploaded)
     try:
-        folders = select_versions(source, file.config, rollout)
+        selection = plugins.first("despina_select_versions", question=question) or _by_policy(question, plugins)
     except ConfigError as error:
         raise InvalidArgument(file.explain(error)) from None
+    folders = {version: available[version] for version in selection.versions}
     files = {version: stored.fingerprint(version) for version in folders}
-    return Reading(stored, source, file, override, rollout, filed, persist, folders, files)
+    return ModelSnapshot(stored, source, file, override, selection, folders, files)
 
 
-def _check_exists(source: ModelSource, rollout: Rollout | None) -> None:
-    available = source.versions()
-    for version in (rollout.live, rollout.staged) if rollout is not None and available else ():
-        if version is not None and version not in available:
-            raise NotFound(f"{source.folder} has no version {version}, only {', '.join(map(str, available))}")
+def _by_policy(question: VersionQuestion, plugins: PluginManager) -> VersionSelection:
+    source = question.source
+    if not source.bare_file and os.path.lexists(source.folder / ROLLOUT):
+        log.warning("model '%s': %s has no effect, since no plugin reads it%s", source.name, ROLLOUT, plugins.absent())
+    versions = versions_by_policy(source, question.config, question.available)
+    return VersionSelection(versions, live=max(versions))

@@ -1,207 +1,217 @@
-"""Carries out one model's plan: builds beside the old copies, then changes every version at once, or none."""
+"""One load of one model: it builds new versions beside the old, then changes every version at once, or none."""
 
 import asyncio
 import contextlib
 import logging
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Awaitable, Callable, Sequence
 
-from despina.base.errors import ConfigError, Error, InvalidArgument, Unsupported, error_for
-from despina.builtin.checksum.plugin import checked_versions, verify_checksums
-from despina.builtin.rollouts.canary import check_trial, renaming
+from despina.base.errors import ConfigError, Error, InvalidArgument, as_error, error_for
 from despina.config import check_file_names
-from despina.config.agents import check_agents
-from despina.engine.execution.backend_model import BackendModel
+from despina.discovery.manager import blame
 from despina.engine.execution.model_version import ModelVersion
-from despina.engine.models.loader import Build
-from despina.engine.models.operation import UnsettledError
-from despina.engine.models.registry import ModelRecord
+from despina.engine.models.config_checks import check_agents
+from despina.engine.models.loader import LoaderContext, VersionLoader
+from despina.engine.models.names import renaming
+from despina.engine.models.observer import Load, LoadObserver
+from despina.engine.models.operation import FilesChangingError, RepositoryAccess
+from despina.engine.models.registry import ModelRegistry
 from despina.engine.models.resizing import Resize
-from despina.engine.models.snapshot import Reading
+from despina.engine.models.snapshot import ModelSnapshot
+from despina.engine.models.states import Event, LoadedVersion, ModelRecord, State
+from despina.engine.models.unloader import UNLOADED, Unloader
 from despina.engine.statistics.counters import Statistics
-from despina.repository.files import Stamp, fingerprint
-from despina.repository.plan import Plan, Recipe, plan
-from despina.repository.source import ROLLOUT
+from despina.repository.files import Stamp
+from despina.repository.plan import Recipe, plan_load
 from despina.repository.stand_ins import stand_ins, unread_config, with_stand_ins
-
-if TYPE_CHECKING:
-    from despina.engine.models.manager import ModelManager
 
 log = logging.getLogger("despina")
 
 
-class Copy(NamedTuple):
-    recipe: Recipe
-    build: Build
+_ROLLBACK_TIMEOUT = 30.0  # Seconds for a version that was built in vain to close.
 
 
 class LoadTransaction:
+    """Takes a model's wanted versions from LOADING to SERVING. `ModelManager` runs it under the model's lock.
+
+    Until `_commit`, which cannot fail, nothing that it does is visible to a request. If it raises, it has closed all
+    that it built, and the manager abandons those versions.
+    """
+
     def __init__(
         self,
-        lifecycle: "ModelManager",
-        entry: ModelRecord,
-        reading: Reading,
-        members: list[str],
-        settled: Stamp | None,
+        record: ModelRecord,
+        snapshot: ModelSnapshot,
+        members: Sequence[str],
+        *,
+        context: LoaderContext,
+        registry: ModelRegistry,
+        access: RepositoryAccess,
+        unloader: Unloader,
     ) -> None:
         """`members` has the key of each step's model."""
-        self._lifecycle = lifecycle
-        self._engine = lifecycle.engine
-        self._entry = entry
-        self._reading = reading
-        self._source = reading.source
-        """The files to build from, which `_fetch` makes private."""
+        self._record = record
+        self._snapshot = snapshot
         self._members = members
-        self._slot = contextlib.nullcontext() if members else lifecycle.slot(entry)
-        self._settled = settled
-        entries = self._engine.registry.entries
-        wired = [(model.serial, entries[key].live) for key in members for model in entries[key].serving.values()]
-        self._recipes = {
-            version: Recipe.of(reading.file.config, (reading.stored.place, files, *wired))
-            for version, files in reading.files.items()
-        }
-        self._built: dict[int, ModelVersion] = {}
-        self._builds = {version: copy.build for version, copy in entry.copies.items()}
+        self._context = context
+        self._registry = registry
+        self._access = access
+        self._unloader = unloader
+        self._source = snapshot.source
+        """The files to build from. An observer may replace them."""
+        self._old = {version.number: version for version in record.in_state(State.SERVING)}
         self._resizes: list[Resize] = []
+        # An ensemble is built again whenever a version of one of its members is.
+        records = [registry.records[key] for key in members]
+        wired = [(model.serial, member.live) for member in records for model in member.serving.values()]
+        recipes = {
+            number: Recipe.of(snapshot.file.config, (snapshot.stored.place, files, *wired))
+            for number, files in snapshot.files.items()
+        }
+        loaded = {number: None if old.model.broken else old.recipe for number, old in self._old.items()}
+        self._load = Load(record, snapshot, recipes, plan_load(recipes, loaded))
+        self._observers = context.plugins.collect_by_plugin("despina_load", load=self._load)
 
-    async def run(self) -> None:
-        entry, reading, residency = self._entry, self._reading, self._lifecycle.residency
-        loaded = {v: None if model.broken else entry.copies[v].recipe for v, model in entry.serving.items()}
-        steps = plan(self._recipes, loaded)
+    async def run(self, slot: contextlib.AbstractAsyncContextManager[None], expected_stamp: Stamp | None) -> None:
+        """It builds inside `slot`, and only if the model's files still have `expected_stamp`."""
+        plan, selection = self._load.plan, self._snapshot.selection
         try:
-            if steps.build or steps.resize:
-                await residency.expect(entry, reading, self._recipes)
-                async with self._slot:
-                    await self._prepare(steps)
-            serving = {v: model for v, model in (entry.serving | self._built).items() if v in self._recipes}
-            if (rollout := reading.rollout) is not None and rollout.staged is not None and rollout.staged in serving:
-                check_trial(rollout, serving[rollout.live], serving[rollout.staged])
-            if steps.build or steps.resize or steps.drop:
-                await residency.confirm(entry, reading, self._recipes, {v: self._builds[v] for v in serving})
-            if reading.persist and rollout != reading.filed:
-                await self._lifecycle.blocking(self._write_rollout)
+            if plan.build or plan.resize:
+                await self._tell_observers(lambda observer: observer.before_build())
+                async with slot:
+                    await self._build(expected_stamp)
+            warm = {version.number: version for version in self._record.in_state(State.WARM)}
+            versions = {number: each for number, each in (self._old | warm).items() if number in self._load.recipes}
+            models = {number: version.model for number, version in versions.items()}
+            selection.verify(models)
+            await self._tell_observers(lambda observer: observer.before_commit(models))
+            await self._access.run(selection.save)
         except BaseException as error:
-            timeout = 30 if isinstance(error, Exception) else 0
-            await asyncio.gather(
-                *(model.close(timeout) for model in self._built.values()), *(each.abandon() for each in self._resizes)
-            )
-            residency.restore(entry)
+            await self._roll_back(_ROLLBACK_TIMEOUT if isinstance(error, Exception) else 0)
+            if isinstance(error, (Error, OSError)):
+                raise self._explained(as_error(error)) from None
             raise
-        self._commit(serving)
+        else:
+            self._commit(list(versions.values()))
+        finally:
+            for _, observer in self._observers:
+                observer.finished()
 
-    def _write_rollout(self) -> None:
-        reading = self._reading
-        try:
-            if reading.override is not None and reading.override.upload is not None:
-                raise Unsupported(f"an uploaded model has no folder in the repository to keep {ROLLOUT} in")
-            reading.stored.write(ROLLOUT, None if reading.rollout is None else reading.rollout.encode())
-        except Error as error:
-            advice = 'send "persist": false to make the change on this server alone, until it restarts'
-            raise error_for(error.code, f"{error.message}; {advice}") from None
+    async def _tell_observers(self, step: Callable[[LoadObserver], Awaitable[None]]) -> None:
+        for plugin, observer in self._observers:
+            with blame(plugin, "despina_load"):
+                await step(observer)
 
-    async def _prepare(self, steps: Plan) -> None:
-        entry, versions = self._entry, list(steps.build)
-        for version in steps.resize:
-            if (resize := await Resize.prepare(entry.copies[version].build, self._reading.file)) is None:
-                versions.append(version)
+    def _explained(self, error: Error) -> Error:
+        if isinstance(error, ConfigError):
+            error = InvalidArgument(self._snapshot.file.explain(error))
+        message = error.message
+        for _, observer in self._observers:
+            message = observer.explain(message)
+        return error_for(error.code, message)
+
+    async def _roll_back(self, timeout: float) -> None:
+        closing = [version.model.close(timeout) for version in self._record.in_state(State.WARM)]
+        await asyncio.gather(*closing, *(resize.abandon() for resize in self._resizes))
+
+    async def _build(self, expected_stamp: Stamp | None) -> None:
+        record, selection = self._record, self._snapshot.selection
+        numbers = list(self._load.plan.build)
+        for number in self._load.plan.resize:
+            resize = await Resize.prepare(self._old[number].loader, self._snapshot.file)
+            if resize is None:
+                numbers.append(number)
             else:
                 self._resizes.append(resize)
-        if versions:
-            await self._lifecycle.blocking(self._check_settled)
-            await self._lifecycle.retirement.return_writes(entry)
-            await self._lifecycle.blocking(self._fetch, versions)
-        staged = self._reading.rollout and self._reading.rollout.staged
-        for version in versions:
+        if not numbers:
+            return
+        if expected_stamp is not None and await self._access.run(self._snapshot.stored.stamp) != expected_stamp:
+            raise FilesChangingError  # A copy began while this load waited for its turn.
+        await self._prepare_files(numbers)
+        for number in numbers:
+            version = record.begin_loading(number)
             try:
-                self._built[version] = await self._build(version)
+                await self._build_version(version)
             except Error as error:
-                # A replica that starts during a rollout must serve, whatever is wrong with the version on trial.
-                if version != staged or entry.serving or self._reading.rollout != self._reading.filed:
+                if not (number == selection.on_trial and selection.trial_may_fail and version.state is State.LOADING):
                     raise
-                message = self._lifecycle.copies.explain(error.message)
-                log.error("failed to load '%s' version %d, which is staged: %s", entry.name, version, message)
-                entry.others[version] = ("UNAVAILABLE", message)
-        if versions:
-            await self._lifecycle.retirement.return_writes(entry)
+                message = self._explained(error).message
+                log.error("failed to load '%s' version %d, which is staged: %s", record.name, number, message)
+                record.abandon([version], message)
+        built = {version.number: version.model for version in record.in_state(State.WARM)}
+        await self._tell_observers(lambda observer: observer.after_build(built))
 
-    def _check_settled(self) -> None:
-        if self._settled is not None and self._reading.stored.stamp() != self._settled:
-            raise UnsettledError  # A copy began while this load waited for its turn.
+    async def _prepare_files(self, numbers: list[int]) -> None:
+        snapshot = self._snapshot
+        config = snapshot.file.config
+        if faults := [*check_file_names(config), *check_agents(config, self._context.plugins)]:
+            raise faults[0]
+        await self._access.run(snapshot.stored.fetch, snapshot.source, numbers)
 
-    def _fetch(self, versions: list[int]) -> None:
-        reading, config = self._reading, self._reading.file.config
-        in_place = not {"*", self._entry.name}.isdisjoint(self._engine.repository.load_in_place)
-        try:
-            for fault in (*check_file_names(config), *check_agents(config)):
-                raise fault
-            reading.stored.fetch(reading.source, {*versions, *checked_versions(config)})
-            # A download or an upload is private already, and an ensemble reads nothing once it has loaded.
-            if reading.source.scratch is None and not reading.steps and not in_place:
-                self._source = self._lifecycle.copies.make(reading.source, versions, config, self._entry.scratch)
-                assert self._source.scratch is not None
-                self._entry.scratch.add(self._source.scratch)
-            verify_checksums(self._source.folder, config)
-        except ConfigError as error:
-            raise InvalidArgument(reading.file.explain(error)) from None
+        async def prepare(observer: LoadObserver) -> None:
+            self._source = await observer.prepare_files(self._source, numbers)
 
-    async def _build(self, version: int) -> ModelVersion:
-        engine, entry, reading = self._engine, self._entry, self._reading
-        statistics = entry.serving[version].statistics if version in entry.serving else Statistics()
-        retries = engine.repository.model_load_retry_count
-        absent = await self._lifecycle.blocking(stand_ins, reading.source.folder, reading.files[version])
-        if not absent and reading.override is None:
-            absent = await self._lifecycle.blocking(unread_config, reading.source, reading.folders[version])
-        source = self._source
-        folder = source.folder / reading.folders[version].relative_to(reading.source.folder)
+        await self._tell_observers(prepare)
+
+    async def _build_version(self, version: LoadedVersion) -> None:
+        record, snapshot, number = self._record, self._snapshot, version.number
+        # Statistics outlast a reload.
+        statistics = self._old[number].model.statistics if number in self._old else Statistics()
+        missing_files = await self._access.run(self._missing_files, number)
+        folder = self._source.folder / snapshot.folders[number].relative_to(snapshot.source.folder)
+        retries = self._context.repository.model_load_retry_count
         while True:
-            build = VersionLoader(engine, source, reading.file, version, folder, statistics, self._members)
-            files = None if source.scratch else await self._lifecycle.blocking(fingerprint, source, version)
+            loader = VersionLoader(
+                self._context, record.key, self._source, snapshot.file, number, folder, statistics, self._members
+            )
             try:
-                model = self._built[version] = await build.run()
+                model = await loader.run()
                 break
             except Error as error:
                 if not retries:
-                    raise with_stand_ins(error, absent) from None
+                    raise with_stand_ins(error, missing_files) from None
                 retries -= 1
-                log.warning("loading '%s' failed, and is tried again: %s", entry.name, error.message)
-        self._builds[version] = build
-        if isinstance(model, BackendModel):
-            model.drift.files = files
-        if absent:
-            log.warning("model '%s' has loaded, but %s", entry.name, absent)
-        if engine.repository.model_namespacing:
-            model.metric_labels["namespace"] = entry.namespace
-        if engine.cache is not None:
-            await engine.cache.attach(model)
-        for observe in engine.registry.observers:
-            observe(model)
-        return model
+                log.warning("loading '%s' failed, and is tried again: %s", record.name, error.message)
+        version.model, version.loader, version.recipe = model, loader, self._load.recipes[number]
+        record.apply(version, Event.BUILT)
+        if missing_files:
+            log.warning("model '%s' has loaded, but %s", record.name, missing_files)
+        if self._context.repository.model_namespacing:
+            model.metric_labels["namespace"] = record.namespace
+        await self._context.plugins.notify("despina_model_loaded", model=model)
+        intercept(model, self._context)
 
-    def _commit(self, serving: dict[int, ModelVersion]) -> None:
-        entry, reading, old = self._entry, self._reading, self._entry.serving
+    def _missing_files(self, number: int) -> str:
+        """A clause about files that only stand for real ones, such as Git LFS pointers, or nothing."""
+        snapshot = self._snapshot
+        clause = stand_ins(snapshot.source.folder, snapshot.files[number])
+        if not clause and snapshot.override is None:
+            return unread_config(snapshot.source, snapshot.folders[number])
+        return clause
+
+    def _commit(self, versions: list[LoadedVersion]) -> None:
+        record, snapshot = self._record, self._snapshot
         for resize in self._resizes:
             resize.commit()
-        policy = reading.file.config.get("version_policy") or {"latest": {"num_versions": 1}}
-        for model in serving.values():
-            model.config["version_policy"] = policy
-        rollout = reading.rollout
-        if rollout != entry.rollout:
-            log.info("model '%s': %s", entry.name, rollout or "its version_policy chooses the live version")
-        entry.override, entry.choice, entry.rollout = reading.override, reading.choice, rollout
-        entry.namespace = reading.stored.namespace or entry.namespace
-        entry.copies = {version: Copy(self._recipes[version], self._builds[version]) for version in serving}
-        entry.others = {version: row for version, row in entry.others.items() if version not in serving}
-        was_live = None if entry.live is None else old.get(entry.live)
-        self._engine.registry.publish(entry, serving)
-        for version, model in serving.items():
-            arrives = version in self._built or version == entry.live
-            if was_live is not None and arrives and (change := renaming(was_live, model)):
-                log.warning("model '%s' version %d differs from what was live: %s", entry.name, version, change)
-        for version in self._built:
-            log.info("loaded '%s' version %d", entry.name, version)
-        asked = set(policy.get("specific", {}).get("versions", ()))
-        asked.update([rollout.staged] if rollout is not None and rollout.staged is not None else [])
-        for version in sorted(asked - reading.folders.keys()):
-            log.warning("model '%s' asks for version %d, which has no folder", entry.name, version)
-        for version, model in old.items():
-            if serving.get(version) is not model:
-                self._lifecycle.retirement.retire(entry, model, "unloaded")
+        policy = snapshot.file.config.get("version_policy") or {"latest": {"num_versions": 1}}
+        for version in versions:
+            version.model.config["version_policy"] = policy
+            version.recipe = self._load.recipes[version.number]
+        was_live = None if record.live is None else record.serving.get(record.live)
+        new = record.in_state(State.WARM)
+        record.override = snapshot.override
+        record.namespace = snapshot.stored.namespace or record.namespace
+        for version in self._registry.publish(record, versions, snapshot.selection, UNLOADED):
+            self._unloader.close_when_idle(record, version)
+        for version in versions:
+            meets_clients = version in new or version.number == record.live
+            if was_live is not None and meets_clients and (change := renaming(was_live, version.model)):
+                log.warning("model '%s' version %d differs from what was live: %s", record.name, version.number, change)
+        for version in new:
+            log.info("loaded '%s' version %d", record.name, version.number)
+        for number in sorted(set(policy.get("specific", {}).get("versions", ())) - snapshot.folders.keys()):
+            log.warning("model '%s' asks for version %d, which has no folder", record.name, number)
+
+
+def intercept(model: ModelVersion, context: LoaderContext) -> None:
+    """Put the plugins' interceptors before a version's queue, in place of any earlier ones."""
+    model.entry_point = context.plugins.wrap("despina_intercept", model.enqueue, model=model)

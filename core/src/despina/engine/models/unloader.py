@@ -1,130 +1,93 @@
-"""Closes a model that no longer takes requests once it has answered the last, and gives back its memory and disk."""
+"""Takes retired versions from DRAINING to CLOSED, and gives back their memory and their temporary folders."""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+import shutil
 
-from despina.base.errors import Error
 from despina.base.memory import trim_heap
-from despina.builtin.private_copies import Copies
-from despina.engine.execution.model_version import ModelVersion
-from despina.engine.models.registry import ModelRecord, ModelRegistry
+from despina.base.tasks import Tasks
+from despina.base.timers import Clock, Timer
+from despina.engine.models.registry import ModelRegistry
+from despina.engine.models.states import Event, LoadedVersion, ModelRecord
 
 log = logging.getLogger("despina")
 
-T = TypeVar("T")
+UNLOADED = "unloaded"
+"""The reason in the index for a version that was unloaded or replaced."""
 
-_LOOK_FOR_WRITES = 1.0  # Seconds.
+# All in seconds.
+_CLOSE_TIMEOUT = 30.0  # For an idle model's own clean-up.
+_BUSY_CLOSE_TIMEOUT = 1.0  # For one that still has requests at shutdown.
+_TRIM_DELAY = 0.5  # So that models which close together share one trim of the heap.
 
 
 class Unloader:
-    def __init__(self, registry: ModelRegistry, copies: Copies) -> None:
+    """Owns the background tasks that close versions. `LoadTransaction` and `ModelManager` hand it what they retire."""
+
+    def __init__(self, registry: ModelRegistry, clock: Clock) -> None:
         self._registry = registry
-        self._copies = copies
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._timeout = 30.0  # Seconds for an idle model's own clean-up.
-        self._closing = asyncio.Event()
-        self._following: asyncio.Task[None] | None = None
-        self._trim: asyncio.TimerHandle | None = None
+        self._tasks = Tasks()
+        self._timeout = _CLOSE_TIMEOUT
+        self._closing = False
+        self._trim = Timer(lambda: self._tasks.spawn(asyncio.to_thread(trim_heap)), clock)
 
-    def withdraw(self, entry: ModelRecord, reason: str) -> None:
+    def withdraw(self, record: ModelRecord, reason: str, *, keep_selection: bool) -> None:
         """Take all of a model's versions out of service."""
-        old, entry.copies = entry.serving, {}
-        self._registry.publish(entry, {})
-        entry.others = {v: row if row[0] == "UNLOADING" else ("UNAVAILABLE", reason) for v, row in entry.others.items()}
-        for model in old.values():
-            self.retire(entry, model, reason)
-        self.tidy(entry)
+        selection = record.selection if keep_selection else None
+        for version in self._registry.publish(record, (), selection, reason):
+            self.close_when_idle(record, version)
+        self.tidy(record)
 
-    def retire(self, entry: ModelRecord, model: ModelVersion, reason: str) -> None:
-        if int(model.version) not in entry.serving:
-            entry.others[int(model.version)] = ("UNLOADING", "")
-        entry.retiring.append(model)
-        spawn(self._tasks, self._retire(entry, model, reason))
+    def close_when_idle(self, record: ModelRecord, version: LoadedVersion) -> None:
+        self._tasks.spawn(self._close(record, version))
 
-    async def _retire(self, entry: ModelRecord, model: ModelVersion, reason: str) -> None:
-        model.hurry()
-        while (model.leases or model.open_sequences) and not self._closing.is_set():
-            await asyncio.sleep(0.01)
+    async def _close(self, record: ModelRecord, version: LoadedVersion) -> None:
+        model = version.model
+        model.stop_delaying()
+        await model.activity.wait_until(lambda: self._closing or not model.busy)
+        record.apply(version, Event.DRAINED)
         try:
-            await model.close(1.0 if model.leases else self._timeout)
+            await model.close(_BUSY_CLOSE_TIMEOUT if model.leases else self._timeout)
         finally:
-            entry.retiring.remove(model)
-            version = int(model.version)
-            last = all(other.version != model.version for other in entry.retiring)
-            if last and entry.others.get(version, ("",))[0] == "UNLOADING":
-                entry.others[version] = ("UNAVAILABLE", reason)
-                log.info("unloaded '%s' version %d%s", model.name, version, f": {reason}" * (reason != "unloaded"))
-            self.tidy(entry)
-            if self._trim is None and not self._closing.is_set():
-                self._trim = asyncio.get_running_loop().call_later(0.5, self._release_memory)
+            record.apply(version, Event.RELEASED)
+            if all(other.number != version.number for other in record.versions):
+                why = "" if version.reason == UNLOADED else f": {version.reason}"
+                log.info("unloaded '%s' version %d%s", model.name, version.number, why)
+            self.tidy(record)
+            self._registry.changes.notify()
+            if self._trim.when is None and not self._closing:
+                self._trim.start(_TRIM_DELAY)
 
-    def tidy(self, entry: ModelRecord) -> None:
+    def tidy(self, record: ModelRecord) -> None:
         """Remove the temporary folders that the model no longer needs."""
-        if entry.scratch:
-            spawn(self._tasks, self._tidy(entry))
+        if record.scratch:
+            self._tasks.spawn(self._tidy(record))
 
-    async def return_writes(self, entry: ModelRecord, *, retry: bool = True) -> None:
-        """Put what the model has written in its private copies into the repository."""
-        if not entry.scratch:
-            return
-        async with entry.returning:
-            known = entry.stamp
-            stamp = await asyncio.to_thread(self._copies.return_writes, list(entry.scratch), known, retry=retry)
-            if entry.stamp is known:
-                entry.stamp = stamp  # To poll mode, its own writes are no change.
-        if self._following is None:
-            self._following = spawn(self._tasks, self._follow_writes())
-
-    async def _follow_writes(self) -> None:
-        """While models serve, since a container that is killed takes its copies with it."""
-        while not self._closing.is_set():
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), _LOOK_FOR_WRITES)
-            for entry in list(self._registry.entries.values()):
-                if not entry.lock.locked() and any(map(self._copies.due, entry.scratch)):
-                    await self.return_writes(entry, retry=False)
-
-    async def _tidy(self, entry: ModelRecord) -> None:
-        async with entry.lock:
-            # A worker that restarts reads its files again.
-            used = {model.source.scratch for model in (*entry.serving.values(), *entry.retiring)}
-            used.add(entry.override.upload if entry.override else None)
-            used.add(entry.reading.source.scratch if entry.reading else None)
-            unused = entry.scratch - used
-            if unused:
-                await self.return_writes(entry)
-            entry.scratch -= unused
-        for scratch in unused:
-            await asyncio.to_thread(self._copies.remove, scratch)
-
-    def _release_memory(self) -> None:
-        self._trim = None
-        spawn(self._tasks, asyncio.to_thread(trim_heap))
+    async def _tidy(self, record: ModelRecord) -> None:
+        async with record.lock:
+            # A worker that restarts reads its files again, so a version needs its folder until it has closed.
+            used = {model.source.scratch for model in record.built()}
+            if record.override is not None:
+                used.add(record.override.upload)
+            if record.ensemble_snapshot is not None:
+                used.add(record.ensemble_snapshot.source.scratch)
+            for folder in record.scratch.keys() - used:
+                try:
+                    if (cleanup := record.scratch[folder]) is not None:
+                        await cleanup()
+                    else:
+                        await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+                finally:
+                    del record.scratch[folder]
+        self._registry.changes.notify()
 
     async def close(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._closing.set()
-        if self._trim is not None:
-            self._trim.cancel()
-        for entry in self._registry.entries.values():
-            entry.override = entry.reading = None
-            self.withdraw(entry, "unloaded")
-        while self._tasks:
-            await asyncio.wait(self._tasks)
-
-
-def spawn(tasks: set[asyncio.Task[Any]], work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """Start a task that is in `tasks` while it runs. An `Error` is its caller's to report."""
-
-    def done(task: asyncio.Task[T]) -> None:
-        tasks.discard(task)
-        if not task.cancelled() and not isinstance(error := task.exception(), Error | None):
-            log.error("a model's lifecycle failed", exc_info=error)
-
-    task = asyncio.create_task(work)
-    tasks.add(task)
-    task.add_done_callback(done)
-    return task
+        """Close every version, without waiting for its requests."""
+        self._timeout, self._closing = timeout, True
+        self._trim.cancel()
+        for record in self._registry.records.values():
+            record.override = record.ensemble_snapshot = None
+            self.withdraw(record, UNLOADED, keep_selection=True)
+            for model in record.retiring():
+                model.activity.notify()
+        await self._tasks.wait()

@@ -1,11 +1,13 @@
-"""The metrics that models define themselves."""
+"""The metrics that models and plugins define themselves."""
 
 import bisect
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+from despina.base.control import CloseMetric, DeclareMetric, OpenMetric, ReadMetric, UpdateMetric
 from despina.base.errors import InvalidArgument, quote
 
 Labels = tuple[tuple[str, str], ...]
@@ -13,6 +15,17 @@ Labels = tuple[tuple[str, str], ...]
 _NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
 _LABEL = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 _OURS = ("nv_inference_", "nv_cache_", "nv_cpu_", "nv_gpu_", "nv_energy_", "nv_pinned_", "despina_")
+
+
+class Sample(NamedTuple):
+    """The present value of one of a plugin's series."""
+
+    name: str
+    kind: str
+    """`counter` or `gauge`."""
+    help: str
+    value: float
+    labels: Mapping[str, str] = {}
 
 
 @dataclass
@@ -34,7 +47,7 @@ class Family:
     """How many instances have reserved the name. It stays taken while one has, even with no series."""
 
 
-class Handles:
+class InstanceMetrics:
     """One instance's open series. `families` is shared by the whole server."""
 
     def __init__(self, families: dict[str, Family]) -> None:
@@ -42,14 +55,23 @@ class Handles:
         self._open: dict[int, tuple[str, Labels, Series]] = {}
         self._declared: set[str] = set()
 
-    def metric_declare(self, kind: str, name: str, description: str) -> None:
+    def handlers(self) -> dict[type, Callable[[Any], Any]]:
+        return {
+            DeclareMetric: lambda call: self.declare(call.kind, call.name, call.description),
+            OpenMetric: lambda call: self.open(**vars(call)),
+            UpdateMetric: lambda call: self.update(call.handle, call.action, call.value),
+            ReadMetric: lambda call: self.value(call.handle),
+            CloseMetric: lambda call: self.close(call.handle),
+        }
+
+    def declare(self, kind: str, name: str, description: str) -> None:
         _check(kind, name, {}, ())
         family = self._family(kind, name, description)
         if name not in self._declared:
             self._declared.add(name)
             family.declarations += 1
 
-    def metric_open(
+    def open(
         self, handle: int, kind: str, name: str, description: str, labels: Mapping[str, str], buckets: Sequence[float]
     ) -> None:
         _check(kind, name, labels, buckets)
@@ -78,19 +100,19 @@ class Handles:
             if base is not None and base.kind == "histogram":
                 raise InvalidArgument(f"metric name '{name}' is taken by histogram '{name.removesuffix(suffix)}'")
 
-    def metric_update(self, handle: int, action: str, value: float) -> None:
+    def update(self, handle: int, action: str, value: float) -> None:
         if handle in self._open:
             series = self._open[handle][2]
             series.value = value if action == "set" else series.value + value
             if action == "observe":
                 series.counts[bisect.bisect_left(series.buckets, math.inf if math.isnan(value) else value)] += 1
 
-    def metric_value(self, handle: int) -> float:
+    def value(self, handle: int) -> float:
         if handle not in self._open:
             raise InvalidArgument("the metric has been closed")
         return self._open[handle][2].value
 
-    def metric_close(self, handle: int) -> None:
+    def close(self, handle: int) -> None:
         if handle in self._open:
             name, key, series = self._open.pop(handle)
             series.handles -= 1
@@ -100,7 +122,7 @@ class Handles:
 
     def close_all(self) -> None:
         for handle in list(self._open):
-            self.metric_close(handle)
+            self.close(handle)
         while self._declared:
             name = self._declared.pop()
             self._families[name].declarations -= 1

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from despina.base.errors import Code, Error
+from despina.base.errors import Code, Error, explained
 from despina.frontends.access import Denied
 from despina.frontends.gate import AdmissionController, Forwarder
-from despina.frontends.gateway import explained
 from despina.frontends.grpc.interface import Handler, Metadata, Refusal, Status, Stream
 
 STATUS_OF = {

@@ -9,8 +9,8 @@ from typing import Any
 from despina.base.errors import Unavailable
 from despina.base.records import DECOUPLED, Request, Response
 from despina.base.tasks import Tasks
+from despina.frontends.faults import decoding_fault
 from despina.frontends.gate import HEAVY, add_parameters
-from despina.frontends.gateway import decoding_fault
 from despina.frontends.grpc.calls import Caller, status_of
 from despina.frontends.grpc.interface import Buffer, Message, Refusal, Status, Stream
 from despina.protocol.plan import Plan

@@ -3,7 +3,7 @@
 import asyncio
 import collections
 import functools
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
@@ -11,8 +11,9 @@ from google.protobuf.message import DecodeError
 
 from despina.base.errors import InvalidArgument, Unavailable, quote
 from despina.frontends.access import PUBLIC
+from despina.frontends.endpoints import Endpoint, GrpcMethod
 from despina.frontends.gate import AdmissionController, Forwarder
-from despina.frontends.grpc import administration, standard
+from despina.frontends.grpc import standard
 from despina.frontends.grpc.calls import Caller, status_of
 from despina.frontends.grpc.inference import NO_MESSAGE, Infer, StreamInfer
 from despina.frontends.grpc.interface import (
@@ -42,7 +43,7 @@ class _Procedure(NamedTuple):
 
 
 class Service:
-    def __init__(self, gate: AdmissionController, settings: GrpcSettings) -> None:
+    def __init__(self, gate: AdmissionController, settings: GrpcSettings, endpoints: Iterable[Endpoint]) -> None:
         self._gate = gate
         self.budget: Budget = gate
         self.credentials: Collection[bytes] = gate.access.credentials("grpc")
@@ -52,10 +53,13 @@ class Service:
             INFER: ("inference", Infer),
             f"/{SERVICE.full_name}/ModelStreamInfer": ("inference", StreamInfer),
         }
-        for name, (group, answer) in administration.methods(gate).items():
-            once = functools.partial(_once, answer, message_class(f"{name}Response"))
-            procedure = _Procedure(message_class(f"{name}Request"), once, group != "health")
-            self._add(f"/{SERVICE.full_name}/{name}", group, procedure)
+        live = _Procedure(message_class("ServerLiveRequest"), _server_live, False)
+        self._add(f"/{SERVICE.full_name}/ServerLive", "health", live)
+        for endpoint in endpoints:
+            if (method := endpoint.grpc) is not None:
+                answer = functools.partial(self._control_call, method)
+                procedure = _Procedure(message_class(f"{method.name}Request"), answer, endpoint.group != "health")
+                self._add(f"/{SERVICE.full_name}/{method.name}", endpoint.group, procedure)
         check = functools.partial(standard.check_health, gate.gateway)
         watch = functools.partial(standard.watch_health, gate.gateway, self.stopping)
         self._add(f"/{standard.HEALTH}/Check", "health", _Procedure(standard.HealthRequest, check, False))
@@ -65,6 +69,10 @@ class Service:
         for service in standard.REFLECTION:
             reflection = _Procedure(standard.ReflectionRequest, standard.reflect, True, many=True)
             self._add(f"/{service}/ServerReflectionInfo", "metadata", reflection)
+
+    async def _control_call(self, method: GrpcMethod, message: Any) -> AsyncIterator[Any]:
+        result = await self._gate.gateway.call(method.read(message))
+        yield message_class(f"{method.name}Response")(**method.write(result))
 
     def _add(self, path: str, group: str, procedure: _Procedure) -> None:
         self._methods[path] = (group, functools.partial(_Call, procedure))
@@ -79,8 +87,8 @@ def _unknown(caller: Caller, stream: Stream) -> Handler:
     raise Refusal(Status.UNIMPLEMENTED, f"there is no method {quote(caller.name, 200)}")
 
 
-async def _once(answer: administration.Answer, kind: Any, message: Any) -> AsyncIterator[Any]:
-    yield kind(**(await answer(message) or {}))
+async def _server_live(message: Any) -> AsyncIterator[Any]:
+    yield message_class("ServerLiveResponse")(live=True)
 
 
 class _Call:

@@ -10,8 +10,9 @@ from google.protobuf import descriptor_pb2, message_factory, text_format
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
+from despina.base.control import ServerReady
 from despina.base.errors import NotFound, quote
-from despina.frontends.gateway import Gateway
+from despina.base.gateway import Gateway
 from despina.schema import POOL, SERVICE
 
 HEALTH = "grpc.health.v1.Health"
@@ -51,7 +52,7 @@ _ListResponse: Any = message_factory.GetMessageClass(_MESSAGES["HealthListRespon
 async def _health(gateway: Gateway, service: str) -> Any:
     if service not in _SERVICES:
         return _Health(status=_Health.SERVICE_UNKNOWN)
-    return _Health(status=_Health.SERVING if await gateway.call("ready") else _Health.NOT_SERVING)
+    return _Health(status=_Health.SERVING if await gateway.call(ServerReady()) else _Health.NOT_SERVING)
 
 
 async def check_health(gateway: Gateway, message: Any) -> AsyncIterator[Any]:

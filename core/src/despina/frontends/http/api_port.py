@@ -3,6 +3,7 @@
 import re
 
 from despina.frontends.access import Denied
+from despina.frontends.endpoints import Endpoint
 from despina.frontends.gate import AdmissionController, Forwarder
 from despina.frontends.http import inference
 from despina.frontends.http.app import build_app
@@ -24,13 +25,20 @@ _ANONYMOUS_BODY = 16 << 10
 
 
 class ApiPort(Port):
-    def __init__(self, gate: AdmissionController, settings: HttpSettings, origins: Origins, extensions: list[Extension]) -> None:
+    def __init__(
+        self,
+        gate: AdmissionController,
+        settings: HttpSettings,
+        origins: Origins,
+        endpoints: list[Endpoint],
+        extensions: list[Extension],
+    ) -> None:
         super().__init__(gate)
         self.max_body = settings.http_max_input_size
         self._origins = origins
         self._forwarder = Forwarder(settings.http_header_forward_pattern, gate.access)
         self._extensions = extensions
-        self._application = Application(build_app(gate, self.max_body, extensions))
+        self._application = Application(build_app(gate, self.max_body, endpoints, extensions))
 
     def route(self, route: Route) -> None:
         route.reply_headers = self._origins.check(route)

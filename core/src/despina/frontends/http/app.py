@@ -7,17 +7,19 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.routing import Match, Route
 
-from despina import __version__
-from despina.base.errors import Error
+from despina.base.errors import Error, explained
+from despina.base.version import __version__
+from despina.frontends.endpoints import Endpoint
 from despina.frontends.gate import AdmissionController
-from despina.frontends.gateway import explained
-from despina.frontends.http import control_routes, docs, inference_routes, rollout, status_routes
+from despina.frontends.http import control_routes, docs, inference_routes
 from despina.frontends.http.extensions import Extension, refusal_body
 from despina.frontends.http.replies import ADVICE, Refusal
 from despina.frontends.http.routing import Routes
 
 
-def build_app(gate: AdmissionController, max_body: int, extensions: Sequence[Extension]) -> FastAPI:
+def build_app(
+    gate: AdmissionController, max_body: int, endpoints: Sequence[Endpoint], extensions: Sequence[Extension]
+) -> FastAPI:
     app = FastAPI(
         title="Despina",
         version=__version__,
@@ -28,8 +30,8 @@ def build_app(gate: AdmissionController, max_body: int, extensions: Sequence[Ext
         redirect_slashes=False,
     )
     routes = Routes(app, gate, max_body)
-    for module in (status_routes, inference_routes, control_routes, rollout):
-        module.add_routes(routes)
+    inference_routes.add_routes(routes)
+    control_routes.add_routes(routes, endpoints)
     docs.add_routes(routes, app.openapi)
     # The port guards these by their prefix, so that a mounted application is guarded too.
     for extension in extensions:

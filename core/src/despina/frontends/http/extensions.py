@@ -11,10 +11,10 @@ from fastapi import APIRouter
 
 from despina.base.client import Client
 from despina.base.errors import quote
-from despina.discovery.backends import registered
+from despina.discovery.manager import PluginManager
+from despina.discovery.specs import RoutesSpec
 from despina.frontends.access import PUBLIC, RIGHTS
 from despina.frontends.http.replies import Refusal, error_body
-from despina.plugins import RoutesSpec
 
 log = logging.getLogger("despina")
 
@@ -37,9 +37,10 @@ def refusal_body(extensions: Iterable[Extension], path: str, refusal: Refusal) -
     return error_body(refusal.message)
 
 
-def load_extensions(client: Client) -> list[Extension]:
+def load_extensions(plugins: PluginManager, client: Client) -> list[Extension]:
     extensions, owners = [], {"/v2": "Despina", "/docs": "Despina"}
-    for package, spec in registered("despina_routes", {}):
+    for plugin, spec in plugins.specs("despina_routes", RoutesSpec):
+        package = plugin.origin
         try:
             if not re.fullmatch(r"(/[\w.-]+)+", spec.prefix):
                 raise ValueError(f"the prefix must look like /name, not {quote(spec.prefix)}")

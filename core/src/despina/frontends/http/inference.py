@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from despina.base.errors import explained
 from despina.base.records import Request, Response
+from despina.frontends.faults import decoding_fault
 from despina.frontends.gate import HEAVY, add_parameters, text_weight
-from despina.frontends.gateway import decoding_fault, explained
 from despina.frontends.http.connection import Connection
 from despina.frontends.http.head import Head
 from despina.frontends.http.replies import JSON, Refusal

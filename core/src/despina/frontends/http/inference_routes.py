@@ -8,12 +8,15 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
 from despina.base import records
+from despina.base.control import ModelConfig, ModelMetadata
 from despina.base.errors import Cancelled, Code, Error, InvalidArgument
+from despina.base.gateway import Gateway
+from despina.frontends.endpoints import MODEL_PATHS
+from despina.frontends.faults import decoding_fault
 from despina.frontends.gate import HEAVY, AdmissionController, text_weight
-from despina.frontends.gateway import Gateway, decoding_fault
 from despina.frontends.http import inference
 from despina.frontends.http.replies import STATUS_OF, error_body
-from despina.frontends.http.routing import MODEL, Routes, named_model
+from despina.frontends.http.routing import Routes, named_model
 from despina.protocol import generate, json_infer
 from despina.protocol.compression import decompress
 from despina.protocol.json_envelope import InferenceRequest
@@ -27,14 +30,14 @@ _BACKLOG = 16  # Unsent responses at which a model is asked to wait.
 def add_routes(routes: Routes) -> None:
     gate = routes.gate
 
-    @routes.route("POST", MODEL, "inference", suffix="/infer", body=InferenceRequest)
+    @routes.route("POST", MODEL_PATHS, "inference", suffix="/infer", body=InferenceRequest)
     async def infer(request: Request) -> Response:
         """Run a model. With `Inference-Header-Content-Length: N`, binary tensors follow the first N bytes."""
         (model, version), head = named_model(request), request.state.head
         body = await _plain_body(routes, request)
         try:
             if head.header_size == 0 or not body:
-                config = await routes.call("config", model, version)
+                config = await routes.call(ModelConfig(model, version))
                 asked, plan = json_infer.decode_raw(model, version, body, config)
             else:
                 asked, plan = await _work(gate, len(body), json_infer.decode, model, version, body, head.header_size)
@@ -51,7 +54,7 @@ def add_routes(routes: Routes) -> None:
 
     async def start_generating(request: Request) -> _Answers:
         model, version = named_model(request)
-        inputs = (await routes.call("metadata", model, version))["inputs"]
+        inputs = (await routes.call(ModelMetadata(model, version)))["inputs"]
         body = await _plain_body(routes, request)
         try:
             asked = await _work(gate, len(body), generate.decode, model, version, bytes(body), inputs)
@@ -59,7 +62,7 @@ def add_routes(routes: Routes) -> None:
             raise await decoding_fault(gate.gateway, model, version, error) from None
         return _Answers(gate.gateway, request, asked)
 
-    @routes.route("POST", MODEL, "inference", suffix="/generate", body=dict[str, Any])
+    @routes.route("POST", MODEL_PATHS, "inference", suffix="/generate", body=dict[str, Any])
     async def generate_one(request: Request) -> Response:
         """Run a model on a flat object, whose keys name its inputs or parameters. It must send one response."""
         with await start_generating(request) as answers:
@@ -72,7 +75,7 @@ def add_routes(routes: Routes) -> None:
             raise InvalidArgument(f"generate expects model to produce exactly 1 response, but it sent {sent}")
         return Response(await _write(gate, response), media_type="application/json")
 
-    @routes.route("POST", MODEL, "inference", suffix="/generate_stream", body=dict[str, Any])
+    @routes.route("POST", MODEL_PATHS, "inference", suffix="/generate_stream", body=dict[str, Any])
     async def generate_stream(request: Request) -> Response:
         """The same for any number of responses, as server-sent events."""
         answers = await start_generating(request)

@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 
 from despina.base.caching import NotKept
-from despina.base.errors import Error
+from despina.base.control import ServerReady
+from despina.base.errors import Error, explained
 from despina.base.tasks import Tasks
 from despina.frontends.access import Denied
 from despina.frontends.gate import AdmissionController
-from despina.frontends.gateway import explained
 from despina.frontends.http.connection import Connection
 from despina.frontends.http.head import ROUTING_HEADERS, Head, Route, line_splitter, not_http
 from despina.frontends.http.origins import Origins
@@ -38,7 +38,7 @@ class Port(abc.ABC):
         self._find_route = functools.lru_cache(_MAX_ROUTES)(self._make_route)
 
     async def _ready(self) -> tuple[int, bytes]:
-        return 200 if await self.gate.gateway.call("ready") else 400, b""
+        return 200 if await self.gate.gateway.call(ServerReady()) else 400, b""
 
     def parse_and_route(self, raw: bytes) -> Head:
         """Raise if the head is so faulty that the request's end cannot be found. `raw` ends with the empty line."""
@@ -103,7 +103,10 @@ class Port(abc.ABC):
             else:
                 connection.reply(status, headers, body)
 
-        return lambda connection, head, body: self.tasks.spawn(answer(connection))
+        def action(connection: Connection, head: Head, body: Buffer) -> None:
+            self.tasks.spawn(answer(connection))
+
+        return action
 
     def close(self) -> None:
         self.tasks.cancel()
@@ -116,7 +119,9 @@ def _live(connection: Connection, head: Head, body: Buffer) -> None:
 class MetricsPort(Port):
     """It answers probes too, since an orchestrator may be unable to pass the other ports' TLS."""
 
-    def __init__(self, gate: AdmissionController, origins: Origins, content_type: str, render: Callable[[], Awaitable[bytes]]) -> None:
+    def __init__(
+        self, gate: AdmissionController, origins: Origins, content_type: str, render: Callable[[], Awaitable[bytes]]
+    ) -> None:
         super().__init__(gate)
         self._origins = origins
 

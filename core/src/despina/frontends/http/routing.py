@@ -19,8 +19,6 @@ from despina.protocol.json_values import UNPARSABLE, check_depth, dumps, parse
 T = TypeVar("T")
 Handler = Callable[[Request], Awaitable[Any]]
 
-MODEL = ("/v2/models/{model}", "/v2/models/{model}/versions/{version:digits}")
-
 
 class _Digits(Convertor[str]):
     regex = "[0-9]+"

@@ -2,41 +2,30 @@
 
 import asyncio
 import collections
-import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import monotonic
-from typing import TYPE_CHECKING
 
+from despina.base.records import Request
+from despina.discovery.specs import hookimpl
+from despina.engine.engine import Engine
+from despina.engine.execution.model_version import ModelVersion
 from despina.frontends.metrics.machine import Machine, Reading
-from despina.frontends.metrics.models import prepare, write_model
+from despina.frontends.metrics.models import prepare, time_first_responses, write_model
 from despina.frontends.metrics.page import Family, Page, label_text
 from despina.frontends.metrics.settings import MetricsSettings, read_options
-
-if TYPE_CHECKING:
-    from despina.engine.engine import Engine
 
 _SLICE = 0.0005  # Seconds of work between turns of the loop.
 
 _REFUSED = Family("despina_requests_refused_total", "counter", "Requests turned away before they reached a model")
 _REFUSALS = list(itertools.product(("http", "grpc"), ("overload", "access", "connections")))
-_CACHE_HELP = {
-    "util": "Share of the response cache that is in use, from 0 to 1",
-    "num_entries": "Responses in the cache",
-    "num_hits": "Cache lookups that found a response",
-    "num_misses": "Cache lookups that found none",
-    "num_lookups": "Cache lookups",
-    "num_evictions": "Responses evicted from the cache",
-    "lookup_duration": "Microseconds spent on cache lookups",
-    "insertion_duration": "Microseconds spent on cache insertions",
-}
 
 
 class Exporter:
     """Build it before the engine starts."""
 
-    def __init__(self, engine: "Engine", settings: MetricsSettings) -> None:
+    def __init__(self, engine: Engine, settings: MetricsSettings) -> None:
         self.refused: collections.Counter[tuple[str, str]] = collections.Counter(dict.fromkeys(_REFUSALS, 0))
         """By protocol and reason. They start at 0, because Prometheus would miss a series' first rise."""
         self._engine = engine
@@ -46,8 +35,22 @@ class Exporter:
         self._readings: list[Reading] = []
         self._read_at = -math.inf
         self._turn = asyncio.Lock()
-        if settings.allow_metrics:
-            engine.registry.observers.append(functools.partial(prepare, options=self._options))
+        self._on = settings.allow_metrics
+
+    @hookimpl
+    def despina_config_fields(self) -> list[str]:
+        return ["model_metrics"]
+
+    @hookimpl
+    def despina_model_loaded(self, model: ModelVersion) -> None:
+        if self._on:
+            prepare(model, self._options)
+
+    @hookimpl
+    def despina_intercept(
+        self, model: ModelVersion, next: Callable[[Request], None]
+    ) -> Callable[[Request], None] | None:
+        return time_first_responses(model, next) if self._options.histogram_latencies and model.decoupled else None
 
     async def render(self) -> bytes:
         # Scrapes take turns, so that many at once slow inference no more than one does.
@@ -71,8 +74,8 @@ class Exporter:
             yield
         for (protocol, reason), count in sorted(self.refused.items()):
             page.sample(_REFUSED, label_text({"protocol": protocol, "reason": reason}), count)
-        for name, value in ({} if engine.cache is None else engine.cache.store.gauges()).items():
-            page.sample(Family(f"nv_cache_{name}", "gauge", _CACHE_HELP[name]), "", value)
+        for sample in engine.plugins.collect_items("despina_metrics"):
+            page.sample(Family(sample.name, sample.kind, sample.help), label_text(sample.labels), sample.value)
         for reading in self._readings:
             page.sample(*reading)
         for name, custom in list(engine.custom_metrics.items()):

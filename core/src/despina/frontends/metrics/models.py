@@ -3,6 +3,7 @@
 import itertools
 import logging
 from bisect import bisect_left
+from collections.abc import Callable
 from time import monotonic_ns
 
 from despina.base.errors import quote
@@ -58,8 +59,6 @@ def prepare(model: ModelVersion, options: Options) -> None:
     """Have a model record what is not recorded by default."""
     if options.summary_latencies:
         model.statistics.keep_summaries()
-    if options.histogram_latencies and model.decoupled:
-        _time_first_responses(model)
     for control in model.config.get("model_metrics", {}).get("metric_control", ()):
         family = control.get("metric_identifier", {}).get("family", "")
         if family != _FIRST.name or not (options.histogram_latencies and model.decoupled):
@@ -78,12 +77,11 @@ def _first_response_bounds(model: ModelVersion) -> tuple[float, ...]:
     return (100, 500, 2000, 5000)
 
 
-def _time_first_responses(model: ModelVersion) -> None:
+def time_first_responses(model: ModelVersion, enqueue: Callable[[Request], None]) -> Callable[[Request], None]:
     bounds = [round(bound * 1e6) for bound in _first_response_bounds(model)]
     distribution = model.statistics.first_response
     if distribution is None or distribution.bounds != bounds:
         distribution = model.statistics.first_response = Distribution(bounds)
-    begin = model.begin
 
     def timed(request: Request) -> None:
         callback, since = request.callback, request.arrived
@@ -96,9 +94,9 @@ def _time_first_responses(model: ModelVersion) -> None:
             callback(response)
 
         request.callback = respond
-        begin(request)
+        enqueue(request)
 
-    model.begin = timed
+    return timed
 
 
 def write_model(page: Page, model: ModelVersion, options: Options) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from despina.base.errors import InvalidArgument, quote
-from despina.base.settings import SWITCHES, check_settings, refuse_unknown, scoped_pairs, setting
+from despina.base.settings import SWITCHES, refuse_unknown, scoped_pairs, setting
 
 _FLAG = "--metrics-config"
 
@@ -26,7 +26,6 @@ class MetricsSettings:
     )
 
     def __post_init__(self) -> None:
-        check_settings(self)
         read_options(self.metrics_config)
 
 

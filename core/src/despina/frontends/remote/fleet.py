@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 
 from despina.base.errors import Error
-from despina.frontends.gateway import Gateway
+from despina.base.gateway import Gateway
 from despina.frontends.ports import PortsSpec
 from despina.frontends.remote.member import FrontendProcess
 

@@ -4,18 +4,20 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import pkgutil
 import signal
 import socket
 import sys
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import uvloop
 
-from despina.base.errors import Unavailable
+from despina.base.control import ControlCall, pack_call
+from despina.base.errors import Unavailable, explained
+from despina.base.gateway import Gateway, Reply
 from despina.base.records import DECOUPLED, Callback, Request
 from despina.base.tasks import Tasks
-from despina.frontends.gateway import explained
 from despina.frontends.ports import Ports, PortsSpec
 from despina.frontends.process import settle, tune_process
 from despina.frontends.remote.link import FRONTEND_FIELDS, RECEIPTS, WIRES, Link
@@ -23,13 +25,17 @@ from despina.ipc.frames import Codec, unpack_error
 
 log = logging.getLogger("despina")
 
+R = TypeVar("R")
 
-class RemoteGateway(Link):
+_LOAD_PLUGINS = "despina.server.plugins:load_plugins"
+
+
+class RemoteGateway(Link, Gateway):
     def __init__(self, codec: Codec) -> None:
         super().__init__(codec)
         self._numbers = itertools.count(1)
         self._callbacks: dict[int, Callback] = {}
-        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._calls: dict[int, Reply[Any]] = {}
 
     def submit(self, request: Request, callback: Callback) -> None:
         extra = None
@@ -52,19 +58,18 @@ class RemoteGateway(Link):
             request.paused = paused
             self.post("pause", request.ticket, paused)
 
-    async def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, call: ControlCall[R]) -> Reply[R]:
+        reply: Reply[R] = Reply()
         if self.transport.is_closing():
-            raise Unavailable("the server has stopped")
-        number = next(self._numbers)
-        future = self._calls[number] = self.loop.create_future()
-        try:
-            self.send("call", number, method, arguments)
-            return await future
-        finally:
-            del self._calls[number]
+            reply.resolve(None, Unavailable("the server has stopped"))
+        else:
+            number = next(self._numbers)
+            self._calls[number] = reply
+            self.send("call", number, pack_call(call))
+        return reply
 
-    def notify(self, method: str, *arguments: Any) -> None:
-        self.send("notify", method, arguments)
+    def notify(self, call: ControlCall[None]) -> None:
+        self.send("notify", pack_call(call))
 
     def _on_response(self, ticket: int, packed: list[Any], model: str, version: str, id: str) -> None:
         response = self.codec.unpack_response(packed, self.incoming)
@@ -79,8 +84,7 @@ class RemoteGateway(Link):
         self._callbacks[ticket](DECOUPLED)
 
     def _on_reply(self, number: int, result: Any, packed: list[Any] | None) -> None:
-        if (future := self._calls.get(number)) is not None and not future.done():
-            future.set_result(result) if (error := unpack_error(packed)) is None else future.set_exception(error)
+        self._calls.pop(number).resolve(result, unpack_error(packed))
 
 
 class Frontend(RemoteGateway):
@@ -98,7 +102,9 @@ class Frontend(RemoteGateway):
 
     async def _start(self, spec: dict[str, Any], wires: list[str]) -> None:
         try:
-            self.ports = ports = Ports(self, msgspec.convert(spec, PortsSpec))
+            converted = msgspec.convert(spec, PortsSpec)
+            plugins = pkgutil.resolve_name(_LOAD_PLUGINS)(converted.disabled_plugins)
+            self.ports = ports = Ports(self, converted, plugins)
             await ports.serve(wires)
         except Exception as error:
             self.send("started", explained(error).message)

@@ -13,10 +13,11 @@ from typing import Any
 
 import msgspec
 
-from despina.base.errors import Error
+from despina.base.control import unpack_call
+from despina.base.errors import Error, explained
+from despina.base.gateway import Gateway
 from despina.base.records import DECOUPLED, Request, Response
 from despina.base.tasks import Tasks
-from despina.frontends.gateway import Gateway, explained
 from despina.frontends.ports import PortsSpec
 from despina.frontends.remote.link import RECEIPTS, WIRES, Link
 from despina.ipc import arena
@@ -111,10 +112,7 @@ class FrontendProcess(Link):
         request.wire, request.received = wire, received
         for field, value in extra.items() if extra else ():
             setattr(request, field, value)
-        try:
-            self._gateway.submit(request, functools.partial(self._answer, ticket))
-        except Exception as error:
-            self._answer(ticket, Response(error=explained(error)))
+        self._gateway.submit_or_refuse(request, functools.partial(self._answer, ticket))
 
     def _answer(self, ticket: int, response: Response) -> None:
         if response is DECOUPLED:
@@ -133,17 +131,17 @@ class FrontendProcess(Link):
         if ticket in self._open:
             self._gateway.pause(self._open[ticket], paused)
 
-    def _on_call(self, number: int, method: str, arguments: list[Any]) -> None:
+    def _on_call(self, number: int, packed: list[Any]) -> None:
         async def answer() -> None:
             try:
-                self.send("reply", number, await self._gateway.call(method, *arguments), None)
+                self.send("reply", number, await self._gateway.call(unpack_call(packed)), None)
             except Exception as error:
                 self.send("reply", number, None, pack_error(explained(error)))
 
         self._tasks.spawn(answer())
 
-    def _on_notify(self, method: str, arguments: list[Any]) -> None:
-        self._gateway.notify(method, *arguments)
+    def _on_notify(self, packed: list[Any]) -> None:
+        self._gateway.notify(unpack_call(packed))
 
     def _on_log(self, fields: dict[str, Any]) -> None:
         logger = logging.getLogger(fields["name"])

@@ -12,10 +12,11 @@ from typing import Any
 from despina.base.errors import InvalidArgument, NotFound, quote, suggest
 from despina.cli.check_loading import Checked, examine
 from despina.config import check_file_names, read_config
-from despina.discovery.backends import discover
+from despina.discovery.backends import find_backends
 from despina.engine.models.names import names_difference
 from despina.repository import read_labels, scan, wanted_versions
 from despina.repository.source import CONFIG, ROLLOUT, entries, is_version, version_folders
+from despina.server.plugins import load_plugins
 from despina_tools.add import hub
 from despina_tools.add.configs import LABELS, config_text, tensor_flag
 from despina_tools.add.sources import Parts, from_disk
@@ -82,7 +83,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _parts(flags: argparse.Namespace) -> Parts:
-    path, backends = Path(flags.source), discover()
+    path, backends = Path(flags.source), find_backends(load_plugins())
     if os.path.exists(path):
         if flags.file:
             raise InvalidArgument(f"--file is for Hugging Face, but {path} is on this machine")

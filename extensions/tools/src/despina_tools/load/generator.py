@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from despina.base.errors import Unavailable
-from despina.base.timers import Clock
+from despina.base.timers import FineClock
 from despina_tools.client.wire import sequence_step
 from despina_tools.load.link import Lane, Link
 
@@ -82,7 +82,7 @@ class Generator:
         self._left: float = 0
         self._due: float = 0
         self._parked = False
-        self._clock: Clock | None = None
+        self._clock: FineClock | None = None
         self._quiet = asyncio.Event()
         self._began = self._cpu = self._heard = 0
 
@@ -95,7 +95,7 @@ class Generator:
             for _ in range(int(min(self._level.concurrency, self._left))):
                 self._send(self._idle.popleft() if self._idle else Lane(), _now())
         else:
-            self._clock = self._clock or Clock()
+            self._clock = self._clock or FineClock()
             self._due = _now()
             self._tick()
 

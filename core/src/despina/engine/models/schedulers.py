@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from despina.engine.execution.warmup import initial_states
-from despina.engine.models.parameters import Options
+from despina.engine.models.parameters import ModelParameters
 from despina.scheduling.dynamic import DynamicBatcher, Fifo
 from despina.scheduling.latency import LatencyTarget
 from despina.scheduling.lengths import LengthGrouper
@@ -12,7 +12,7 @@ from despina.scheduling.scheduler import Scheduler
 from despina.scheduling.sequence import SequenceBatcher
 
 
-def scheduler_for(config: dict[str, Any], options: Options, instances: int, folder: Path) -> Scheduler:
+def scheduler_for(config: dict[str, Any], options: ModelParameters, instances: int, folder: Path) -> Scheduler:
     if "sequence_batching" in config:
         states = initial_states(config, folder)
         return SequenceBatcher(config, instances, initial_state=states, max_backlog=int(options.max_backlog))

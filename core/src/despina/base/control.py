@@ -1,0 +1,147 @@
+"""Control calls: everything that can be asked of the engine apart from inference.
+
+A call is a frozen dataclass of plain data, so it can cross to another process. Its type parameter is its result,
+which is plain data too. `frontends/endpoints.py` says how HTTP and gRPC carry each one.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
+
+from despina.base.errors import Unsupported, quote
+
+R = TypeVar("R")
+
+_KINDS: dict[str, type["ControlCall[Any]"]] = {}
+
+
+@dataclass(frozen=True)
+class ControlCall(Generic[R]):
+    """Subclass it as a frozen dataclass. Fields may hold None, bools, numbers, text, bytes, lists and dicts."""
+
+    _name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._name = f"{cls.__module__}.{cls.__qualname__}"
+        _KINDS[cls._name] = cls
+
+
+def pack_call(call: ControlCall[Any]) -> list[Any]:
+    return [call._name, vars(call)]
+
+
+def unpack_call(packed: Sequence[Any]) -> ControlCall[Any]:
+    name, fields = packed
+    if name not in _KINDS:
+        raise Unsupported(f"the server has no control call {quote(name)}")
+    return _KINDS[name](**fields)
+
+
+@dataclass(frozen=True)
+class ServerReady(ControlCall[bool]):
+    pass
+
+
+@dataclass(frozen=True)
+class ServerMetadata(ControlCall[dict[str, Any]]):
+    pass
+
+
+@dataclass(frozen=True)
+class ModelReady(ControlCall[bool]):
+    model: str
+    version: str = ""
+
+
+@dataclass(frozen=True)
+class ModelMetadata(ControlCall[dict[str, Any]]):
+    model: str
+    version: str = ""
+
+
+@dataclass(frozen=True)
+class ModelConfig(ControlCall[dict[str, Any]]):
+    model: str
+    version: str = ""
+
+
+@dataclass(frozen=True)
+class ModelStatistics(ControlCall[list[dict[str, Any]]]):
+    """With no name, those of every model."""
+
+    model: str = ""
+    version: str = ""
+
+
+@dataclass(frozen=True)
+class RepositoryIndex(ControlCall[list[dict[str, str]]]):
+    only_ready: bool = False
+
+
+@dataclass(frozen=True)
+class LoadModel(ControlCall[None]):
+    model: str
+    config: str = ""
+    """JSON that replaces the model's config."""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """Files that replace the model's folder, by their paths in it."""
+
+
+@dataclass(frozen=True)
+class UnloadModel(ControlCall[None]):
+    model: str
+    dependents: bool = False
+    """Whether to unload the steps that were loaded only for this ensemble, too."""
+
+
+@dataclass(frozen=True)
+class ChangeLogSettings(ControlCall[dict[str, Any]]):
+    """Makes all of the changes or none, and returns every setting."""
+
+    changes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CountRefusals(ControlCall[None]):
+    """A frontend reports the requests that it has turned away, as (protocol, reason, count)."""
+
+    counts: Sequence[Sequence[Any]]
+
+
+# A model's own metrics. `handle` is a number that the model's instance chose for one open series.
+
+
+@dataclass(frozen=True)
+class DeclareMetric(ControlCall[None]):
+    kind: str
+    name: str
+    description: str
+
+
+@dataclass(frozen=True)
+class OpenMetric(ControlCall[None]):
+    handle: int
+    kind: str
+    name: str
+    description: str
+    labels: Mapping[str, str]
+    buckets: Sequence[float]
+
+
+@dataclass(frozen=True)
+class UpdateMetric(ControlCall[None]):
+    handle: int
+    action: str
+    """`add`, `set` or `observe`."""
+    value: float
+
+
+@dataclass(frozen=True)
+class ReadMetric(ControlCall[float]):
+    handle: int
+
+
+@dataclass(frozen=True)
+class CloseMetric(ControlCall[None]):
+    handle: int

@@ -1,0 +1,52 @@
+"""Which models may be unloaded, and in what order."""
+
+from collections.abc import Mapping
+
+from despina.plugins.engine import Engine, ModelRecord
+from despina.plugins.tasks import SECOND
+
+
+class Evictor:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._registry = engine.registry
+
+    def _may_go(self, record: ModelRecord) -> bool:
+        """Apart from being an ensemble's step. A model with pending requests has only just been loaded for them."""
+        engine = self._engine
+        if (
+            not record.serving
+            or record.changing
+            or record.name in engine.models.pinned
+            or record.name in engine.pending
+        ):
+            return False
+        return not any(model.busy for model in record.serving.values())
+
+    def choose(self, sizes: Mapping[ModelRecord, int], needed: int) -> list[ModelRecord]:
+        """The least recently used that free this many bytes, or none if there are not enough."""
+        candidates = sorted(filter(self._may_go, {*sizes, *self._registry.ensembles}), key=_last_used)
+        chosen: list[ModelRecord] = []
+        while needed > 0:
+            # An ensemble goes before its members can.
+            unused = (each for each in candidates if set(self._registry.ensembles_using(each)) <= set(chosen))
+            if (victim := next(unused, None)) is None:
+                return []
+            candidates.remove(victim)
+            chosen.append(victim)
+            needed -= sizes.get(victim, 0)
+        return chosen
+
+    async def evict_idle(self, idle_secs: float) -> None:
+        """Runs until it is cancelled."""
+        clock = self._engine.clock
+        while True:
+            await clock.sleep(min(idle_secs / 4, 5))
+            since = clock.now() - idle_secs * SECOND
+            for record in list(self._registry.records.values()):
+                if self._may_go(record) and _last_used(record) < since and not self._registry.ensembles_using(record):
+                    self._engine.models.evict(record, f"idle for {idle_secs:g} s")
+
+
+def _last_used(record: ModelRecord) -> int:
+    return max([record.changed_at, *(model.statistics.last for model in record.serving.values())])

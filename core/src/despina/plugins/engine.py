@@ -1,0 +1,33 @@
+"""The engine, its models, and the ways to take part in loading and running them."""
+
+from despina.engine.engine import Engine
+from despina.engine.execution.cache_store import CacheStore
+from despina.engine.execution.limiter import InstanceLimiter, LimitedInstance
+from despina.engine.execution.model_version import ModelVersion
+from despina.engine.execution.pending import PendingRequests
+from despina.engine.models.names import renaming
+from despina.engine.models.observer import Load, LoadObserver
+from despina.engine.models.registry import NO_VERSION, ModelRegistry
+from despina.engine.models.selection import VersionQuestion, VersionSelection
+from despina.engine.models.states import ModelRecord
+from despina.engine.statistics.custom_metrics import Sample
+from despina.hosting.runner import Times
+
+__all__ = [
+    "NO_VERSION",
+    "CacheStore",
+    "Engine",
+    "InstanceLimiter",
+    "LimitedInstance",
+    "Load",
+    "LoadObserver",
+    "ModelRecord",
+    "ModelRegistry",
+    "ModelVersion",
+    "PendingRequests",
+    "Sample",
+    "Times",
+    "VersionQuestion",
+    "VersionSelection",
+    "renaming",
+]

@@ -1,0 +1,107 @@
+"""`Server`: the whole server inside another program."""
+
+import asyncio
+import concurrent.futures
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any, Self
+
+import uvloop
+
+from despina.base.client import Client
+from despina.base.errors import Unavailable
+from despina.base.gateway import ThreadsafeGateway
+from despina.server.logs import Logs, LogSettings
+from despina.server.options import Options
+from despina.server.plugins import load_plugins
+from despina.server.runtime import ServerRuntime
+
+
+class Server(Client):
+    """Serves models in this process, on a thread of its own. Use it with `with` or `async with`.
+
+    Each path is a repository, a model's folder or a model file. The options are the flags of `despina serve`, with
+    underscores. A port is opened only if its number or its `allow_*` option is given. `plugins` are modules or objects
+    with hooks, which this server uses besides the installed ones.
+    """
+
+    def __init__(self, *paths: str | os.PathLike[str], plugins: Iterable[object] = (), **options: Any) -> None:
+        ports = {f"allow_{wire}": f"{wire}_port" in options for wire in ("http", "grpc", "metrics")}
+        self._paths = [os.fspath(path) for path in paths]
+        disabled = options.get("disable_plugin", ())
+        self._plugins = load_plugins([disabled] if isinstance(disabled, str) else disabled, plugins)
+        self._options = Options(ports | options, self._plugins)
+        self._own_log = any(name.startswith("log_") for name in options)
+        self._thread: threading.Thread | None = None
+        self._running: ThreadsafeGateway | None = None
+        self._runtime: ServerRuntime | None = None  # For extensions, on the server's loop.
+        self.addresses: dict[str, str] = {}
+        """`host:port` of each of `http`, `grpc` and `metrics` that is open."""
+
+    @property
+    def _gateway(self) -> ThreadsafeGateway:  # type: ignore[override]
+        if self._running is None:
+            raise Unavailable("the server is not running; use it in a `with` block, or call start()")
+        return self._running
+
+    def start(self) -> Self:
+        """Load the models and open the ports, or raise `despina.Error`."""
+        if self._thread is not None:
+            raise Unavailable("the server is running already")
+        started: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._stop: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._thread = threading.Thread(target=lambda: uvloop.run(self._serve(started)), name="despina", daemon=True)
+        self._thread.start()
+        try:
+            started.result()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def close(self) -> None:
+        """Finish the accepted requests, and unload the models."""
+        thread, self._thread = self._thread, None
+        if thread is not None:
+            self._stop.set_result(None)
+            thread.join()
+
+    async def _serve(self, started: concurrent.futures.Future[None]) -> None:
+        logs, runtime, stop = Logs(self._options[LogSettings]), None, asyncio.wrap_future(self._stop)
+        try:
+            if self._own_log:
+                logs.install()
+            runtime = ServerRuntime(self._paths, self._options, self._plugins, logs)
+            if await runtime.start_unless(stop):
+                self._runtime, self.addresses = runtime, runtime.addresses
+                self._running = ThreadsafeGateway(runtime.engine)
+                started.set_result(None)
+                await stop
+                await runtime.drain()
+        except Exception as error:
+            if started.done():
+                raise
+            started.set_exception(error)
+        finally:
+            self._running, self._runtime, self.addresses = None, None, {}
+            if runtime is not None:
+                await runtime.close()
+            logs.close()
+            started.cancel()
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        try:
+            return await asyncio.to_thread(self.start)
+        except asyncio.CancelledError:
+            await asyncio.to_thread(self.close)
+            raise
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)

@@ -1,0 +1,147 @@
+"""Every hook that a plugin can implement. docs/plugins.md shows how each is used.
+
+No hook runs for a request: hooks run at start or at load, and some return a function that does. A hook that has
+nothing to add returns None, and then costs nothing. An implementation may leave out any of its arguments.
+"""
+
+# mypy: disable-error-code="empty-body"
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from despina.discovery.specs import hookspec
+
+if TYPE_CHECKING:
+    from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+    from pathlib import Path
+
+    from despina.base.errors import ConfigError
+    from despina.base.records import Request, Submit
+    from despina.discovery.specs import BackendSpec, CommandSpec, RoutesSpec
+    from despina.engine.engine import Engine
+    from despina.engine.execution.cache_store import CacheStore
+    from despina.engine.execution.limiter import InstanceLimiter
+    from despina.engine.execution.model_version import ModelVersion
+    from despina.engine.models.observer import Load, LoadObserver
+    from despina.engine.models.selection import VersionQuestion, VersionSelection
+    from despina.engine.statistics.custom_metrics import Sample
+    from despina.frontends.endpoints import Endpoint
+    from despina.scheduling.scheduler import Scheduler
+    from despina.server.options import Options
+
+
+# What a plugin provides. These may be called in any of the server's processes, and before any engine exists.
+
+
+@hookspec
+def despina_backends() -> Iterable[BackendSpec]:
+    """Return the backends that this plugin provides, without importing their frameworks."""
+
+
+@hookspec
+def despina_commands() -> Iterable[CommandSpec]:
+    """Return the subcommands of `despina` that this plugin provides."""
+
+
+@hookspec
+def despina_routes() -> Iterable[RoutesSpec]:
+    """Return the FastAPI routers that this plugin adds to the HTTP port."""
+
+
+@hookspec
+def despina_settings() -> Iterable[type]:
+    """Return frozen dataclasses whose fields, made by `setting`, become flags and options of `despina.Server`."""
+
+
+@hookspec
+def despina_endpoints() -> Iterable[Endpoint]:
+    """Return the HTTP routes and gRPC methods that carry this plugin's control calls."""
+
+
+# A server's life. From here on, hooks are called in the engine's process, and on its loop unless they say otherwise.
+
+
+@hookspec
+def despina_configure(engine: Engine, options: Options) -> object:
+    """Set the plugin up for one server, before any model loads.
+
+    Return an object to keep state for that server: its methods that are marked with `hookimpl` are hooks too.
+    """
+
+
+@hookspec
+def despina_started(names: Collection[str]) -> Awaitable[None] | None:
+    """The models that load at start have loaded, or failed to. `names` has every model in the repositories."""
+
+
+@hookspec
+def despina_close() -> Awaitable[None] | None:
+    """Every model has closed. Release what the plugin holds. It is called even if the start failed."""
+
+
+@hookspec
+def despina_metrics() -> Iterable[Sample]:
+    """Return the present values of this plugin's series. It is called at each scrape, and must not block."""
+
+
+@hookspec
+def despina_cache_store(name: str, settings: Mapping[str, str]) -> CacheStore | None:
+    """Open the response cache's store, if `--cache-config=NAME,KEY=VALUE` names one of this plugin's."""
+
+
+# Loading a model.
+
+
+@hookspec
+def despina_config_fields() -> Iterable[str]:
+    """Return the config fields that this plugin acts on, so that the core neither refuses nor warns of them.
+
+    Such as `response_cache`, `parameters[despina.memory_mb]` or `model_repository_agents[checksum]`.
+    """
+
+
+@hookspec
+def despina_check_config(config: dict[str, Any]) -> Iterable[ConfigError]:
+    """Return the faults of a completed config, which fail its load. A `ConfigWarning` is only logged."""
+
+
+@hookspec
+def despina_select_versions(question: VersionQuestion) -> VersionSelection | None:
+    """Choose the versions to serve, in place of `version_policy`. It runs in a thread, and the first answer counts."""
+
+
+@hookspec
+def despina_load(load: Load) -> LoadObserver | None:
+    """Take part in one load of a model: supply or check its files, wait for room, or refuse it."""
+
+
+@hookspec
+def despina_scheduler(config: dict[str, Any], folder: Path, instances: int, next: Scheduler) -> Scheduler | None:
+    """Replace or adjust `next`, the scheduler that a new version would get. It runs in a thread."""
+
+
+@hookspec
+def despina_instance_limiter() -> InstanceLimiter | None:
+    """Decide when a free instance may take a batch, across all models. The first answer counts."""
+
+
+@hookspec
+def despina_model_loaded(model: ModelVersion) -> Awaitable[None] | None:
+    """A version is built and warm, and has had no request. Raising an `Error` fails its load."""
+
+
+# The path of a request. The hook is called ahead of time, and the function that it returns for each request.
+
+
+@hookspec
+def despina_route(next: Submit) -> Submit | None:
+    """Wrap `next`, which finds a request's model and submits the request there. Ensemble steps do not pass here."""
+
+
+@hookspec
+def despina_intercept(model: ModelVersion, next: Callable[[Request], None]) -> Callable[[Request], None] | None:
+    """Wrap `next`, which queues a request that has been checked against this version's config.
+
+    It is called again whenever the model's versions change, or a plugin calls `engine.refresh_interceptors`.
+    """
