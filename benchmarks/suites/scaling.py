@@ -12,12 +12,13 @@ import numpy as np
 from benchmarks.method import BenchmarkError, Options, alternate, ratios
 from benchmarks.report import Figure, Table
 from despina.base.records import Request, Response
+from despina.builtin.latency_target.policy import LatencyTarget
+from despina.builtin.padding.lengths import LengthGrouper
+from despina.builtin.sequences.batcher import SequenceBatcher
 from despina.config import normalise
 from despina.scheduling.dynamic import DynamicBatcher, Fifo
-from despina.scheduling.latency import LatencyTarget
-from despina.scheduling.lengths import LengthGrouper
+from despina.scheduling.policy import BatchPolicy
 from despina.scheduling.scheduler import Scheduler
-from despina.scheduling.sequence import SequenceBatcher
 
 DEPTHS = (100, 1000, 10_000)
 MAX_ROWS = 32
@@ -41,6 +42,15 @@ def _sequences(**strategy: Mapping[str, Any]) -> Case:
     return Case(lambda: SequenceBatcher(config, 1), stateful=True)
 
 
+def _with_policy(policy: Callable[[DynamicBatcher], BatchPolicy]) -> Case:
+    def scheduler() -> Scheduler:
+        batcher = DynamicBatcher(_PLAIN)
+        batcher.add_policy(policy(batcher))
+        return batcher
+
+    return Case(scheduler)
+
+
 _PLAIN = _config(dynamic_batching={})
 _LEVELS = _config(
     dynamic_batching={
@@ -53,8 +63,8 @@ CASES = {
     "No batching": Case(Fifo),
     "Dynamic batching": Case(lambda: DynamicBatcher(_PLAIN)),
     "Priorities and timeouts": Case(lambda: DynamicBatcher(_LEVELS)),
-    "Grouping by length": Case(lambda: DynamicBatcher(_PLAIN, grouper=LengthGrouper(_HOUR_US * 1000))),
-    "A latency target": Case(lambda: DynamicBatcher(_PLAIN, target=LatencyTarget(_HOUR_US * 1000, MAX_ROWS, 1))),
+    "Grouping by length": _with_policy(lambda batcher: LengthGrouper(batcher.queue, _HOUR_US * 1000)),
+    "A latency target": _with_policy(lambda batcher: LatencyTarget(batcher, _PLAIN, _HOUR_US * 1000, 1)),
     "Sequences, direct, most in the backlog": _sequences(direct={}),
     "Sequences, oldest, all in slots": _sequences(oldest={"max_candidate_sequences": max(DEPTHS)}),
 }
@@ -83,13 +93,13 @@ def microseconds(case: Case, depth: int, seconds: float) -> float:
         while free:
             request = next(client := free.popleft())
             senders[request], request.arrived = client, now
-            scheduler.add(request, now)
+            scheduler.append(request, now)
         scheduler.expire(now)
-        batch = scheduler.take(0, now)
+        batch = scheduler.next_batch(0, now)
         scheduler.wake_at()
         for request in batch:
             scheduler.responded(request, response, now)
-        scheduler.released(0, batch, now + 1000)
+        scheduler.batch_finished(0, batch, now + 1000)
         free.extend(senders.pop(request) for request in batch if request in senders)
         if not free or scheduler.dropped:
             raise BenchmarkError(f"{type(scheduler).__name__} lost a request")

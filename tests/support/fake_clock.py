@@ -45,11 +45,11 @@ def simulate(scheduler, arrivals, cost, instances=1, follow_up=None):
             event = heapq.heappop(events)[2]
             if isinstance(event, Request):
                 try:
-                    scheduler.add(event, now)
+                    scheduler.append(event, now)
                 except Error:
                     shed += 1
                 continue
-            scheduler.released(*event, now)
+            scheduler.batch_finished(*event, now)
             idle.append(event[0])
             for answered in event[1]:
                 latencies.append(now - answered.arrived)
@@ -57,7 +57,7 @@ def simulate(scheduler, arrivals, cost, instances=1, follow_up=None):
                     heapq.heappush(events, (more.arrived, next(order), more))
         scheduler.expire(now)
         for instance in list(idle):
-            if batch := scheduler.take(instance, now):
+            if batch := scheduler.next_batch(instance, now):
                 idle.remove(instance)
                 batches.append(batch)
                 heapq.heappush(events, (now + int(cost(batch, now)), next(order), (instance, batch)))

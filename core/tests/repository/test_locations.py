@@ -5,8 +5,8 @@ import json
 import pytest
 
 from despina.base.errors import Error
-from despina.repository.storage.credentials import settings_for
-from despina.repository.storage.location import Location
+from despina.builtin.cloud_storage.credentials import settings_for
+from despina.builtin.cloud_storage.location import Location
 
 
 @pytest.mark.parametrize(

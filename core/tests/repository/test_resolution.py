@@ -6,7 +6,8 @@ from despina.base.errors import Error
 from despina.config import normalise
 from despina.discovery.backends import Backends
 from despina.plugins import BackendSpec
-from despina.repository import ModelSource, resolve, scan
+from despina.repository import ModelSource, resolve
+from despina.repository.scanning import models_at
 
 # Invented, since the core must know no backend by name.
 SPECS = [
@@ -56,10 +57,10 @@ def test_the_backend_and_its_file(lay_out, files, config, expected):
 
 def test_a_bare_file_goes_by_its_suffix(lay_out):
     lay_out("d/net.GRAPH", "d/model.ir", "d/net.zip")
-    found = resolved({}, scan([], [Path("d/net.GRAPH")]).models["net"])
+    found = resolved({}, models_at(Path("d/net.GRAPH"), shorthand=True)[0])
     assert (found.spec.name, found.file) == ("graph", Path("d/net.GRAPH"))
     with pytest.raises(Error, match=r"no installed backend reads files like 'net\.zip'"):
-        resolved({}, scan([], [Path("d/net.zip")]).models["net"])
+        resolved({}, models_at(Path("d/net.zip"), shorthand=True)[0])
 
 
 def test_a_models_name_may_give_a_backend_that_needs_no_file(lay_out):

@@ -4,9 +4,23 @@ from pathlib import Path
 import pytest
 
 from despina.base.errors import Error
-from despina.repository import ModelSource, fingerprint, read_labels, scan, select_versions, wanted_versions
+from despina.repository import ModelSource, fingerprint, read_labels, wanted_versions
+from despina.repository.repositories import Repositories
+from despina.repository.scanning import conflict, models_at
+from despina.repository.versions import available_versions, versions_by_policy
+from despina.server.plugins import load_plugins
 
 MODEL = ModelSource("m", Path("r/m"), Path("r"))
+
+
+def select_versions(source, config):
+    available = available_versions(source, config)
+    return {version: available[version] for version in versions_by_policy(source, config, available)}
+
+
+def conflicts(paths, shorthand=()):
+    listing = Repositories.open(paths, shorthand, load_plugins()).scan()
+    return {name: conflict(name, [each.place for each in rivals]) for name, rivals in listing.models.items()}
 
 
 def test_a_repository_is_its_visible_folders(lay_out):
@@ -14,26 +28,25 @@ def test_a_repository_is_its_visible_folders(lay_out):
     lay_out("r/.git/", "r/..data/", "r/__pycache__/", "r/lost+found/", "r/README.md", "r/config.pbtxt.bak")
     Path("r/linked").symlink_to("../elsewhere")
     Path("r/broken").symlink_to("gone")
-    found = scan([Path("r")])
-    assert list(found.models) == ["7", "a", "b", "linked"]
-    assert found.models["a"] == ModelSource("a", Path("r/a"), Path("r"))
-    assert found.models["linked"].versions() == {1: Path("r/linked/1")}
+    found = {source.name: source for source in models_at(Path("r"))}
+    assert list(found) == ["7", "a", "b", "linked"]
+    assert found["a"] == ModelSource("a", Path("r/a"), Path("r"))
+    assert found["linked"].versions() == {1: Path("r/linked/1")}
 
 
 def test_a_name_in_two_repositories_costs_only_that_model(lay_out):
     lay_out("r/a/1/", "r/b/1/", "s/a/1/")
-    found = scan([Path("r"), Path("s")], [Path("r").absolute()])
-    assert list(found.models) == ["b"]
-    assert found.conflicts == {
-        "a": "model 'a' appears in two or more repositories (r/a and s/a); rename one, or set --model-namespacing=true"
+    assert conflicts(["r", "s"], [os.path.abspath("r")]) == {
+        "b": "",
+        "a": "model 'a' appears in two or more repositories (r/a and s/a); rename one, or set --model-namespacing=true",
     }
 
 
 def test_a_name_that_no_client_could_send_is_reported(lay_out):
     lay_out(os.fsdecode(b"r/caf\xe9/1/"), "r/café/1/")
-    found = scan([Path("r")])
-    assert list(found.models) == ["café"]
-    assert "not valid UTF-8" in found.conflicts["caf\ufffd"]
+    found = conflicts(["r"])
+    assert found["café"] == ""
+    assert "'caf\ufffd' is not valid UTF-8" in found[os.fsdecode(b"caf\xe9")]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +66,7 @@ def test_a_name_that_no_client_could_send_is_reported(lay_out):
 def test_shorthand(lay_out, files, path, name, versions):
     lay_out(*files)
     before = sorted(Path().rglob("*"))
-    (source,) = scan([], [Path(path)]).models.values()
+    (source,) = models_at(Path(path), shorthand=True)
     assert source.name == name
     assert source.versions() == {version: Path(folder) for version, folder in versions.items()}
     assert sorted(Path().rglob("*")) == before
@@ -61,7 +74,7 @@ def test_shorthand(lay_out, files, path, name, versions):
 
 def test_a_bare_file_ignores_the_config_beside_it(lay_out):
     lay_out("d/a.bin", "d/config.pbtxt")
-    assert not scan([], [Path("d/a.bin")]).models["a"].config_path().exists()
+    assert not models_at(Path("d/a.bin"), shorthand=True)[0].config_path().exists()
 
 
 def test_a_named_config_is_preferred_where_there_is_one(lay_out):
@@ -83,7 +96,7 @@ def test_a_named_config_is_preferred_where_there_is_one(lay_out):
 def test_a_bad_repository_path(lay_out, path, message):
     lay_out("models/m/1/model.bin")
     with pytest.raises(Error) as caught:
-        scan([Path(path)])
+        models_at(Path(path))
     assert message in caught.value.message
 
 
@@ -180,7 +193,7 @@ def test_what_changes_a_fingerprint(lay_out, file, changes):
 
 def test_a_bare_files_fingerprint_follows_its_weights_and_not_its_neighbours(lay_out):
     lay_out("d/a.xml", "d/a.bin")
-    source = scan([], [Path("d/a.xml")]).models["a"]
+    source = models_at(Path("d/a.xml"), shorthand=True)[0]
     before = fingerprint(source, 1)
     lay_out("d/notes.txt")
     assert fingerprint(source, 1) == before

@@ -36,8 +36,8 @@ def test_the_decision_table(preferred, delay, rows, shapes, sent, reason):
     scheduler = batcher(preferred, delay)
     queue = [request(rows=count, key=shape) for count, shape in zip(rows, shapes, strict=True)]
     for each in queue:
-        scheduler.add(each, 0)
-    assert scheduler.take(0, NOW) == queue[:sent]
+        scheduler.append(each, 0)
+    assert scheduler.next_batch(0, NOW) == queue[:sent]
     assert list(scheduler.cuts) == [reason] * bool(sent)
     assert len(scheduler) == len(queue) - sent
 
@@ -45,16 +45,16 @@ def test_the_decision_table(preferred, delay, rows, shapes, sent, reason):
 def test_the_delay_runs_from_the_oldest_arrival():
     scheduler = batcher([], RUNNING)
     for now in (0, 4 * MS, 9 * MS):
-        scheduler.add(request(now), now)
-        assert not scheduler.take(0, now)
+        scheduler.append(request(now), now)
+        assert not scheduler.next_batch(0, now)
         assert scheduler.wake_at() == RUNNING
-    assert not scheduler.take(0, RUNNING - 1)
-    assert len(scheduler.take(0, RUNNING)) == 3
+    assert not scheduler.next_batch(0, RUNNING - 1)
+    assert len(scheduler.next_batch(0, RUNNING)) == 3
     assert scheduler.wake_at() is None
 
 
 def test_a_model_that_is_going_away_stops_waiting():
     scheduler = batcher([], RUNNING)
-    scheduler.add(request(), 0)
+    scheduler.append(request(), 0)
     scheduler.stop_delaying()
-    assert len(scheduler.take(0, 0)) == 1
+    assert len(scheduler.next_batch(0, 0)) == 1

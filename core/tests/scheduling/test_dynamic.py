@@ -112,18 +112,18 @@ def test_the_batcher_follows_its_rules_and_ends_each_request_once(seed):
             rows, key = rng.choice([1, 1, rng.randint(1, max_rows)]), rng.choice("AAAAB")
             each = request(now, rows=rows, key=key, priority=rng.randrange(5), timeout_us=rng.choice([0, 0, 10, 60]))
             if naive.add(each):
-                scheduler.add(each, now)
+                scheduler.append(each, now)
                 accepted.append(each)
             else:
                 with pytest.raises(Unavailable, match="Exceeds maximum queue size"):
-                    scheduler.add(each, now)
+                    scheduler.append(each, now)
         elif action < 0.7 and accepted:
             scheduler.cancel(each := rng.choice(accepted[-10:]))
             assert dropped() == [(each, Code.CANCELLED)] * (each in naive.queue)
             if each in naive.queue:
                 naive.remove(each)
         else:
-            batch = scheduler.take(0, now)
+            batch = scheduler.next_batch(0, now)
             assert batch == naive.take(now)
             assert sum(each.rows for each in batch) <= max_rows
             assert batch or not naive.queue or scheduler.wake_at() > now
@@ -143,14 +143,14 @@ def test_the_default_scheduler_runs_requests_alone_and_in_order(seed):
         action = rng.random()
         if action < 0.55:
             waiting.append(request(now, priority=rng.randrange(3), timeout_us=1))
-            scheduler.add(waiting[-1], now)
+            scheduler.append(waiting[-1], now)
         elif action < 0.7 and waiting:
             scheduler.cancel(each := waiting.pop(rng.randrange(len(waiting))))
             scheduler.cancel(each)
             assert scheduler.dropped.pop()[0] is each
         else:
             scheduler.expire(now * 1000 * US)
-            assert scheduler.take(0, now) == waiting[:1]
+            assert scheduler.next_batch(0, now) == waiting[:1]
             del waiting[:1]
         assert (len(scheduler), scheduler.dropped) == (len(waiting), [])
 
@@ -160,5 +160,5 @@ def test_levels_cost_nothing_until_they_are_used():
     scheduler = DynamicBatcher(config(max_batch_size=8, dynamic_batching=batching))
     queue = [request(priority=level) for level in (2**63, 0, 7)]
     for each in queue:
-        scheduler.add(each, 0)
-    assert scheduler.take(0, 0) == queue[::-1]
+        scheduler.append(each, 0)
+    assert scheduler.next_batch(0, 0) == queue[::-1]

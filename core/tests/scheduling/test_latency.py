@@ -8,15 +8,17 @@ from support.fake_clock import MS, config, request, simulate
 
 from benchmarks.suites.latency import schedule
 from despina.base.errors import Unavailable
+from despina.builtin.latency_target.policy import LatencyTarget
 from despina.scheduling.dynamic import DynamicBatcher
-from despina.scheduling.latency import LatencyTarget
 
 TARGET = 20 * MS
 
 
 def targeted(instances=1, **batching):
     made = config(max_batch_size=64, dynamic_batching=batching)
-    return DynamicBatcher(made, target=LatencyTarget(TARGET, 64, instances))
+    batcher = DynamicBatcher(made)
+    batcher.add_policy(LatencyTarget(batcher, made, TARGET, instances))
+    return batcher
 
 
 def fixed_setting(size, timeout_ms):
@@ -88,9 +90,9 @@ def test_overload_sheds_the_lower_priority():
 
 def test_requests_behind_a_stuck_batch_are_shed_at_the_target():
     scheduler = targeted()
-    scheduler.add(request(), 0)
-    assert scheduler.take(0, 0)
-    scheduler.add(waiting := request(MS), MS)
+    scheduler.append(request(), 0)
+    assert scheduler.next_batch(0, 0)
+    scheduler.append(waiting := request(MS), MS)
     assert scheduler.wake_at() == MS + TARGET
     scheduler.expire(MS + TARGET)
     ((dropped, error),) = scheduler.dropped

@@ -9,33 +9,42 @@ from support.fake_clock import MS, config, request, simulate
 
 from despina.base.errors import ConfigError
 from despina.base.records import Response
+from despina.builtin.padding import plugin
+from despina.builtin.padding.lengths import LengthGrouper
+from despina.builtin.padding.tensors import Padding
 from despina.scheduling.dynamic import DynamicBatcher
-from despina.scheduling.lengths import LengthGrouper
-from despina.scheduling.padding import Padding
 
 PLAIN = config(max_batch_size=16, dynamic_batching={})
 
 
-def padding(pad="x=9", trim="y=x", datatype="INT32", dims=(2, -1), **fields):
+def grouping(*limits):
+    batcher = DynamicBatcher(PLAIN)
+    batcher.add_policy(LengthGrouper(batcher.queue, *limits))
+    return batcher
+
+
+def padded_config(pad="x=9", trim="y=x", datatype="INT32", dims=(2, -1), **fields):
     tensor = {"data_type": f"TYPE_{datatype}", "dims": list(dims)}
     values = {"despina.pad": {"string_value": pad}, "despina.trim": {"string_value": trim}}
     fields = {"max_batch_size": 8, "dynamic_batching": {}} | fields
-    return Padding.from_config(
-        config(input=[{"name": "x", **tensor}], output=[{"name": "y", **tensor}], parameters=values, **fields)
-    )
+    return config(input=[{"name": "x", **tensor}], output=[{"name": "y", **tensor}], parameters=values, **fields)
+
+
+def padding(*arguments, **fields):
+    return Padding.from_config(padded_config(*arguments, **fields))
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_waste_and_overtaking_are_bounded(seed):
     rng = random.Random(seed)
     patience, waste = rng.choice([0, 5 * MS, 50 * MS]), rng.choice([0, 0.05, 0.3])
-    scheduler = DynamicBatcher(PLAIN, grouper=LengthGrouper(patience, waste))
+    scheduler = grouping(patience, waste)
     waiting, overtaken = [], {}
     for now in range(0, 150 * MS, MS):
         for _ in range(rng.randrange(4)):
             waiting.append(request(now, length=rng.randint(1, 40), rows=rng.randint(1, 3), key=rng.choice("AAAAB")))
-            scheduler.add(waiting[-1], now)
-        if not (batch := scheduler.take(0, now)):
+            scheduler.append(waiting[-1], now)
+        if not (batch := scheduler.next_batch(0, now)):
             assert not waiting
             continue
         rows = sum(each.rows for each in batch)
@@ -48,44 +57,46 @@ def test_waste_and_overtaking_are_bounded(seed):
 
 
 def test_preserve_ordering_forbids_overtaking():
-    ordered = config(max_batch_size=8, dynamic_batching={"preserve_ordering": True})
-    scheduler = DynamicBatcher(ordered, grouper=LengthGrouper(1000 * MS))
+    ordered = padded_config(dims=[-1], dynamic_batching={"preserve_ordering": True})
+    plugin.despina_scheduler(ordered, scheduler := DynamicBatcher(ordered))
     for length in (5, 5, 50, 5):
-        scheduler.add(request(length=length), 0)
-    assert [[each.length for each in scheduler.take(0, 0)] for _ in range(3)] == [[5, 5], [50], [5]]
+        scheduler.append(request(inputs={"x": np.zeros((1, length), np.int32)}, key=((length,),)), 0)
+    assert [[each.length for each in scheduler.next_batch(0, 0)] for _ in range(3)] == [[5, 5], [50], [5]]
 
 
 def test_grouping_comes_close_to_batches_with_no_padding_and_no_fixed_cost():
     rng = random.Random(0)
     lengths = [rng.randint(4, 14) for _ in range(2000)]
 
-    def rate(grouper):
+    def rate(grouped):
         unsent = iter(lengths)
 
         def follow_up(now):
             length = next(unsent, 0)
-            return length and request(now, length=length, key=None if grouper else length)
+            return length and request(now, length=length, key=None if grouped else length)
 
         def cost(batch, now):
             return (8 + len(batch) * max(each.length for each in batch)) * MS / 4
 
         first = list(map(follow_up, itertools.repeat(0, 64)))
-        return simulate(DynamicBatcher(PLAIN, grouper=grouper), first, cost, follow_up=follow_up).rate
+        return simulate(
+            grouping(1000 * MS) if grouped else DynamicBatcher(PLAIN), first, cost, follow_up=follow_up
+        ).rate
 
-    grouped = rate(LengthGrouper(1000 * MS))
-    assert grouped >= 1.5 * rate(None)
+    grouped = rate(True)
+    assert grouped >= 1.5 * rate(False)
     assert grouped >= 0.85 * 4000 / np.mean(lengths)
 
 
 def test_inputs_are_padded_and_every_response_is_trimmed():
     rules, sent = padding(), np.arange(4, dtype=np.int32).reshape(1, 2, 2)
     short, long = request(inputs={"x": sent}), request(inputs={"x": np.ones((2, 2, 3), np.int32)})
-    rules.pad([short, long])
+    rules.batch_started(0, [short, long], 0)
     assert short.inputs["x"].tolist() == [[[0, 1, 9], [2, 3, 9]]]
     for final in (False, True):
-        rules.trim(short, response := Response({"y": short.inputs["x"]}, final=final))
+        rules.responded(short, response := Response({"y": short.inputs["x"]}, final=final))
         assert response["y"].tolist() == sent.tolist()
-    rules.trim(long, response := Response({"y": sent}))
+    rules.responded(long, response := Response({"y": sent}))
     assert not response.outputs and "gave shape [1,2,2] for a length of 3" in response.error.message
 
 
@@ -95,7 +106,7 @@ def test_inputs_are_padded_and_every_response_is_trimmed():
 def test_a_pad_value_is_read_in_its_inputs_type(datatype, text, value):
     rules = padding(f" x = {text}, ", "y=", datatype, [-1])
     batch = [request(inputs={"x": np.zeros((1, length), rules.values["x"].dtype)}) for length in (1, 2)]
-    rules.pad(batch)
+    rules.batch_started(0, batch, 0)
     assert batch[0].inputs["x"].tolist() == [[0, value]]
 
 

@@ -10,7 +10,7 @@ from support.fake_clock import MS, US, config, request
 
 from despina.base.errors import Code, Error, InvalidArgument, Unavailable
 from despina.base.records import Response
-from despina.scheduling.sequence import SequenceBatcher
+from despina.builtin.sequences.batcher import SequenceBatcher
 
 CONTROLS = [
     {"name": "START", "control": [{"kind": "CONTROL_SEQUENCE_START", "int32_false_true": [0, 1]}]},
@@ -33,19 +33,19 @@ def step(sequence, flags="", x=0, now=0, **fields):
 
 
 def send(scheduler, *arguments, now=0, **fields):
-    scheduler.add(made := step(*arguments, now=now, **fields), now)
+    scheduler.append(made := step(*arguments, now=now, **fields), now)
     return made
 
 
 def finish(scheduler, instance, batch, now=0):
     for each in batch:
         scheduler.responded(each, Response(), now)
-    scheduler.released(instance, batch, now)
+    scheduler.batch_finished(instance, batch, now)
 
 
 def run(scheduler, instance=0, now=0):
     """The sequence id in each row of the next batch, which is then answered."""
-    finish(scheduler, instance, batch := scheduler.take(instance, now), now)
+    finish(scheduler, instance, batch := scheduler.next_batch(instance, now), now)
     return [each.inputs["ID"].item() for each in batch]
 
 
@@ -82,7 +82,7 @@ class World:
         each = step(name, flags, rng.randrange(1000), self.now, key=rng.choice("AAAAB"))
         each.timeout_us = rng.choice([0, 0, 0, 100])
         try:
-            self.scheduler.add(each, self.now)
+            self.scheduler.append(each, self.now)
         except InvalidArgument:
             assert fresh and not each.sequence_start
         except Unavailable:
@@ -109,7 +109,7 @@ class World:
     def crash(self):
         index = self.rng.choice(list(self.running))
         batch, self.running[index] = self.running[index], []
-        self.scheduler.released(index, batch, self.now)
+        self.scheduler.batch_finished(index, batch, self.now)
         self.scheduler.instance_down(index, Error("it crashed"))
         for each in batch:
             self.scheduler.responded(each, Response(error=Error("it crashed")), self.now)
@@ -129,9 +129,9 @@ class World:
                 assert not response.outputs
                 self.owners[each].busy = False
                 self.ended[each] += 1
-        self.scheduler.released(index, batch, self.now)
-        if index not in self.retired or self.scheduler.needs(index):
-            self.running[index] = batch = self.scheduler.take(index, self.now)
+        self.scheduler.batch_finished(index, batch, self.now)
+        if index not in self.retired or self.scheduler.needs_instance(index):
+            self.running[index] = batch = self.scheduler.next_batch(index, self.now)
             assert len(batch) <= self.max_rows
             assert len({each.key for each in batch if each in self.owners}) <= 1
             for row, each in enumerate(batch):
@@ -184,7 +184,7 @@ def test_random_histories_keep_order_place_and_state(seed):
         world.settle()
     assert world.ended == collections.Counter(list(world.owners))
     assert world.scheduler.open_sequences == 0
-    assert not any(map(world.scheduler.needs, world.running))
+    assert not any(map(world.scheduler.needs_instance, world.running))
 
 
 def test_new_sequences_spread_over_instances_and_take_the_lowest_slot():
@@ -223,13 +223,13 @@ def test_a_filler_has_the_batchs_shape_tensors():
         send(scheduler, name, "S")
     run(scheduler)
     send(scheduler, 2, x=7)
-    assert [each.inputs["X"].item() for each in scheduler.take(0, 0)] == [7, 7]
+    assert [each.inputs["X"].item() for each in scheduler.next_batch(0, 0)] == [7, 7]
 
 
 def test_idle_time_runs_from_the_last_response():
     scheduler = batcher()
     send(scheduler, 1, "S")
-    batch = scheduler.take(0, 0)
+    batch = scheduler.next_batch(0, 0)
     scheduler.expire(3 * IDLE)
     finish(scheduler, 0, batch, 3 * IDLE)
     assert scheduler.wake_at() == 4 * IDLE
@@ -241,7 +241,7 @@ def test_idle_time_runs_from_the_last_response():
 def test_an_open_stream_neither_holds_up_the_next_step_nor_counts_as_idle():
     scheduler = batcher(extra={"model_transaction_policy": {"decoupled": True}})
     first, second = send(scheduler, 1, "S"), send(scheduler, 1)
-    scheduler.released(0, scheduler.take(0, 0), 0)
+    scheduler.batch_finished(0, scheduler.next_batch(0, 0), 0)
     assert run(scheduler) == [1] and second.inputs["READY"] == 2
     assert scheduler.wake_at() is None
     scheduler.responded(first, Response(), 5 * IDLE)
@@ -251,11 +251,11 @@ def test_an_open_stream_neither_holds_up_the_next_step_nor_counts_as_idle():
 def test_an_open_stream_with_state_holds_up_the_next_step_until_it_ends():
     scheduler = batcher(state=STATE, extra={"model_transaction_policy": {"decoupled": True}})
     first = send(scheduler, 1, "S")
-    scheduler.released(0, scheduler.take(0, 0), 0)
+    scheduler.batch_finished(0, scheduler.next_batch(0, 0), 0)
     second = send(scheduler, 1)
-    assert not scheduler.take(0, 0)
+    assert not scheduler.next_batch(0, 0)
     scheduler.responded(first, Response({"NEXT": np.array([[5]])}), 0)
-    assert scheduler.take(0, 0) == [second] and second.inputs["SUM"] == 5
+    assert scheduler.next_batch(0, 0) == [second] and second.inputs["SUM"] == 5
 
 
 def test_the_backlog_is_bounded_and_a_sequence_that_overflows_it_is_lost_whole():
@@ -265,7 +265,7 @@ def test_the_backlog_is_bounded_and_a_sequence_that_overflows_it_is_lost_whole()
         with pytest.raises(Unavailable, match="Exceeds maximum queue size"):
             send(scheduler, name, flags)
     assert [each for each, _ in scheduler.dropped] == waiting
-    assert scheduler.take(0, 0) == [seated]
+    assert scheduler.next_batch(0, 0) == [seated]
 
 
 def test_a_timeout_fails_a_whole_backlogged_sequence_and_does_nothing_in_a_slot():
@@ -284,7 +284,7 @@ def test_cancelling_a_waiting_step_ends_the_sequence_there():
     scheduler.cancel(steps[2])
     assert [(each, error.code) for each, error in scheduler.dropped] == [(each, Code.CANCELLED) for each in steps[2:]]
     assert [run(scheduler) for _ in range(3)] == [[1], [1], []]
-    assert not scheduler.needs(0)
+    assert not scheduler.needs_instance(0)
 
 
 def test_a_retired_instance_finishes_its_sequences_and_gets_no_more():
@@ -293,7 +293,12 @@ def test_a_retired_instance_finishes_its_sequences_and_gets_no_more():
     scheduler.retire_instance(0)
     send(scheduler, 2, "S")
     send(scheduler, 1, "E")
-    assert (run(scheduler), scheduler.needs(0), run(scheduler), scheduler.needs(0)) == ([1], True, [1], False)
+    assert (run(scheduler), scheduler.needs_instance(0), run(scheduler), scheduler.needs_instance(0)) == (
+        [1],
+        True,
+        [1],
+        False,
+    )
     scheduler.add_instance(1, 0)
     assert (run(scheduler, 0), run(scheduler, 1)) == ([], [2])
 
@@ -301,25 +306,25 @@ def test_a_retired_instance_finishes_its_sequences_and_gets_no_more():
 def test_an_iterative_request_is_batched_again_until_it_is_answered():
     scheduler = batcher(iterative_sequence=True, oldest={})
     first = send(scheduler, 0)
-    assert scheduler.take(0, 0) == [first] and first.inputs["START"] == 1
+    assert scheduler.next_batch(0, 0) == [first] and first.inputs["START"] == 1
     # A client that happens to use the generated id has a sequence of its own.
     second = send(scheduler, first.sequence_id, "S")
     scheduler.reschedule(first, 0)
-    assert scheduler.take(0, 0) == [second, first] and first.inputs["START"] == 0
+    assert scheduler.next_batch(0, 0) == [second, first] and first.inputs["START"] == 0
     scheduler.responded(second, Response(), 0)
     scheduler.cancel(first)
     scheduler.reschedule(first, 0)
     assert [(each, error.code) for each, error in scheduler.dropped] == [(first, Code.CANCELLED)]
-    assert (len(scheduler), scheduler.open_sequences, scheduler.needs(0)) == (0, 0, False)
+    assert (len(scheduler), scheduler.open_sequences, scheduler.needs_instance(0)) == (0, 0, False)
 
 
 def test_a_filler_that_its_model_reschedules_is_ended():
     scheduler = batcher(iterative_sequence=True)
     first, second = send(scheduler, 0), send(scheduler, 0)
-    scheduler.take(0, 0)
+    scheduler.next_batch(0, 0)
     scheduler.responded(first, Response(), 0)
     scheduler.reschedule(second, 0)
-    filler, _ = scheduler.take(0, 0)
+    filler, _ = scheduler.next_batch(0, 0)
     scheduler.reschedule(filler, 0)
     assert [each for each, _ in scheduler.dropped] == [filler] and len(scheduler) == 0
 
@@ -328,9 +333,9 @@ def test_a_state_that_is_also_a_reshaped_output_goes_back_in_the_models_shape():
     output = {"name": "NEXT", "data_type": "TYPE_INT64", "dims": [1, 1], "reshape": {"shape": [1]}}
     scheduler = batcher(state=STATE, extra={"output": [output]})
     first, second = send(scheduler, 1, "S", outputs=("NEXT",)), send(scheduler, 1)
-    scheduler.take(0, 0)
+    scheduler.next_batch(0, 0)
     scheduler.responded(first, response := Response({"NEXT": np.array([[[5]]])}), 0)
-    scheduler.take(0, 0)
+    scheduler.next_batch(0, 0)
     assert (response["NEXT"].tolist(), second.inputs["SUM"].tolist()) == ([[[5]]], [[5]])
 
 

@@ -9,11 +9,14 @@ from unittest import mock
 from compatibility.public_api.packages import ROOT, extensions
 
 from despina import cli
+from despina.builtin.padding.lengths import DEFAULT_WASTE
+from despina.builtin.padding.plugin import DEFAULT_WAIT_MS
+from despina.builtin.padding.tensors import PAD, TRIM
+from despina.builtin.sequences.batcher import DEFAULT_BACKLOG
 from despina.builtin.tracing import settings as tracing
 from despina.cli import flags
 from despina.engine.models.parameters import ModelParameters
 from despina.frontends.metrics import settings as metrics
-from despina.scheduling.padding import PAD, TRIM
 from despina.server.options import setting_fields
 from despina.server.plugins import load_plugins
 
@@ -36,6 +39,8 @@ def setting_facts():
     facts |= {f"parameter despina.{name}": _default(value) for name, value in vars(defaults).items()}
     claimed = load_plugins().collect_items("despina_config_fields")
     facts |= {f"parameter {field[11:-1]}": "default 0" for field in claimed if field.startswith("parameters[")}
+    not_zero = {"max_backlog": DEFAULT_BACKLOG, "pad_max_waste": DEFAULT_WASTE, "pad_max_wait_ms": DEFAULT_WAIT_MS}
+    facts |= {f"parameter despina.{name}": _default(value) for name, value in not_zero.items()}
     read_by_openai = in_source(r'parameters\.get\("(\w+)"', "extensions/openai")
     facts |= {f"parameter {name}": "" for name in (PAD, TRIM, *read_by_openai)}
     variables = in_source(r'"(DESPINA_[A-Z_]+)"', "core", "backends/*", "extensions/*") - _PRIVATE_VARIABLES

@@ -17,10 +17,10 @@ from support.object_stores import KEY, SECRET, Minio, StandIn
 from support.triton import wait_until
 
 import despina
-from despina.repository.storage import downloads
-from despina.repository.storage.bucket import Bucket
-from despina.repository.storage.location import Location
-from despina.repository.storage.remote import RemoteRepository
+from despina.builtin.cloud_storage import downloads
+from despina.builtin.cloud_storage.bucket import Bucket
+from despina.builtin.cloud_storage.location import Location
+from despina.builtin.cloud_storage.remote import RemoteRepository
 
 X = {"x": np.zeros((1, 1), np.float32)}
 

@@ -97,7 +97,7 @@ class Request:
 
     # Set by the engine.
     callback: Callback
-    length = 0  # For padded batching.
+    length = 0  # Its size along the axis that varies, if its scheduler groups requests by that.
     cancelled = False
     ticket = 0  # Its name in a worker process.
     owed = 0  # The cost of delivered responses that the model has not yet been told of.
@@ -128,7 +128,8 @@ class Request:
         # Set by the engine.
         self.owner: Owner | None = None  # None before admission and after the final response.
         self.rows = 1
-        self.key: Hashable = None  # Requests with equal keys can share a batch.
+        # Requests with equal keys can share a batch. It is a tuple with an item for each input of the config, in order.
+        self.key: Hashable = None
         self.arrived = 0
         self.failed = False
         self.instance: Any = None  # Where it was dispatched.

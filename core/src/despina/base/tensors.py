@@ -137,3 +137,15 @@ def _split_elements(raw: bytes | bytearray | memoryview, count: int) -> list[byt
 
 def show_shape(shape: Sequence[int]) -> str:
     return f"[{','.join(map(str, shape))}]"
+
+
+def blank_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Zeros, or empty strings."""
+    return np.full(shape, b"", object) if dtype.hasobject else np.zeros(shape, dtype)
+
+
+def read_only(array: Array) -> Array:
+    """A view that tells a model to copy before it writes."""
+    view = array.view()
+    view.flags.writeable = False
+    return view

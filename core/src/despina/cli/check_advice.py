@@ -11,8 +11,8 @@ from despina.base.datatypes import BY_CONFIG_NAME
 from despina.base.errors import ConfigError, Error
 from despina.base.gateway import cancel
 from despina.base.records import Request, Response
+from despina.base.tensors import blank_array
 from despina.engine.engine import Engine
-from despina.scheduling.controls import blank
 
 Config = Mapping[str, Any]
 
@@ -74,7 +74,7 @@ async def _time_full_batch(engine: Engine, name: str) -> float:
         if np.prod(shape, dtype=float) * 8 > _PROBE_BYTES:
             return 0
         if not entry["optional"]:
-            inputs[entry["name"]] = blank(shape, BY_CONFIG_NAME[entry["data_type"]].dtype)
+            inputs[entry["name"]] = blank_array(shape, BY_CONFIG_NAME[entry["data_type"]].dtype)
     for _ in range(3):
         before, request = sum(statistics.compute_times), Request(name, model.version, dict(inputs))
         answers: asyncio.Queue[Response] = asyncio.Queue()

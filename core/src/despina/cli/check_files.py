@@ -12,10 +12,10 @@ from google.protobuf import text_format
 from despina.base.errors import ConfigError, Error
 from despina.cli.check_numpy import numpy_warning
 from despina.cli.check_scripts import Scripts, read_scripts
-from despina.config import ConfigFile, fill_defaults, normalise, read_config, validate
+from despina.config import ConfigFile, fill_defaults, normalise, validate
 from despina.config.convert import to_dict
 from despina.config.diagnose import field_faults, syntax_fault
-from despina.config.file import config_text
+from despina.config.file import config_text, parse_text
 from despina.config.outline import Node, outline
 from despina.config.vocabulary import CONFIG
 from despina.engine.engine import Engine
@@ -63,10 +63,16 @@ class Inspection:
 def inspect_files(source: ModelSource, engine: Engine) -> Inspection:
     path = source.config_path(engine.repository.model_config_name)
     found, doubtful = Inspection(source, ConfigFile(normalise({}), str(path))), set[str]()
-    found.backend = named_backend(path).name
-    found.fatal = never_loads(source, path, engine.backends, Path(engine.hosting.backend_directory), bool(engine.gpus))
     try:
-        found.file = read_config(path)
+        text = config_text(path)
+    except Error as error:
+        found.faults.append(error.message)
+        return found
+    found.backend = named_backend(text).name
+    directory = Path(engine.hosting.backend_directory)
+    found.fatal = never_loads(source, path, text, engine.backends, directory, bool(engine.gpus))
+    try:
+        found.file = parse_text(text, str(path))
     except Error:
         with found.noting():
             doubtful = _salvage(found, path)
@@ -93,7 +99,7 @@ def inspect_files(source: ModelSource, engine: Engine) -> Inspection:
     settled = found.resolved[-1].config if found.resolved else {**config, "name": source.name}
     settled = on_device(settled, engine.hosting.device)
     faults = _certain_faults(settled, [gpu.index for gpu in engine.gpus], doubtful)
-    found.faults += map(found.file.explain, [*faults, *check_with_plugins(settled, engine.plugins)[0]])
+    found.faults += map(found.file.explain, [*faults, *check_with_plugins(settled, engine.plugins, completed=False)[0]])
     _read_scripts(found, engine)
     return found
 

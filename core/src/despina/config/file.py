@@ -39,14 +39,19 @@ def _at(origin: str, line: int, message: str) -> str:
 
 
 def config_text(path: Path) -> str:
-    """A config.pbtxt's text, as protobuf's parser takes it."""
+    """A config.pbtxt's text, as protobuf's parser takes it. A file that does not exist is empty."""
+    if not os.path.lexists(path):
+        return ""
     return drop_trailing_commas(without_surrogates(read_text(path, limit=SIZE_LIMIT, comments=True)))
 
 
 def read_config(path: Path) -> ConfigFile:
     """Parse a config.pbtxt. A file that does not exist is an empty config."""
-    origin = str(path)
-    text = config_text(path) if os.path.lexists(path) else ""
+    return parse_text(config_text(path), str(path))
+
+
+def parse_text(text: str, origin: str) -> ConfigFile:
+    """Parse a result of `config_text`."""
     try:
         return ConfigFile(to_dict(text_format.Parse(text, message_class("ModelConfig")())), origin, text)
     except ConfigError as error:

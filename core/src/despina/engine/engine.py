@@ -132,7 +132,9 @@ class Engine(LocalGateway):
         settings, models = self.repository, self.models
         self._route = self.plugins.wrap("despina_route", self._route)
         self._context.limiter = self.plugins.first("despina_instance_limiter")
-        models.access.repositories = await models.access.run(Repositories, settings.model_repository, self._paths)
+        models.access.repositories = await models.access.run(
+            Repositories.open, settings.model_repository, self._paths, self.plugins
+        )
         operation = models.operation("all")
         listing = operation.listing = await models.access.scan()
         for outage in listing.outages.values():

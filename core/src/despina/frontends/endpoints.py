@@ -27,7 +27,7 @@ _FILE = "file:"
 # The protocol's extensions in Triton's order, each with whether the core itself has it.
 _EXTENSIONS = {
     "classification": True,
-    "sequence": True,
+    "sequence": False,
     "model_repository": True,
     "model_repository(unload_dependents)": True,
     "schedule_policy": True,
@@ -84,6 +84,7 @@ def all_endpoints(plugins: PluginManager) -> list[Endpoint]:
 
 def server_metadata(name: str, plugins: PluginManager) -> dict[str, Any]:
     extensions = _EXTENSIONS | {endpoint.extension: True for endpoint in all_endpoints(plugins) if endpoint.extension}
+    extensions["sequence"] = "sequence_batching" in plugins.collect_items("despina_config_fields")
     return {"name": name, "version": __version__, "extensions": [each for each, has in extensions.items() if has]}
 
 

@@ -1,10 +1,11 @@
 """Model repositories and the files in them."""
 
 from despina.backend.context import cache_root
-from despina.base.text import read_text
+from despina.base.text import read_text, without_surrogates
 from despina.repository.claims import claim_folder, first_free_folder
 from despina.repository.files import Fingerprint, Stamp, fingerprint, stamp
 from despina.repository.source import ROLLOUT, SETTINGS, ModelSource, is_version, is_visible
+from despina.repository.stored import Repository, StoredModel
 from despina.repository.versions import versions_by_policy, wanted_versions
 
 __all__ = [
@@ -12,7 +13,9 @@ __all__ = [
     "SETTINGS",
     "Fingerprint",
     "ModelSource",
+    "Repository",
     "Stamp",
+    "StoredModel",
     "cache_root",
     "claim_folder",
     "fingerprint",
@@ -23,4 +26,5 @@ __all__ = [
     "stamp",
     "versions_by_policy",
     "wanted_versions",
+    "without_surrogates",
 ]

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from despina.base.errors import Error
-from despina.config.file import config_text
 from despina.discovery.backends import Backends
 from despina.repository.source import ModelSource
 
@@ -29,27 +27,26 @@ _WAYS = {
 _FIELD = re.compile(r"""\b(backend|platform|runtime)\s*:\s*["']([\w.-]+)["']|#.*|"(?:[^"\\\n]|\\.)*"|'[^'\n]*'""")
 
 
-class Named(NamedTuple):
+class NamedBackend(NamedTuple):
     name: str = ""
     line: int = 0
     runtime: str = ""
 
 
-def named_backend(config_path: Path) -> Named:
+def named_backend(text: str) -> NamedBackend:
     """A config's backend or else its platform, even if the rest of it does not parse, as in an unfilled template."""
-    try:
-        text = config_text(config_path)
-    except Error:
-        return Named()
     fields = {match[1]: match for match in _FIELD.finditer(text)}
     if (match := fields.get("backend") or fields.get("platform")) is None:
-        return Named()
-    return Named(match[2], text.count("\n", 0, match.start()) + 1, fields["runtime"][2] if "runtime" in fields else "")
+        return NamedBackend()
+    runtime = fields["runtime"][2] if "runtime" in fields else ""
+    return NamedBackend(match[2], text.count("\n", 0, match.start()) + 1, runtime)
 
 
-def never_loads(source: ModelSource, config_path: Path, backends: Backends, backend_directory: Path, gpus: bool) -> str:
-    """A fault that makes the repair of any other pointless, or nothing."""
-    name, line, runtime = named_backend(config_path)
+def never_loads(
+    source: ModelSource, config_path: Path, text: str, backends: Backends, backend_directory: Path, gpus: bool
+) -> str:
+    """A fault that makes the repair of any other pointless, or nothing. `text` is that of the config."""
+    name, line, runtime = named_backend(text)
     if name in ("tensorrt", "tensorrt_plan") and not gpus:
         return (
             f"{config_path}:{line}: a TensorRT engine runs only on a GPU, and this server uses none; "

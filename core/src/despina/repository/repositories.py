@@ -1,13 +1,14 @@
 """All the repositories that a server was given. One that cannot be read does not hide the others."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from despina.base.errors import Error
+from despina.base.errors import Error, Unsupported
+from despina.discovery.manager import PluginManager
 from despina.repository.local import LocalModel, LocalRepository
 from despina.repository.source import is_model_name
-from despina.repository.storage.location import is_url
 from despina.repository.stored import Repository, StoredModel
 
 
@@ -20,15 +21,25 @@ class Listing:
 
 
 class Repositories:
-    def __init__(self, paths: Sequence[str], shorthand: Sequence[str] = ()) -> None:
-        """Each `shorthand` is a repository, one model's folder or a model file."""
+    """Asks each of a server's repositories in turn. `RepositoryAccess` calls it, in threads."""
+
+    def __init__(self) -> None:
         self._all: list[Repository] = []
+
+    @classmethod
+    def open(cls, paths: Sequence[str], shorthand: Sequence[str], plugins: PluginManager) -> "Repositories":
+        """Each of `paths` is a repository. Each `shorthand` is a repository, one model's folder or a model file."""
+        opened = cls()
         try:
             for path in dict.fromkeys([*paths, *shorthand]):
-                self._all.append(_open(path, shorthand=path not in paths))
+                if is_url(path):
+                    opened._all.append(_open_url(path, plugins))
+                else:
+                    opened._all.append(LocalRepository(path, shorthand=path not in paths))
         except BaseException:
-            self.close()
+            opened.close()
             raise
+        return opened
 
     def scan(self) -> Listing:
         return self._ask(lambda repository: repository.models())
@@ -61,12 +72,19 @@ class Repositories:
             self._all.pop().close()
 
 
-def _open(path: str, *, shorthand: bool) -> Repository:
-    if not is_url(path):
-        return LocalRepository(path, shorthand=shorthand)
-    from despina.repository.storage.remote import RemoteRepository
+def is_url(path: str) -> bool:
+    return re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", path) is not None
 
-    return RemoteRepository(path)
+
+def _open_url(url: str, plugins: PluginManager) -> Repository:
+    repository: Repository | None = plugins.first("despina_repository", url=url)
+    if repository is None:
+        # The rest of the URL may hold a secret.
+        raise Unsupported(
+            f"{url.partition(':')[0]}:// repositories are not supported; use a local path, or a scheme that a plugin "
+            f"reads, such as s3://, gs:// or as://{plugins.absent()}"
+        )
+    return repository
 
 
 def _real(model: StoredModel) -> str:

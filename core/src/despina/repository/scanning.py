@@ -2,41 +2,17 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from despina.base.errors import Error, InvalidArgument, NotFound, Unsupported, suggest
 from despina.repository.source import CONFIG, ModelSource, entries, is_version, version_folders
 
 
-@dataclass
-class Scan:
-    models: dict[str, ModelSource] = field(default_factory=dict)
-    conflicts: dict[str, str] = field(default_factory=dict)
-    """Why a name cannot be served. Such a name is not in `models`."""
-
-
-def scan(paths: Sequence[Path], shorthand: Sequence[Path] = ()) -> Scan:
-    """`paths` are repositories. Each `shorthand` is a repository, one model's folder or a model file."""
-    sources = [source for path in paths for source in models_at(path, shorthand=False)]
-    sources += [source for path in shorthand for source in models_at(path, shorthand=True)]
-    by_name: dict[str, dict[str, ModelSource]] = {}
-    for source in sources:
-        # A path that is given twice is no conflict.
-        by_name.setdefault(source.name, {}).setdefault(os.path.realpath(source.bare_file or source.folder), source)
-    result = Scan()
-    for name, found in sorted(by_name.items()):
-        rivals = list(found.values())
-        if reason := conflict(name, [str(source.bare_file or source.folder) for source in rivals]):
-            result.conflicts[printable(name)] = reason
-        else:
-            result.models[name] = rivals[0]
-    return result
-
-
-def models_at(path: Path, *, shorthand: bool) -> list[ModelSource]:
-    return list((_anything if shorthand else _repository)(_existing(path)))
+def models_at(path: Path, *, shorthand: bool = False) -> list[ModelSource]:
+    """The models in a local repository. With `shorthand`, the path may also be one model's folder or a model file."""
+    _check_exists(path)
+    return _anything(path) if shorthand else _repository(path)
 
 
 def printable(name: str) -> str:
@@ -55,7 +31,7 @@ def conflict(name: str, places: Sequence[str]) -> str:
     return ""
 
 
-def _existing(path: Path) -> Path:
+def _check_exists(path: Path) -> None:
     # pathlib folds the two slashes of a URL into one.
     if (url := re.match(r"(s3|gs|as|https?|hf):/", str(path))) and not os.path.exists(path):
         raise Unsupported(f"{url[1]}:// repositories are not supported here; give a local path")
@@ -67,14 +43,13 @@ def _existing(path: Path) -> Path:
         raise NotFound(f"the model path {path} does not exist{hint}") from None
     except OSError as error:
         raise InvalidArgument(f"cannot read the model path {path}: {error.strerror}") from None
-    return path
 
 
 def _readable(folder: Path) -> bool:
     return os.path.isdir(folder) and os.access(folder, os.R_OK)
 
 
-def _repository(path: Path) -> Iterable[ModelSource]:
+def _repository(path: Path) -> list[ModelSource]:
     if not path.is_dir():
         raise InvalidArgument(f"the model repository {path} is a file; to serve one file, run: despina serve {path}")
     if _is_model(path):
@@ -84,7 +59,7 @@ def _repository(path: Path) -> Iterable[ModelSource]:
     return [ModelSource(folder.name, folder, path) for folder in entries(path) if os.path.isdir(folder)]
 
 
-def _anything(path: Path) -> Iterable[ModelSource]:
+def _anything(path: Path) -> list[ModelSource]:
     if not path.is_dir():
         if path.name == CONFIG:
             return _anything(path.parent)

@@ -47,12 +47,16 @@ def version_folders(folder: Path) -> dict[int, Path]:
 
 def listing(paths: list[Path]) -> str:
     """A few names, for a message."""
-    names = [path.name + "/" * os.path.isdir(path) for path in paths[:6]]
-    return ", ".join(names) + f" and {len(paths) - 6} more" * (len(paths) > 6) if paths else "nothing"
+    names = ", ".join(f"{path.name}/" if os.path.isdir(path) else path.name for path in paths[:6])
+    if len(paths) > 6:
+        return f"{names} and {len(paths) - 6} more"
+    return names or "nothing"
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """One model's files on the local disk. `StoredModel.open` makes it, and a load reads from it."""
+
     name: str
     folder: Path
     """The model's folder. For a bare file, the folder that it happens to be in."""

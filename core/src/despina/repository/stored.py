@@ -8,6 +8,12 @@ from despina.repository.source import ModelSource
 
 
 class StoredModel(abc.ABC):
+    """One model as a listing found it.
+
+    A load calls `open`, reads the config, chooses versions, takes their `fingerprint`, and calls `fetch` for those that
+    it must build. The calls come from threads, and raise an `Error` to fail the load.
+    """
+
     def __init__(self, name: str, namespace: str, place: str) -> None:
         self.name = name
         self.namespace = namespace
@@ -16,7 +22,8 @@ class StoredModel(abc.ABC):
         """Its path or URL."""
 
     @abc.abstractmethod
-    def stamp(self) -> Stamp: ...
+    def stamp(self) -> Stamp:
+        """All of its files. Polling loads the model again once this has changed, and then stayed the same."""
 
     @abc.abstractmethod
     def fingerprint(self, version: int) -> Fingerprint:
@@ -35,17 +42,24 @@ class StoredModel(abc.ABC):
 
 
 class Repository(abc.ABC):
+    """A place that holds models. A plugin returns one from `despina_repository`, and the engine owns it from then on.
+
+    Several threads may call it at once. An `Error` from `models` or `find` is an outage: what is loaded stays loaded.
+    """
+
     name: str
+    """Its path or URL, which appears in logs and errors, and so must hold no secret."""
 
     @abc.abstractmethod
-    def models(self) -> list[StoredModel]: ...
+    def models(self) -> list[StoredModel]:
+        """Every model in it. It is called at start, at each poll, and for the repository index."""
 
     @abc.abstractmethod
     def find(self, name: str) -> list[StoredModel]:
         """The model of that name if there is one, at a cost that does not grow with the repository."""
 
     def stop(self) -> None:  # noqa: B027 - optional
-        """Cut short whatever other threads are fetching."""
+        """The server is stopping: cut short whatever other threads are fetching."""
 
     def close(self) -> None:  # noqa: B027 - optional
-        """Remove the local copies that only this server uses."""
+        """Every model has closed: remove the local copies that only this server uses."""

@@ -42,12 +42,6 @@ def versions_by_policy(source: ModelSource, config: Mapping[str, Any], available
     )
 
 
-def select_versions(source: ModelSource, config: Mapping[str, Any]) -> dict[int, Path]:
-    """The folder of each version that `version_policy` selects."""
-    available = available_versions(source, config)
-    return {version: available[version] for version in versions_by_policy(source, config, available)}
-
-
 def _advice(folder: Path, config: Mapping[str, Any]) -> str:
     held = [path for path in entries(folder) if path.name not in SETTINGS]
     for path in held:

@@ -9,6 +9,8 @@ T = TypeVar("T", bound=Hashable)
 
 
 class Deadlines(Generic[T]):
+    """A heap of timeouts for a scheduler. An item that is discarded leaves a blank entry, which is swept later."""
+
     def __init__(self) -> None:
         self._heap: list[list[Any]] = []
         self._entries: dict[T, list[Any]] = {}
@@ -38,6 +40,7 @@ class Deadlines(Generic[T]):
         return self._heap[0][0] if self._heap else None
 
     def due(self, now: int) -> Iterator[T]:
+        """Remove and yield the items whose deadline has come."""
         while (deadline := self.earliest()) is not None and deadline <= now:
             item: T = self._heap[0][2]
             self.discard(item)
@@ -45,4 +48,7 @@ class Deadlines(Generic[T]):
 
 
 def sooner(first: int | None, second: int | None) -> int | None:
-    return first if second is None else second if first is None else min(first, second)
+    """The earlier of two times, where None is never."""
+    if first is None:
+        return second
+    return first if second is None else min(first, second)

@@ -1,10 +1,12 @@
 """The dynamic batcher's rule for where to cut a queue."""
 
-from collections.abc import Collection, Hashable, Iterable
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 
 class Candidate(Protocol):
+    """Something that waits for a place in a batch, such as a request."""
+
     rows: int
     key: Hashable
     arrived: int
@@ -13,13 +15,22 @@ class Candidate(Protocol):
 C = TypeVar("C", bound=Candidate)
 
 
-class Rule(NamedTuple):
+class BatchRule(NamedTuple):
     max_rows: int
     preferred: Collection[int]
+    """The numbers of rows that are worth running at once."""
     delay: int
+    """How many nanoseconds a candidate may wait for its batch to grow."""
+
+    @classmethod
+    def from_config(cls, batching: Mapping[str, Any], max_batch_size: int) -> "BatchRule":
+        """`batching` is a config's `dynamic_batching`, or a block with the same fields."""
+        max_rows = max(1, max_batch_size)
+        preferred = frozenset(batching.get("preferred_batch_size") or [max_rows])
+        return cls(max_rows, preferred, batching.get("max_queue_delay_microseconds", 0) * 1000)
 
 
-def decide(queue: Iterable[C], now: int, rule: Rule, *, more: bool = False) -> tuple[list[C], str, int | None]:
+def cut_batch(queue: Iterable[C], now: int, rule: BatchRule, *, more: bool = False) -> tuple[list[C], str, int | None]:
     """Cut a batch from the front of `queue`. `more` says that other requests wait which cannot join these.
 
     Returns the batch and why it was cut there; or nothing, and the time at which the delay will cut it.
@@ -27,8 +38,9 @@ def decide(queue: Iterable[C], now: int, rule: Rule, *, more: bool = False) -> t
     max_rows, preferred, delay = rule
     top = max(preferred) if preferred else 0
     batch: list[C] = []
-    rows = cut = cut_rows = 0
-    blocked = "shape" if more else ""
+    rows = 0
+    cut = cut_rows = 0  # The candidates and rows up to the largest preferred size, or just short of passing it.
+    blocked = "shape" if more else ""  # Why the batch cannot grow, if it cannot.
     key = None
     for candidate in queue:
         total = rows + candidate.rows
@@ -49,10 +61,19 @@ def decide(queue: Iterable[C], now: int, rule: Rule, *, more: bool = False) -> t
     due = min([candidate.arrived for candidate in batch]) + delay if delay else None
     late = due is not None and now >= due
     if cut and not late:
-        forced = blocked if cut == len(batch) and cut_rows not in preferred else ""
-        return batch[:cut], "full" if cut_rows == max_rows else forced or "preferred", None
-    if blocked or rows >= max_rows:
-        return batch, "full" if rows >= max_rows else blocked, None
-    if late or rows >= top or not delay:
-        return batch, "delay" if late else "preferred" if rows >= top else "idle", None
+        if cut_rows == max_rows:
+            return batch[:cut], "full", None
+        if blocked and cut == len(batch) and cut_rows not in preferred:
+            return batch, blocked, None
+        return batch[:cut], "preferred", None
+    if rows >= max_rows:
+        return batch, "full", None
+    if blocked:
+        return batch, blocked, None
+    if late:
+        return batch, "delay", None
+    if rows >= top:
+        return batch, "preferred", None
+    if not delay:
+        return batch, "idle", None
     return [], "", due

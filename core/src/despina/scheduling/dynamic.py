@@ -1,20 +1,20 @@
 """The default scheduler, which runs requests one by one, and the dynamic batcher."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from despina.base.errors import Cancelled, Error, Unavailable
 from despina.base.records import Request, Response
 from despina.scheduling.deadlines import sooner
-from despina.scheduling.decision import Rule, decide
-from despina.scheduling.latency import LatencyTarget
-from despina.scheduling.lengths import LengthGrouper
-from despina.scheduling.padding import Padding
-from despina.scheduling.queue import Line, PriorityQueue
+from despina.scheduling.decision import BatchRule, cut_batch
+from despina.scheduling.policy import BatchPolicy
+from despina.scheduling.queue import Line, Queue
 from despina.scheduling.scheduler import Scheduler
 
 
 class Fifo(Scheduler):
+    """The scheduler of a config that names none: each batch is the oldest request."""
+
     first_in_first_out = True
 
     def __init__(self) -> None:
@@ -27,10 +27,10 @@ class Fifo(Scheduler):
     def waiting(self) -> Iterable[Request]:
         return self._line
 
-    def add(self, request: Request, now: int) -> None:
+    def append(self, request: Request, now: int) -> None:
         self._line[request] = None
 
-    def take(self, instance: int, now: int) -> list[Request]:
+    def next_batch(self, instance: int, now: int) -> list[Request]:
         return [self._line.popitem(last=False)[0]] if self._line else []
 
     def cancel(self, request: Request) -> None:
@@ -44,90 +44,88 @@ class Fifo(Scheduler):
 
 
 class DynamicBatcher(Scheduler):
-    joins_what_waits = True
+    """The scheduler of `dynamic_batching`: it owns a `Queue`, and cuts batches from its front by a `BatchRule`."""
 
-    def __init__(
-        self, config: Mapping[str, Any], *, grouper: LengthGrouper | None = None, target: LatencyTarget | None = None
-    ) -> None:
+    joins_what_waits = True
+    expects_equal_shapes = True
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
-        batching = config["dynamic_batching"]
-        max_rows = max(1, config["max_batch_size"])
         self._model = config["name"]
-        self._rule = Rule(
-            max_rows,
-            frozenset(batching.get("preferred_batch_size") or [max_rows]),
-            batching.get("max_queue_delay_microseconds", 0) * 1000,
-        )
-        self._queue = PriorityQueue(self._model, batching)
-        self._grouper = grouper
-        if grouper is not None and batching.get("preserve_ordering"):
-            grouper.patience = 0
-        self._padding = Padding.from_config(config)
-        self._target = target
-        self._timed = target is not None or self._queue.has_timeouts
+        self._rule = BatchRule.from_config(config["dynamic_batching"], config["max_batch_size"])
+        self.queue = Queue(self._model, config["dynamic_batching"])
+        """For policies to read."""
+        self._policies: list[BatchPolicy] = []
+        self._timed = self.queue.has_timeouts
         self._due: int | None = None
-        self.follows = target is not None or self._padding is not None
+        """When the queue delay of the batch that is forming runs out."""
+
+    def add_policy(self, policy: BatchPolicy) -> None:
+        """Call it before the first request, in `despina_scheduler`."""
+        self._policies.append(policy)
+        self.observes_results = self._timed = True
+
+    def drop(self, request: Request, error: Error) -> None:
+        """Fail a request if it still waits."""
+        if self.queue.remove(request):
+            self.dropped.append((request, error))
 
     def __len__(self) -> int:
-        return self._queue.size
+        return self.queue.size
 
     def waiting(self) -> Iterable[Request]:
-        return self._queue
+        return self.queue
 
-    def add(self, request: Request, now: int) -> None:
-        if self._target is not None and not self._target.admits(self._queue.rows(request), request.rows, now):
-            raise self._shed()
-        self._queue.add(request)
+    def append(self, request: Request, now: int) -> None:
+        for policy in self._policies:
+            policy.admit(request, now)
+        self.queue.append(request)
 
-    def take(self, instance: int, now: int) -> list[Request]:
-        queue, rule = self._queue, self._rule
-        if self._target is not None and queue.size:
-            while queue.size > 1 and self._target.hopeless(oldest := next(iter(queue)), queue.rows(), now):
-                self._drop(oldest, self._shed())
-            rule = self._target.rule(next(iter(queue)), queue.rows())
-        if self._grouper is None:
-            batch, reason, self._due = decide(queue, now, rule)
+    def next_batch(self, instance: int, now: int) -> list[Request]:
+        queue, rule = self.queue, self._rule
+        if self._policies and queue.size:
+            for policy in self._policies:
+                rule = policy.adjust_rule(rule, now)
+            candidates: Collection[Request] = queue
+            for policy in self._policies:
+                candidates = policy.select(candidates, rule, now)
+            batch, reason, self._due = cut_batch(candidates, now, rule, more=len(candidates) < queue.size)
         else:
-            group = self._grouper.choose(queue, rule.max_rows, now)
-            batch, reason, self._due = decide(group, now, rule, more=len(group) < queue.size)
+            batch, reason, self._due = cut_batch(queue, now, rule)
         if batch:
-            if self._grouper is not None:
-                self._grouper.sent(batch, queue, now)
+            for policy in self._policies:
+                policy.batch_started(instance, batch, now)
             queue.remove_all(batch)
-            if self._padding is not None:
-                self._padding.pad(batch)
             self.cuts[reason] += 1
-            if self._target is not None:
-                self._target.started(instance, batch, now)
         return batch
 
-    def released(self, instance: int, batch: list[Request], now: int) -> None:
-        if self._target is not None:
-            self._target.finished(instance, batch, now)
-
     def responded(self, request: Request, response: Response, now: int) -> None:
-        if self._padding is not None:
-            self._padding.trim(request, response)
+        for policy in self._policies:
+            policy.responded(request, response)
+
+    def batch_finished(self, instance: int, batch: list[Request], now: int) -> None:
+        for policy in self._policies:
+            policy.batch_finished(instance, batch, now)
 
     def add_instance(self, instance: int, now: int) -> None:
-        if self._target is not None:
-            self._target.instances += 1
+        for policy in self._policies:
+            policy.instances_changed(1)
 
     def retire_instance(self, instance: int) -> None:
-        if self._target is not None:
-            self._target.instances -= 1
+        for policy in self._policies:
+            policy.instances_changed(-1)
 
     def expire(self, now: int) -> None:
-        # If an instance is free, `take` follows and sets it again.
+        # If an instance is free, `next_batch` follows and sets it again.
         self._due = None
         if not self._timed:
             return
-        for request in self._queue.expire(now):
+        for request in self.queue.expire(now):
             waited = (now - request.arrived) // 1000
             error = Unavailable(f"Request timeout expired after {waited} microseconds in the queue of '{self._model}'")
             self.dropped.append((request, error))
-        while (deadline := self._too_late()) is not None and deadline[0] <= now:
-            self._drop(deadline[1], self._shed())
+        for policy in self._policies:
+            policy.expire(now)
 
     def stop_delaying(self) -> None:
         self._rule = self._rule._replace(delay=0)
@@ -135,28 +133,14 @@ class DynamicBatcher(Scheduler):
     def wake_at(self) -> int | None:
         if not self._timed:
             return self._due
-        when = sooner(self._due, self._queue.next_deadline())
-        return when if (deadline := self._too_late()) is None else sooner(when, deadline[0])
-
-    def _too_late(self) -> tuple[int, Request] | None:
-        """When the oldest request will have waited out the whole latency target, as it may behind a stuck batch."""
-        if self._target is None or (oldest := self._queue.oldest()) is None:
-            return None
-        return oldest.arrived + self._target.target, oldest
+        when = sooner(self._due, self.queue.next_deadline())
+        for policy in self._policies:
+            when = sooner(when, policy.wake_at())
+        return when
 
     def cancel(self, request: Request) -> None:
-        self._drop(request, Cancelled("the request was cancelled"))
+        self.drop(request, Cancelled("the request was cancelled"))
 
     def drop_all(self, error: Error) -> None:
-        for request in list(self._queue):
-            self._drop(request, error)
-
-    def _drop(self, request: Request, error: Error) -> None:
-        if self._queue.remove(request):
-            self.dropped.append((request, error))
-
-    def _shed(self) -> Unavailable:
-        assert self._target is not None
-        return Unavailable(
-            f"model '{self._model}' is too busy to answer within its latency target of {self._target.target / 1e6:g} ms"
-        )
+        for request in list(self.queue):
+            self.drop(request, error)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from despina.base.shapes import Shape, fits
-from despina.scheduling.controls import frozen
+from despina.base.tensors import read_only
 from despina.scheduling.wiring import Step, Wiring
 
 Tensors = dict[str, Any]
@@ -92,7 +92,7 @@ class Flow:
     def _publish(self, tensor: str, value: Any, sequencing: Sequencing) -> None:
         wiring, consumers = self._plan.wiring, self._plan.consumers[tensor]
         if len(consumers) > 1 and isinstance(value, np.ndarray):
-            value = frozen(value)
+            value = read_only(value)
         batched = wiring.batched_at_source(tensor)
         for step, name in consumers:
             target = step or wiring
@@ -125,7 +125,7 @@ def _apart(outputs: Tensors) -> Tensors:
     arrays = [(name, value) for name, value in outputs.items() if isinstance(value, np.ndarray)]
     pairs = itertools.combinations(arrays, 2)
     shared = {name for (first, a), (second, b) in pairs if np.may_share_memory(a, b) for name in (first, second)}
-    return outputs | {name: frozen(outputs[name]) for name in shared}
+    return outputs | {name: read_only(outputs[name]) for name in shared}
 
 
 def _fit(value: Any, dims: Shape, from_batched: bool) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from despina.base.records import Request
 from despina.scheduling.deadlines import Deadlines
-from despina.scheduling.scheduler import overflow
+from despina.scheduling.scheduler import queue_full
 
 # Ordered sets from which any member can leave at constant cost.
 Line = collections.OrderedDict[Request, None]
@@ -25,8 +25,11 @@ class _Level:
         self.rows = 0
 
 
-class PriorityQueue:
-    """Iterates in scan order: level 1 first; within a level, unexpired requests, then delayed ones."""
+class Queue:
+    """A `DynamicBatcher`'s waiting requests, which iterate in the order in which they are to run.
+
+    Priority level 1 comes first. Within a level, those that `timeout_action: DELAY` has set back come last.
+    """
 
     def __init__(self, model: str, batching: Mapping[str, Any]) -> None:
         self._model = model
@@ -57,7 +60,14 @@ class PriorityQueue:
         usual = self._levels[self._default].waiting
         return iter(usual) if len(usual) == self.size else itertools.chain.from_iterable(self._lines())
 
+    def __len__(self) -> int:
+        return self.size
+
+    def __contains__(self, request: object) -> bool:
+        return any(request in line for line in self._lines())
+
     def oldest(self) -> Request | None:
+        """The request that has waited longest, at any level."""
         fronts = (next(iter(line)) for line in self._lines() if line)
         return min(fronts, key=lambda request: request.arrived, default=None)
 
@@ -66,14 +76,14 @@ class PriorityQueue:
         last = self._numbers[-1] if ahead_of is None else self._number(ahead_of)
         return sum(self._levels[number].rows for number in self._numbers if number <= last)
 
-    def add(self, request: Request) -> None:
+    def append(self, request: Request) -> None:
         number = self._number(request) if request.priority else self._default
         level = self._levels.get(number)
         if level is None:
             level = self._levels[number] = self._new_level(number)
             bisect.insort(self._numbers, number)
         if level.limit and len(level.waiting) + len(level.delayed) >= level.limit:
-            raise overflow(request, f"{level.limit} requests wait for model '{self._model}'")
+            raise queue_full(request, f"{level.limit} requests wait for model '{self._model}'")
         level.waiting[request] = None
         self.size += 1
         level.rows += request.rows
@@ -87,8 +97,10 @@ class PriorityQueue:
         """Returns whether it was waiting."""
         number = self._number(request) if request.priority else self._default
         level = self._levels.get(number)
-        if level is None or (level.waiting.pop(request, True) and level.delayed.pop(request, True)):
+        if level is None or (request not in level.waiting and request not in level.delayed):
             return False
+        level.waiting.pop(request, None)
+        level.delayed.pop(request, None)
         self.size -= 1
         level.rows -= request.rows
         if level.timeout_us or request.timeout_us:
@@ -112,8 +124,10 @@ class PriorityQueue:
 
     def expire(self, now: int) -> list[Request]:
         """Apply each level's timeout action, and return the requests that are rejected."""
+        if not self._deadlines:
+            return []
         rejected = []
-        for request in self._deadlines.due(now) if self._deadlines else ():
+        for request in self._deadlines.due(now):
             level = self._levels[self._number(request)]
             if level.delays:
                 level.delayed[request] = level.waiting.pop(request)

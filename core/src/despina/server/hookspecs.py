@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from despina.engine.models.selection import VersionQuestion, VersionSelection
     from despina.engine.statistics.custom_metrics import Sample
     from despina.frontends.endpoints import Endpoint
+    from despina.repository.stored import Repository
     from despina.scheduling.scheduler import Scheduler
     from despina.server.options import Options
 
@@ -57,6 +58,11 @@ def despina_settings() -> Iterable[type]:
 @hookspec
 def despina_endpoints() -> Iterable[Endpoint]:
     """Return the HTTP routes and gRPC methods that carry this plugin's control calls."""
+
+
+@hookspec
+def despina_repository(url: str) -> Repository | None:
+    """Open a model repository, if the URL's scheme is one of this plugin's. It may block. The first answer counts."""
 
 
 # A server's life. From here on, hooks are called in the engine's process, and on its loop unless they say otherwise.
@@ -102,8 +108,12 @@ def despina_config_fields() -> Iterable[str]:
 
 
 @hookspec
-def despina_check_config(config: dict[str, Any]) -> Iterable[ConfigError]:
-    """Return the faults of a completed config, which fail its load. A `ConfigWarning` is only logged."""
+def despina_check_config(config: dict[str, Any], completed: bool) -> Iterable[ConfigError]:
+    """Return the faults of a config, which fail its load. A `ConfigWarning` is only logged.
+
+    A load passes the completed config. `despina check` also passes the written one, with `completed` false: leave out
+    any fault that auto-complete could mend there, such as a missing tensor or scheduler.
+    """
 
 
 @hookspec
@@ -118,7 +128,10 @@ def despina_load(load: Load) -> LoadObserver | None:
 
 @hookspec
 def despina_scheduler(config: dict[str, Any], folder: Path, instances: int, next: Scheduler) -> Scheduler | None:
-    """Replace or adjust `next`, the scheduler that a new version would get. It runs in a thread."""
+    """Replace or adjust `next`, the scheduler that a new version would get. It runs in a thread.
+
+    `folder` is the model's, and `instances` is how many will take requests. Raise a `ConfigError` to fail the load.
+    """
 
 
 @hookspec

@@ -12,7 +12,7 @@ from despina.base.settings import flag_of
 from despina.builtin.tracing.settings import TraceSettings, read_options
 from despina.cli.flags import CommandLine, parse
 from despina.engine.settings import HostingSettings, RepositorySettings
-from despina.repository.storage.location import is_url
+from despina.repository.repositories import is_url
 from despina.server.options import Options, setting_fields
 
 USAGE = """usage: despina ray [PATH ...] [FLAG ...]

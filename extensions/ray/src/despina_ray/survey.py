@@ -15,6 +15,7 @@ from despina.engine.settings import RepositorySettings
 from despina.repository.repositories import Repositories
 from despina.repository.scanning import conflict
 from despina.repository.stored import StoredModel
+from despina.server.plugins import load_plugins
 
 _GPU_BACKENDS = ("tensorrt", "vllm")
 
@@ -29,7 +30,7 @@ class Needs:
 
 
 def survey(paths: Sequence[str], settings: RepositorySettings, device: str = "auto") -> dict[str, Needs]:
-    with contextlib.closing(Repositories(settings.model_repository, paths)) as repositories:
+    with contextlib.closing(Repositories.open(settings.model_repository, paths, load_plugins())) as repositories:
         listing = repositories.scan()
         for outage in listing.outages.values():
             raise outage

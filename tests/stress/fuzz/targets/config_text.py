@@ -84,7 +84,8 @@ def check(data):
         return "faulty"  # Only protobuf's text can hold NaN, and a load refuses it here.
     assert json.dumps(parse_json(text, "").config) == text
     config = fill_defaults({**file.config, "name": "m", "backend": file.config["backend"]}, gpus=[0], cpu_instances=1)
-    faults = [*validate(config, gpus=[0]), *check_with_plugins(config, PLUGINS)[0]]
+    faults = list(validate(config, gpus=[0]))
+    faults += check_with_plugins(config, PLUGINS, completed=not faults)[0]
     try:
         ModelParameters.read(config, PLUGINS)
     except ConfigError as error:

@@ -24,9 +24,12 @@ Signature = list[int]
 
 def signature(path: Path) -> Signature:
     try:
-        status = path.lstat()
+        return signature_of(path.lstat())
     except OSError:
         return []
+
+
+def signature_of(status: os.stat_result) -> Signature:
     return [status.st_size, status.st_mtime_ns]
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from despina.builtin.private_copies.layout import Layout
-from despina.builtin.private_copies.private_copy import File, PrivateCopy, signature
+from despina.builtin.private_copies.private_copy import File, PrivateCopy, signature, signature_of
 from despina.plugins.errors import Unavailable
 from despina.plugins.repository import ModelSource, Stamp, cache_root, claim_folder, first_free_folder, stamp
 
@@ -105,8 +105,7 @@ class Copies:
                     continue
                 status = self._copy_file(file, target)
                 self._remember(status, copy.root, target)
-                original = [status.st_size, status.st_mtime_ns]
-                copy.files[str(file)] = File(original, signature(target), status.st_ctime_ns)
+                copy.files[str(file)] = File(signature_of(status), signature(target), status.st_ctime_ns)
         # Links come last, so that nothing is ever written through one.
         targets = {link: link for link in layout.links if link not in layout.folders}
         targets |= {alias: copy.path_of(target) for alias, target in layout.aliases.items()}
@@ -129,7 +128,7 @@ class Copies:
     def _share(self, status: os.stat_result, target: Path) -> bool:
         for other in tuple(self._shared.get(_identity(status), {}).values()):
             # A model may have written to its copy.
-            if signature(other) == [status.st_size, status.st_mtime_ns]:
+            if signature(other) == signature_of(status):
                 with contextlib.suppress(OSError):
                     os.link(other, target)
                     return True

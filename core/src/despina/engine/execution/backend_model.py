@@ -68,7 +68,7 @@ class BackendModel(ModelVersion):
         self._timer = Timer(self.dispatch, clock)
         self._outage = ""
         """Why it takes no requests, if it does not."""
-        self._may_warn_of_shapes = "dynamic_batching" in self.config and "despina.pad" not in self.config["parameters"]
+        self._may_warn_of_shapes = scheduler.expects_equal_shapes
 
     # From a request to a batch.
 
@@ -77,7 +77,7 @@ class BackendModel(ModelVersion):
             raise Unavailable(f"model '{self.name}' is unavailable: {self._outage}")
         sent = False
         try:
-            self.scheduler.add(request, request.arrived)
+            self.scheduler.append(request, request.arrived)
             if self._runs_in_arrival_order and self._idle and self._idle[-1].host.queues:
                 sent = self._run_next_batch(self._idle[-1], monotonic_ns())
         finally:
@@ -144,9 +144,9 @@ class BackendModel(ModelVersion):
         return started
 
     def _run_next_batch(self, instance: Instance, now: int) -> bool:
-        if self._leaving and instance in self._leaving and not self.scheduler.needs(instance.index):
+        if self._leaving and instance in self._leaving and not self.scheduler.needs_instance(instance.index):
             return False
-        batch = self.scheduler.take(instance.index, now)
+        batch = self.scheduler.next_batch(instance.index, now)
         if not batch:
             return False
         self._idle.remove(instance)
@@ -192,11 +192,11 @@ class BackendModel(ModelVersion):
         now = monotonic_ns()
         self.count_execution(batch, responses, started, times)
         scheduler = self.scheduler
-        if scheduler.follows:
+        if scheduler.observes_results:
             for request, response in zip(batch, responses, strict=True):
                 if response is not None:
                     scheduler.responded(request, response, now)
-            scheduler.released(instance.index, batch, now)
+            scheduler.batch_finished(instance.index, batch, now)
         respond = self.respond
         for index, response in enumerate(responses):
             if response is not None:
@@ -211,7 +211,7 @@ class BackendModel(ModelVersion):
             self.limiter.end_turn(instance, wants_another=instance.working and len(scheduler) > 0)
         if self._shares_core:
             self._reads_first = times[1] > _WORTH_FILLING and instance.spec.kind == "CPU"
-        if self._dispatch_is_due or not (scheduler.follows or len(scheduler)):
+        if self._dispatch_is_due or not (scheduler.observes_results or len(scheduler)):
             return
         if self._reads_first and len(scheduler):
             self._dispatch_is_due = True
@@ -224,7 +224,7 @@ class BackendModel(ModelVersion):
         now = monotonic_ns()
         self.scheduler.responded(request, response, now)
         self.respond(request, response, now)
-        if self.scheduler.follows:
+        if self.scheduler.observes_results:
             self.dispatch()
         elif self.activity.waiters:
             self.activity.notify()
@@ -277,7 +277,7 @@ class BackendModel(ModelVersion):
 
     async def _remove_when_idle(self, instance: Instance) -> None:
         def idle() -> bool:
-            needed = instance in self.instances and self.scheduler.needs(instance.index)
+            needed = instance in self.instances and self.scheduler.needs_instance(instance.index)
             return not (instance.batch or instance.open or needed)
 
         await self.activity.wait_until(idle)

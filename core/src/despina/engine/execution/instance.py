@@ -196,8 +196,8 @@ class Instance:
                 self.model.fail(self.ahead.pop(), as_error(error))
 
     def _next_batches(self) -> Iterator[list[Request]]:
-        take = self.model.scheduler.take
-        while len(self.ahead) < _AHEAD and (batch := take(self.index, self._batch_started)):
+        next_batch = self.model.scheduler.next_batch
+        while len(self.ahead) < _AHEAD and (batch := next_batch(self.index, self._batch_started)):
             batch[0].instance = self
             self.ahead.append(batch[0])
             yield batch
@@ -327,11 +327,11 @@ class Instance:
         scheduler, now = self.model.scheduler, monotonic_ns()
         waiting = [request for request in self.ahead if request.owner is not None]
         self.ahead.clear()
-        while batch := scheduler.take(self.index, now):
+        while batch := scheduler.next_batch(self.index, now):
             waiting += batch
         for request in waiting:
             request.instance, request.ticket = None, 0
-            scheduler.add(request, now)
+            scheduler.append(request, now)
 
     def _fail_held(self, error: Error) -> None:
         self.working = False
@@ -341,7 +341,7 @@ class Instance:
         self.ahead.clear()
         self._batch_was_sent_ahead = False
         if batch:
-            self.model.scheduler.released(self.index, batch, monotonic_ns())
+            self.model.scheduler.batch_finished(self.index, batch, monotonic_ns())
         if held:
             self.model.instance_down(self, error)
         for request in held:

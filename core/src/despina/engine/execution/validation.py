@@ -10,7 +10,6 @@ from despina.base.records import Request
 from despina.base.shapes import Shape, client_shape, convert, fits, model_shape
 from despina.base.tensors import on_host, show_shape
 from despina.protocol.plan import refusal
-from despina.scheduling.padding import Padding
 
 
 class _InputRule:
@@ -18,7 +17,7 @@ class _InputRule:
 
     __slots__ = ("batched", "dtype", "fixed_sizes", "is_special", "name", "optional", "pick_fixed", "rank")
 
-    def __init__(self, entry: Mapping[str, Any], *, batched: bool, padded: bool) -> None:
+    def __init__(self, entry: Mapping[str, Any], *, batched: bool) -> None:
         pattern = client_shape(entry, batched)
         self.name: str = entry["name"]
         self.dtype = BY_CONFIG_NAME[entry["data_type"]].dtype
@@ -28,9 +27,7 @@ class _InputRule:
         fixed = [axis for axis, size in enumerate(pattern) if size != -1]
         self.pick_fixed: Callable[[Shape], object] = operator.itemgetter(*fixed) if fixed else len
         self.fixed_sizes = self.pick_fixed(pattern)
-        self.is_special = (
-            padded or "reshape" in entry or entry.get("allow_ragged_batch") or entry.get("is_shape_tensor")
-        )
+        self.is_special = "reshape" in entry or entry.get("allow_ragged_batch") or entry.get("is_shape_tensor")
         """Whether more than its shape decides which requests can share a batch, or the model sees another shape."""
 
 
@@ -42,12 +39,7 @@ class RequestValidator:
         self._max_rows = config["max_batch_size"]
         self._inputs = {entry["name"]: entry for entry in config["input"]}
         self._outputs = tuple(dict.fromkeys(entry["name"] for entry in config["output"]))
-        padding = Padding.from_config(config)
-        self._padded = {} if padding is None else padding.input_axes
-        self._rules = [
-            _InputRule(entry, batched=self._batched(name), padded=name in self._padded)
-            for name, entry in self._inputs.items()
-        ]
+        self._rules = [_InputRule(entry, batched=self._batched(name)) for name, entry in self._inputs.items()]
 
     def check(self, request: Request) -> None:
         """Raise, or complete the request with its rows, its batching key, its reshaped inputs and its outputs."""
@@ -91,7 +83,6 @@ class RequestValidator:
     def _adjust(self, request: Request, key: list[object]) -> None:
         """Reshape the special inputs, and replace their parts of the key."""
         inputs = dict(request.inputs)
-        lengths = []
         for index, rule in enumerate(self._rules):
             if not rule.is_special or rule.name not in inputs:
                 continue
@@ -100,19 +91,10 @@ class RequestValidator:
             if "reshape" in entry:
                 shape = convert(shape, client_shape(entry, rule.batched), model_shape(entry, rule.batched))
                 inputs[name] = inputs[name].reshape(shape)
-            if name in self._padded:
-                axis = self._padded[name]
-                lengths.append(shape[axis])
-                # An empty input is not padded: alone, the model might refuse it.
-                key[index] = (shape[1:axis], shape[axis] > 0, shape[axis + 1 :])
             if entry.get("allow_ragged_batch"):
                 key[index] = "ragged"
             if entry.get("is_shape_tensor"):
                 key[index] = (shape, on_host(inputs[name]).tobytes())
-        if lengths:
-            # Inputs whose lengths disagree must fail as they would alone, so padding may not even them out.
-            key.extend(map(lengths.index, lengths))
-            request.length = max(lengths)
         request.inputs = inputs
 
     def as_sent(self, request: Request) -> dict[str, Any]:

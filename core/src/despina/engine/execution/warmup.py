@@ -1,4 +1,4 @@
-"""Tensors that a config describes: warm-up samples and initial states."""
+"""The batches that a config's `model_warmup` describes."""
 
 import math
 from collections.abc import Mapping
@@ -11,22 +11,11 @@ from despina.base.datatypes import BFLOAT16, BY_CONFIG_NAME, Array, to_bfloat16
 from despina.base.errors import ConfigError, InvalidArgument
 from despina.base.records import Request
 from despina.base.shapes import client_shape, convert, fits, model_shape
-from despina.base.tensors import bytes_array, from_raw
+from despina.base.tensors import blank_array, bytes_array, from_raw, read_only
 from despina.config import is_lfs_pointer
-from despina.scheduling.controls import blank, frozen
 from despina.scheduling.scheduler import Scheduler
 
 Config = Mapping[str, Any]
-
-
-def initial_states(config: Config, folder: Path) -> dict[str, Array]:
-    states = {}
-    for index, state in enumerate(config["sequence_batching"]["state"]):
-        for entry in state["initial_state"]:
-            if entry.get("data_file"):
-                field = f"sequence_batching.state[{index}].initial_state[0].data_file"
-                states[state["input_name"]] = _read(folder / "initial_state" / entry["data_file"], entry, field)
-    return states
 
 
 def warm_up_batches(config: Config, folder: Path, scheduler: Scheduler) -> list[tuple[str, list[Request]]]:
@@ -44,8 +33,10 @@ def warm_up_batches(config: Config, folder: Path, scheduler: Scheduler) -> list[
                 tensor = tensor[np.newaxis]
             if known is not None and fits(tensor.shape, pattern := client_shape(known, batched)):
                 tensor = tensor.reshape(convert(tensor.shape, pattern, model_shape(known, batched)))
-            inputs[name] = frozen(tensor)
-        for _ in range(max(1, sample["count"]) if sample["batch_size"] else 0):
+            inputs[name] = read_only(tensor)
+        if not sample["batch_size"]:
+            continue
+        for _ in range(max(1, sample["count"])):
             batch = [Request(config["name"], "", dict(inputs)) for _ in range(sample["batch_size"] if batched else 1)]
             for request in batch:
                 request.outputs = outputs
@@ -56,9 +47,9 @@ def warm_up_batches(config: Config, folder: Path, scheduler: Scheduler) -> list[
 def _sample(folder: Path, entry: Config, field: str) -> Array:
     dtype, shape = BY_CONFIG_NAME[entry["data_type"]].dtype, tuple(entry["dims"])
     if entry.get("input_data_file"):
-        return _read(folder / "warmup" / entry["input_data_file"], entry, f"{field}.input_data_file")
+        return read_tensor(folder / "warmup" / entry["input_data_file"], entry, f"{field}.input_data_file")
     if not entry.get("random_data"):
-        return blank(shape, dtype)
+        return blank_array(shape, dtype)
     random = np.random.default_rng(0)
     if dtype.hasobject:
         return bytes_array([b"%d" % number for number in random.integers(1000, size=math.prod(shape))], shape)
@@ -68,7 +59,8 @@ def _sample(folder: Path, entry: Config, field: str) -> Array:
     return to_bfloat16(random.random(shape)) if dtype == BFLOAT16 else np.asarray(random.random(shape)).astype(dtype)
 
 
-def _read(path: Path, entry: Config, field: str) -> Array:
+def read_tensor(path: Path, entry: Config, field: str) -> Array:
+    """The raw tensor in a file, with the `data_type` and `dims` of `entry`. A fault is reported at `field`."""
     dtype = BY_CONFIG_NAME[entry["data_type"]].dtype
     if is_lfs_pointer(path):
         raise ConfigError(f"{path} is a Git LFS pointer, not the tensor; run `git lfs pull`", field)

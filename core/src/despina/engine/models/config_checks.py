@@ -36,10 +36,17 @@ def check_config(
         log.warning("%s", file.explain(warning))
 
 
-def check_with_plugins(config: dict[str, Any], plugins: PluginManager) -> tuple[list[ConfigError], list[ConfigError]]:
+def check_with_plugins(
+    config: dict[str, Any], plugins: PluginManager, *, completed: bool = True
+) -> tuple[list[ConfigError], list[ConfigError]]:
     """The faults and the warnings that depend on which plugins there are."""
-    found = [*check_agents(config, plugins), *plugins.collect_items("despina_check_config", config=config)]
-    for path, field in unclaimed(config, _OPTIONAL_FEATURES, plugins.collect_items("despina_config_fields")):
+    claimed = plugins.collect_items("despina_config_fields")
+    found = list(check_agents(config, plugins))
+    found += plugins.collect_items("despina_check_config", config=config, completed=completed)
+    if "sequence_batching" in config and "sequence_batching" not in claimed:
+        message = f"'sequence_batching' is not supported, since no plugin acts on it{plugins.absent()}"
+        found.append(ConfigError(message, "sequence_batching"))
+    for path, field in unclaimed(config, _OPTIONAL_FEATURES, claimed):
         found.append(ConfigWarning(f"'{path}' has no effect, since no plugin acts on it{plugins.absent()}", field))
     faults = [each for each in found if not isinstance(each, ConfigWarning)]
     return faults, [each for each in found if isinstance(each, ConfigWarning)]

@@ -26,10 +26,9 @@ from despina.engine.gpus import Gpu
 from despina.engine.models.composing import compose
 from despina.engine.models.config_checks import check_config, check_with_plugins
 from despina.engine.models.names import gather_names
-from despina.engine.models.parameters import ModelParameters, check_needs
+from despina.engine.models.parameters import ModelParameters
 from despina.engine.models.placement import Config, Place, count_active, gpus_of, on_device, places_of
 from despina.engine.models.row_probe import joins_unasked, kept_apart, probe_rows
-from despina.engine.models.schedulers import scheduler_for
 from despina.engine.settings import HostingSettings, RepositorySettings
 from despina.engine.statistics.counters import Statistics
 from despina.hosting.environments import find_environment
@@ -38,7 +37,7 @@ from despina.hosting.process import ProcessHost
 from despina.hosting.runner import InstanceSpec
 from despina.hosting.thread import ThreadHost
 from despina.repository import ModelSource, Resolved, resolve
-from despina.scheduling.padding import Padding
+from despina.scheduling.dynamic import DynamicBatcher, Fifo
 from despina.scheduling.scheduler import Scheduler
 
 log = logging.getLogger("despina")
@@ -186,7 +185,6 @@ class VersionLoader:
     async def _description(self, config: Config, acted_on: tuple[str, ...]) -> VersionDescription:
         plugins, namespacing = self._context.plugins, self._context.repository.model_namespacing
         check_config(self._file, config, plugins, gpus=list(self._gpus), acted_on=acted_on, namespacing=namespacing)
-        check_needs(config)
         names, labels = await asyncio.to_thread(gather_names, config, self._names, self._source.folder, self._folder)
         return VersionDescription(self._key, self._source, self._version, config, names, labels, self._statistics)
 
@@ -282,7 +280,7 @@ class VersionLoader:
 
     def _scheduler(self, config: Config) -> Scheduler:
         folder, instances = self._source.folder, count_active(config)
-        default = scheduler_for(config, self._parameters, instances, folder)
+        default = DynamicBatcher(config) if "dynamic_batching" in config else Fifo()
         return self._context.plugins.wrap(
             "despina_scheduler", default, config=config, folder=folder, instances=instances
         )
@@ -314,13 +312,8 @@ class VersionLoader:
         await model.close(_ABANDON_TIMEOUT)
         self._instances = []
         config = kept_apart(written, description.config, finding)
-        try:
-            check_needs(config)
-            Padding.from_config(config)
-            if faults := check_with_plugins(config, self._context.plugins)[0]:
-                raise faults[0]
-        except ConfigError as error:
-            raise ConfigError(f"{error.message}, which auto-complete left off: {finding.reason}", error.field) from None
+        if faults := check_with_plugins(config, self._context.plugins)[0]:
+            raise ConfigError(f"{faults[0].message}, which auto-complete left off: {finding.reason}", faults[0].field)
         return await self._start_first_instance(dataclasses.replace(description, config=config))
 
     async def _instance_spec(self, config: Config, place: Place, gpu_optional: bool = False) -> InstanceSpec:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from despina.base.errors import Code, Error, InvalidArgument, Unavailable, as_error, error_for, quote
 from despina.base.tasks import Tasks
 from despina.base.timers import SECOND, Timer
-from despina.config import read_config
+from despina.config.file import config_text, parse_text
 from despina.engine.models.loader import LoaderContext
 from despina.engine.models.operation import FilesChangingError, LoadRequest, Operation, RepositoryAccess
 from despina.engine.models.overrides import standing_override
@@ -174,14 +174,15 @@ class ModelManager:
         if source.scratch is not None:
             record.scratch[source.scratch] = None
         path = source.config_path(context.repository.model_config_name)
-        if override is None and isinstance(stored, LocalModel):
+        text = config_text(path) if override is None else ""
+        if isinstance(stored, LocalModel):
             directory = Path(context.hosting.backend_directory)
-            if fault := never_loads(source, path, context.backends, directory, bool(context.gpus)):
+            if fault := never_loads(source, path, text, context.backends, directory, bool(context.gpus)):
                 raise InvalidArgument(fault)
         return take_snapshot(
             stored,
             source,
-            read_config(path) if override is None else override.file,
+            parse_text(text, str(path)) if override is None else override.file,
             context.plugins,
             override=override,
             current=record.selection,

@@ -58,7 +58,7 @@ class RepositoryAccess:
     """Owns the repositories, and the threads in which their blocking calls run."""
 
     def __init__(self, settings: RepositorySettings) -> None:
-        self.repositories = Repositories(())
+        self.repositories = Repositories()
         """Empty until the engine starts."""
         self._namespacing = settings.model_namespacing
         # Apart from the loop's own pool, which a few slow downloads would fill.

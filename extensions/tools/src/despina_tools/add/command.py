@@ -14,7 +14,8 @@ from despina.cli.check_loading import Checked, examine
 from despina.config import check_file_names, read_config
 from despina.discovery.backends import find_backends
 from despina.engine.models.names import names_difference
-from despina.repository import read_labels, scan, wanted_versions
+from despina.repository import read_labels, wanted_versions
+from despina.repository.scanning import models_at
 from despina.repository.source import CONFIG, ROLLOUT, entries, is_version, version_folders
 from despina.server.plugins import load_plugins
 from despina_tools.add import hub
@@ -59,7 +60,7 @@ def main(arguments: list[str]) -> int:
     if re.match(r"\w+:/", f"{repository}/"):
         raise InvalidArgument("the repository must be a folder on this machine; add the model to one, and upload that")
     if repository.exists():
-        scan([repository])
+        models_at(repository)  # Raises if it is not a repository.
     parts = _parts(flags)
     if Path(flags.source).is_dir() and Path(flags.source).resolve() in repository.resolve().parents:
         # Or each version would hold a copy of those before it.

@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 
 from despina.base.errors import InvalidArgument, quote
 from despina.discovery.backends import Backends
-from despina.repository import ModelSource, resolve, scan
+from despina.repository import ModelSource, resolve
+from despina.repository.scanning import models_at
 from despina.repository.source import CONFIG, entries, version_folders
 
 _SAVED_MODEL = ("saved_model.pb", "model.savedmodel")
@@ -29,7 +30,7 @@ class Parts:
 def from_disk(path: Path, backend: str, backends: Backends) -> Parts:
     if path.is_dir():
         return _folder(path, backend, backends)
-    name = next(iter(scan([], [path]).models), path.stem)
+    name = next((source.name for source in models_at(path, shorthand=True)), path.stem)
     return from_file(path, name, backend, backends)
 
 

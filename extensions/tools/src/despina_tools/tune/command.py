@@ -15,7 +15,7 @@ from despina.backend.cores import usable_cores
 from despina.base.errors import Error, InvalidArgument, NotFound, quote, suggest
 from despina.base.text import read_text, without_surrogates
 from despina.config import read_config
-from despina.repository import scan
+from despina.repository.scanning import models_at
 from despina.testing import ServerProcess
 from despina_tools.client.endpoint import Endpoint
 from despina_tools.client.over_http import HttpRemote
@@ -107,7 +107,7 @@ def locate(flags: argparse.Namespace) -> tuple[Path, Path]:
         repository, name = (
             (given.parent, given.name) if given.name not in ("", "..") else (given / "..", given.resolve().name)
         )
-    models = scan([repository]).models
+    models = {source.name: source for source in models_at(repository)}
     if name not in models:
         raise NotFound(f"{repository} has no model {quote(name)}{suggest(name, models)}")
     return models[name].folder, models[name].config_path(flags.model_config_name)

@@ -4,8 +4,8 @@ import collections
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from despina.base.records import Request
-from despina.scheduling.decision import Rule, decide
+from despina.plugins.gateway import Request
+from despina.plugins.scheduling import BatchRule, cut_batch
 
 
 class Sequence:
@@ -42,7 +42,12 @@ class Direct:
         # The longest wait sets the shapes; a busy low slot could otherwise shut a different shape out for ever.
         first = next(iter(ready))
         chosen = {sequence.slot: sequence for sequence in ready if sequence.key == first.key}
-        reason = "full" if len(chosen) == self.slots else "shape" if len(chosen) < len(ready) else "idle"
+        if len(chosen) == self.slots:
+            reason = "full"
+        elif len(chosen) < len(ready):
+            reason = "shape"
+        else:
+            reason = "idle"
         # The threshold is stored as FP32.
         if self._delay and len(chosen) / self.slots < self._utilization - 1e-6:
             if now < first.arrived + self._delay:
@@ -56,9 +61,8 @@ class Oldest:
 
     def __init__(self, options: Mapping[str, Any], max_rows: int) -> None:
         self.slots = max(options.get("max_candidate_sequences", 0), 0) or max_rows
-        preferred = frozenset(options.get("preferred_batch_size") or [max_rows])
-        self._rule = Rule(max_rows, preferred, options.get("max_queue_delay_microseconds", 0) * 1000)
+        self._rule = BatchRule.from_config(options, max_rows)
 
     def choose(self, ready: Ready, now: int) -> Choice:
-        batch, reason, due = decide(ready, now, self._rule)
+        batch, reason, due = cut_batch(ready, now, self._rule)
         return list(batch), reason, due

@@ -5,15 +5,24 @@ import shutil
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from despina.repository.files import Fingerprint, Stamp
-from despina.repository.source import SETTINGS, ModelSource, is_version, is_visible
-from despina.repository.storage.bucket import Blob, Bucket
-from despina.repository.storage.downloads import Downloads
-from despina.repository.storage.location import Location
-from despina.repository.stored import Repository, StoredModel
+from despina.builtin.cloud_storage.bucket import Blob, Bucket
+from despina.builtin.cloud_storage.downloads import Downloads
+from despina.builtin.cloud_storage.location import Location
+from despina.plugins.repository import (
+    SETTINGS,
+    Fingerprint,
+    ModelSource,
+    Repository,
+    Stamp,
+    StoredModel,
+    is_version,
+    is_visible,
+)
 
 
 class RemoteRepository(Repository):
+    """Lists the models in a `Bucket`, and owns the `Downloads` that hold their local copies."""
+
     def __init__(self, url: str) -> None:
         location = Location.parse(url)
         self.name = location.url

@@ -1,7 +1,11 @@
 """A latency target in place of a hand-picked delay: learns what a batch costs, and sizes, waits and sheds by it."""
 
-from despina.base.records import Request
-from despina.scheduling.decision import Rule
+from collections.abc import Mapping
+from typing import Any
+
+from despina.plugins.errors import Unavailable
+from despina.plugins.gateway import Request
+from despina.plugins.scheduling import BatchPolicy, BatchRule, DynamicBatcher
 
 _MEMORY = 0.95  # The weight that the past keeps at each new observation.
 _HEADROOM = (0.5, 0.8)  # The share of the target that plans may use. The rest is for the wire and for noise.
@@ -48,16 +52,23 @@ class CostModel:
         self._fixed_share += 0.002 * (0.98 - self._fixed_share)
 
 
-class LatencyTarget:
-    def __init__(self, target: int, max_rows: int, instances: int) -> None:
+class LatencyTarget(BatchPolicy):
+    """Times one batcher's batches and arrivals, and from those sets its rule and sheds what would come too late."""
+
+    def __init__(self, batcher: DynamicBatcher, config: Mapping[str, Any], target: int, instances: int) -> None:
+        """`target` is in nanoseconds, as all times here are."""
+        self._batcher = batcher
+        self._model = config["name"]
         self.target = target
-        self._max_rows = max_rows
+        self._max_rows = max(1, config["max_batch_size"])
         self.instances = instances
         self._cost = CostModel()
         self._share = _HEADROOM[1]
         self._running: dict[int, tuple[int, int]] = {}
+        """For each busy instance, when its batch began and how many rows it has."""
         self._last_arrival: int | None = None
         self._gap = float(target)
+        """The moving average of the time between arrivals."""
 
     @property
     def _budget(self) -> float:
@@ -73,7 +84,34 @@ class LatencyTarget:
         room = max(self._budget / 2 - cost.fixed, min(self._budget - cost.fixed, cost.fixed))
         return max(1, min(self._max_rows, 2 * cost.most_rows, int(room / cost.per_row)))
 
-    def admits(self, queued: int, rows: int, now: int) -> bool:
+    def admit(self, request: Request, now: int) -> None:
+        if not self._has_time_for(self._batcher.queue.rows(request), request.rows, now):
+            raise self._too_busy()
+
+    def adjust_rule(self, rule: BatchRule, now: int) -> BatchRule:
+        queue = self._batcher.queue
+        while queue.size > 1 and self._hopeless(first := next(iter(queue)), queue.rows(), now):
+            self._batcher.drop(first, self._too_busy())
+        return self._rule(next(iter(queue)), queue.rows())
+
+    def expire(self, now: int) -> None:
+        """Shed the requests that have waited out the whole target, as they may behind a stuck batch."""
+        while (oldest := self._batcher.queue.oldest()) is not None and oldest.arrived + self.target <= now:
+            self._batcher.drop(oldest, self._too_busy())
+
+    def wake_at(self) -> int | None:
+        oldest = self._batcher.queue.oldest()
+        return None if oldest is None else oldest.arrived + self.target
+
+    def instances_changed(self, change: int) -> None:
+        self.instances += change
+
+    def _too_busy(self) -> Unavailable:
+        return Unavailable(
+            f"model '{self._model}' is too busy to answer within its latency target of {self.target / 1e6:g} ms"
+        )
+
+    def _has_time_for(self, queued: int, rows: int, now: int) -> bool:
         """Whether a request of `rows` can be answered in time behind `queued` rows."""
         if self._last_arrival is not None:
             self._gap += (1 - _MEMORY) * (min(now - self._last_arrival, self.target) - self._gap)
@@ -87,23 +125,23 @@ class LatencyTarget:
         wait += ahead // max(self.instances, 1) * self._cost(self._largest)
         return wait + self._cost(own + 1) <= self._budget
 
-    def hopeless(self, request: Request, queued: int, now: int) -> bool:
+    def _hopeless(self, request: Request, queued: int, now: int) -> bool:
         """Whether a waiting request would miss the target in the batch that starts now."""
         return now - request.arrived + self._cost(min(queued, self._largest)) > (self._budget + self.target) / 2
 
-    def rule(self, oldest: Request, queued: int) -> Rule:
+    def _rule(self, oldest: Request, queued: int) -> BatchRule:
         """Wait for another arrival only if that costs those who wait less than a batch of its own would cost it."""
         largest = self._largest
         delay = 0
         if self._last_arrival is not None and self._gap * (queued + 1) < self._cost.fixed:
             slack = (self._budget - self._cost(largest)) / 2
             delay = int(max(0.0, min(self._last_arrival + 2 * self._gap - oldest.arrived, slack)))
-        return Rule(largest, (largest,), delay)
+        return BatchRule(largest, (largest,), delay)
 
-    def started(self, instance: int, batch: list[Request], now: int) -> None:
+    def batch_started(self, instance: int, batch: list[Request], now: int) -> None:
         self._running[instance] = (now, sum(request.rows for request in batch))
 
-    def finished(self, instance: int, batch: list[Request], now: int) -> None:
+    def batch_finished(self, instance: int, batch: list[Request], now: int) -> None:
         start, rows = self._running.pop(instance)
         self._cost.observe(rows, max(1, now - start))
         if self._largest == 1:

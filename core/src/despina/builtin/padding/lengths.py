@@ -2,9 +2,10 @@
 
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from despina.base.records import Request
+from despina.plugins.gateway import Request
+from despina.plugins.scheduling import BatchPolicy, BatchRule, Queue
 
 # The share of a batch that may be padding. Past it, the padding costs a CPU more than batching saves.
 DEFAULT_WASTE = 0.05
@@ -13,22 +14,23 @@ DEFAULT_WASTE = 0.05
 _BATCHES_AHEAD, _LEAST_AHEAD = 4, 128
 
 
-class LengthGrouper:
+class LengthGrouper(BatchPolicy):
     """The request at the front always goes. One that others have overtaken for `patience` is overtaken no more."""
 
-    def __init__(self, patience: int, waste: float = DEFAULT_WASTE) -> None:
-        self.patience = patience
+    def __init__(self, queue: Queue, patience: int, waste: float = DEFAULT_WASTE) -> None:
+        self._queue = queue
+        self._patience = patience
         self._waste = waste
         self._passed_over: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()
 
-    def choose(self, queue: Iterable[Request], max_rows: int, now: int) -> list[Request]:
-        """The requests to batch, in queue order."""
-        window = list(itertools.islice(queue, max(_BATCHES_AHEAD * max_rows, _LEAST_AHEAD)))
+    def select(self, candidates: Collection[Request], rule: BatchRule, now: int) -> list[Request]:
+        max_rows = rule.max_rows
+        window = list(itertools.islice(candidates, max(_BATCHES_AHEAD * max_rows, _LEAST_AHEAD)))
         if not window:
             return []
         first = window[0]
         others: Iterable[Request] = sorted(window[1:], key=lambda request: abs(request.length - first.length))
-        in_order = any(now - self._passed_over.get(request, now) >= self.patience for request in window[1:])
+        in_order = any(now - self._passed_over.get(request, now) >= self._patience for request in window[1:])
         chosen = {first}
         rows, longest, filled = first.rows, first.length, first.rows * first.length
         for request in window[1:] if in_order else others:
@@ -42,9 +44,9 @@ class LengthGrouper:
                 break
         return [request for request in window if request in chosen]
 
-    def sent(self, batch: list[Request], queue: Iterable[Request], now: int) -> None:
-        """Note who is overtaken by `batch`, which is still in `queue`."""
+    def batch_started(self, instance: int, batch: list[Request], now: int) -> None:
+        """Note the requests that this batch overtakes."""
         leaving = set(batch)
-        for request in itertools.takewhile(lambda request: request is not batch[-1], queue):
+        for request in itertools.takewhile(lambda request: request is not batch[-1], self._queue):
             if request not in leaving:
                 self._passed_over.setdefault(request, now)

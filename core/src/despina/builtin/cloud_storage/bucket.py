@@ -8,10 +8,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from despina.base.errors import Error, Unavailable, Unsupported
-from despina.base.text import read_text, without_surrogates
-from despina.repository.storage.credentials import settings_for
-from despina.repository.storage.location import Location
+from despina.builtin.cloud_storage.credentials import settings_for
+from despina.builtin.cloud_storage.location import Location
+from despina.plugins.errors import Error, Unavailable, Unsupported
+from despina.plugins.repository import read_text, without_surrogates
 
 # obstore's own retries go on for three minutes, and a load call would hang for as long. It stops at the first limit
 # that it reaches, so the count is one that the pauses cannot reach within the time.
@@ -40,7 +40,7 @@ class Bucket:
             import obstore.store
         except ImportError:
             raise Unsupported(
-                f"{location.scheme}:// repositories need Despina's `cloud` extra; run `pip install obstore`"
+                f"{location.scheme}:// repositories need Despina's `cloud` extra; run `pip install obstore botocore`"
             ) from None
         self._classes = obstore.store
         self.location = location
@@ -56,7 +56,9 @@ class Bucket:
 
     def _connect(self, settings: dict[str, Any]) -> Any:
         location = self.location
-        endpoint = settings.get("endpoint") or os.environ.get("GOOGLE_BASE_URL", "") * (location.scheme == "gs")
+        endpoint = settings.get("endpoint", "")
+        if location.scheme == "gs":
+            endpoint = os.environ.get("GOOGLE_BASE_URL", "")
         client = {**_TIMEOUTS, **({"allow_http": True} if endpoint.startswith("http://") else {})}
         if bundle := settings.pop("ca_bundle", ""):
             client["root_certificate"] = without_surrogates(read_text(Path(bundle).expanduser(), comments=True))

@@ -3,17 +3,13 @@
 import re
 from dataclasses import dataclass
 
-from despina.base.errors import InvalidArgument, Unsupported
+from despina.plugins.errors import InvalidArgument
 
-_FORMS = {
+FORMS = {
     "s3": "s3://BUCKET/PATH, s3://HOST:PORT/BUCKET/PATH or s3://https://HOST:PORT/BUCKET/PATH",
     "gs": "gs://BUCKET/PATH",
     "as": "as://ACCOUNT/CONTAINER/PATH",
 }
-
-
-def is_url(path: str) -> bool:
-    return re.match(r"[a-zA-Z][a-zA-Z0-9]+://", path) is not None
 
 
 @dataclass(frozen=True)
@@ -29,21 +25,20 @@ class Location:
 
     @classmethod
     def parse(cls, url: str) -> "Location":
+        """The scheme must be one of `FORMS`."""
         scheme, _, rest = url.partition("://")
-        if scheme not in _FORMS:
-            raise Unsupported(f"{scheme}:// repositories are not supported; use a local path, s3://, gs:// or as://")
         protocol = re.match(r"https?://", rest) if scheme == "s3" else None
         parts = [part for part in rest[protocol.end() if protocol else 0 :].split("/") if part]
         # The URL appears in logs and in errors, so this one is not repeated.
         if "?" in rest or (parts and "@" in parts[0]) or re.search(r":[^/]*[^/\d][^/]*/.*@", "/".join(parts)):
-            raise InvalidArgument(f"a repository's URL cannot hold credentials or a query; write {_FORMS[scheme]}")
+            raise InvalidArgument(f"a repository's URL cannot hold credentials or a query; write {FORMS[scheme]}")
         endpoint = account = ""
         if parts and scheme == "s3" and (protocol or ":" in parts[0]):
             endpoint = (protocol[0] if protocol else "http://") + parts.pop(0)
         elif parts and scheme == "as":
             account = parts.pop(0).removesuffix(".blob.core.windows.net")
         if not parts or not re.fullmatch(r"[\w$][\w.-]*", parts[0], re.ASCII) or {".", ".."} & set(parts):
-            raise InvalidArgument(f"the model repository {url} names no bucket; write {_FORMS[scheme]}")
+            raise InvalidArgument(f"the model repository {url} names no bucket; write {FORMS[scheme]}")
         if endpoint and not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?", endpoint, re.ASCII):
-            raise InvalidArgument(f"the model repository {url} has a malformed HOST:PORT; write {_FORMS[scheme]}")
+            raise InvalidArgument(f"the model repository {url} has a malformed HOST:PORT; write {FORMS[scheme]}")
         return cls(url.rstrip("/"), scheme, parts[0], "/".join(parts[1:]), endpoint, account)

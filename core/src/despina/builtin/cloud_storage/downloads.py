@@ -15,10 +15,9 @@ import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from despina.backend.context import cache_root
-from despina.base.errors import Unavailable
-from despina.repository.claims import claim_folder
-from despina.repository.storage.bucket import Blob, Bucket
+from despina.builtin.cloud_storage.bucket import Blob, Bucket
+from despina.plugins.errors import Unavailable
+from despina.plugins.repository import cache_root, claim_folder
 
 PART = 16 << 20
 _CONNECTIONS = 8

@@ -6,15 +6,13 @@ import logging
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
-from despina.base.datatypes import Array
-from despina.base.errors import Cancelled, Error, InvalidArgument, Unavailable, Unsupported, as_error, quote
-from despina.base.records import Request, Response
-from despina.base.tensors import on_host
-from despina.scheduling.controls import Controls
-from despina.scheduling.deadlines import Deadlines, sooner
-from despina.scheduling.scheduler import Scheduler, overflow
-from despina.scheduling.slots import Seats, Slots
-from despina.scheduling.strategies import Direct, Oldest, Ready, Sequence
+from despina.builtin.sequences.controls import Controls
+from despina.builtin.sequences.slots import Seats, Slots
+from despina.builtin.sequences.strategies import Direct, Oldest, Ready, Sequence
+from despina.plugins.errors import Cancelled, Error, InvalidArgument, Unavailable, Unsupported, as_error, quote
+from despina.plugins.gateway import Request, Response
+from despina.plugins.scheduling import Deadlines, Scheduler, queue_full, sooner
+from despina.plugins.tensors import Array, on_host
 
 log = logging.getLogger("despina")
 
@@ -29,7 +27,12 @@ class _Step(NamedTuple):
 
 
 class SequenceBatcher(Scheduler):
-    follows = True
+    """Owns a version's open sequences: their slots, their waiting steps and their implicit state.
+
+    `Slots` says where each sequence sits, a strategy forms an instance's batches, and `Controls` makes the tensors.
+    """
+
+    observes_results = True
 
     def __init__(
         self,
@@ -44,10 +47,11 @@ class SequenceBatcher(Scheduler):
         max_rows = max(1, config["max_batch_size"])
         self._model = config["name"]
         self.controls = Controls(config, initial_state or {})
-        oldest = "oldest" in batching
-        self._strategy = (
-            Oldest(batching["oldest"], max_rows) if oldest else Direct(batching.get("direct", {}), max_rows)
-        )
+        self._strategy: Oldest | Direct
+        if "oldest" in batching:
+            self._strategy = Oldest(batching["oldest"], max_rows)
+        else:
+            self._strategy = Direct(batching.get("direct", {}), max_rows)
         self._idle_limit = (batching.get("max_sequence_idle_microseconds") or 1_000_000) * 1000
         self._iterative = batching.get("iterative_sequence", False)
         decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
@@ -79,7 +83,7 @@ class SequenceBatcher(Scheduler):
     def warm_up_inputs(self) -> dict[str, Array]:
         return self.controls.inputs(self.controls.generated_id(0), True, True, True) | self.controls.initial
 
-    def add(self, request: Request, now: int) -> None:
+    def append(self, request: Request, now: int) -> None:
         self._now = now
         name = self._name_of(request)
         sequence = self._live.get(name)
@@ -91,7 +95,7 @@ class SequenceBatcher(Scheduler):
             )
         waits = self._slots.vacancy() is None if sequence is None else sequence.slot < 0
         if waits and self._backlogged >= self._max_backlog:
-            error = overflow(request, f"{self._backlogged} requests wait for a sequence slot")
+            error = queue_full(request, f"{self._backlogged} requests wait for a sequence slot")
             if sequence is not None:
                 self._abort(sequence, error, "one of its steps did not fit in the backlog")
             raise error
@@ -134,7 +138,7 @@ class SequenceBatcher(Scheduler):
         request.sequence_id, request.sequence_start = self.controls.generated_id(number), True
         return ("generated", number)
 
-    def take(self, instance: int, now: int) -> list[Request]:
+    def next_batch(self, instance: int, now: int) -> list[Request]:
         self._now = now
         if not (ready := self._seats[instance].ready):
             return []
@@ -161,9 +165,11 @@ class SequenceBatcher(Scheduler):
             self._unseat(sequence)
         return request
 
-    def released(self, instance: int, batch: list[Request], now: int) -> None:
+    def batch_finished(self, instance: int, batch: list[Request], now: int) -> None:
         self._now = now
-        for request in batch if self._over_at_release else ():
+        if not self._over_at_release:
+            return
+        for request in batch:
             if (step := self._steps.get(request)) is not None and step.sequence.running is request:
                 step.sequence.running = None
                 self._advance(step.sequence)
@@ -258,7 +264,7 @@ class SequenceBatcher(Scheduler):
     def retire_instance(self, instance: int) -> None:
         self._seats[instance].retired = True
 
-    def needs(self, instance: int) -> bool:
+    def needs_instance(self, instance: int) -> bool:
         return bool(self._seats[instance].seated)
 
     def drop_all(self, error: Error) -> None:
@@ -266,7 +272,7 @@ class SequenceBatcher(Scheduler):
             self._abort(sequence, error, error.message)
 
     def _advance(self, sequence: Sequence) -> None:
-        """File a seated sequence as ready, idle or over."""
+        """Bring a sequence that has a slot up to date: its next step is ready, or it is idle, or it frees the slot."""
         if sequence.slot < 0:
             return
         self._idle.pop(sequence, None)
@@ -306,6 +312,7 @@ class SequenceBatcher(Scheduler):
         self._advance(sequence)
 
     def _promote(self) -> None:
+        """Move sequences from the backlog into free slots."""
         while self._backlog and (vacancy := self._slots.vacancy()) is not None:
             sequence = next(iter(self._backlog))
             self._leave_backlog(sequence)

@@ -1,28 +1,40 @@
-"""Padded batching: inputs of different lengths share a batch, and outputs are trimmed back."""
+"""Pads the inputs of a batch to one length, and trims each request's outputs back to its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from despina.base.datatypes import BFLOAT16, BY_CONFIG_NAME, Array, to_bfloat16
-from despina.base.errors import ConfigError, Error, quote, suggest
-from despina.base.records import Request, Response
-from despina.base.shapes import Shape, client_shape, model_shape
-from despina.base.tensors import bytes_array, on_host, show_shape
+from despina.plugins.errors import ConfigError, Error, quote, suggest
+from despina.plugins.gateway import Request, Response
+from despina.plugins.scheduling import BatchPolicy
+from despina.plugins.tensors import (
+    BFLOAT16,
+    BY_CONFIG_NAME,
+    Array,
+    Shape,
+    bytes_array,
+    client_shape,
+    model_shape,
+    on_host,
+    show_shape,
+    to_bfloat16,
+)
 
 PAD = "despina.pad"
 TRIM = "despina.trim"
 
 
 @dataclass(frozen=True)
-class Padding:
+class Padding(BatchPolicy):
     """Each padded or trimmed tensor has one variable dimension, its length."""
 
     values: dict[str, Array]
     """What each padded input is filled with."""
     input_axes: dict[str, int]
+    key_positions: dict[str, int]
+    """Which item of a request's batching key stands for each padded input."""
     trimmed: dict[str, tuple[int, str]]
     """For an output, its variable axis and the input whose length it follows."""
     _lengths: dict[Request, dict[str, tuple[int, int]]] = field(default_factory=dict)
@@ -52,13 +64,34 @@ class Padding:
                     f"'{name}={next(iter(pads))}' to cut it to that input's length, or '{name}=' to leave it whole",
                     f"parameters[{PAD}]",
                 )
+        inputs = {entry["name"]: entry for entry in config["input"]}.items()
         return cls(
             {name: _value(entry, text) for name, (entry, text) in pads.items()},
             {name: _axis(entry, model_shape(entry, False), PAD) for name, (entry, _) in pads.items()},
+            # A shape tensor's values decide which requests share a batch, so its item stays.
+            {
+                name: index
+                for index, (name, entry) in enumerate(inputs)
+                if name in pads and not entry["is_shape_tensor"]
+            },
             trimmed,
         )
 
-    def pad(self, batch: Sequence[Request]) -> None:
+    def admit(self, request: Request, now: int) -> None:
+        """Take the lengths out of the request's batching key, so that it can join requests of other lengths."""
+        assert isinstance(request.key, tuple)
+        key, lengths = list(request.key), []
+        for name, axis in self.input_axes.items():
+            shape = request.inputs[name].shape
+            lengths.append(shape[axis])
+            if name in self.key_positions:
+                # An empty input is not padded: alone, the model might refuse it.
+                key[self.key_positions[name]] = (shape[1:axis], shape[axis] > 0, shape[axis + 1 :])
+        # Inputs whose lengths disagree must fail as they would alone, so padding may not even them out.
+        request.key = (*key, *map(lengths.index, lengths))
+        request.length = max(lengths)
+
+    def batch_started(self, instance: int, batch: list[Request], now: int) -> None:
         """Bring each input to its greatest length in the batch, so that every kind of model sees equal shapes."""
         for name, axis in self.input_axes.items():
             longest = max(request.inputs[name].shape[axis] for request in batch)
@@ -71,7 +104,7 @@ class Padding:
                     padded[_up_to(axis, shape[axis])] = on_host(request.inputs[name])
                     request.inputs = {**request.inputs, name: padded}
 
-    def trim(self, request: Request, response: Response) -> None:
+    def responded(self, request: Request, response: Response) -> None:
         lengths = self._lengths.pop(request, None) if response.final else self._lengths.get(request)
         for name, (axis, source) in self.trimmed.items():
             if lengths is None or (tensor := response.outputs.get(name)) is None:

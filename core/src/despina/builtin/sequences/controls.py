@@ -5,34 +5,34 @@ from typing import Any
 
 import numpy as np
 
-from despina.base.datatypes import BY_CONFIG_NAME, NAME_OF, Array
-from despina.base.errors import InvalidArgument, quote
-from despina.base.records import Request
-from despina.base.shapes import client_shape, convert, fits, model_shape
-from despina.base.tensors import Tensor, bytes_array
+from despina.plugins.errors import InvalidArgument, quote
+from despina.plugins.gateway import Request
+from despina.plugins.tensors import (
+    BY_CONFIG_NAME,
+    NAME_OF,
+    Array,
+    Tensor,
+    blank_array,
+    bytes_array,
+    client_shape,
+    convert,
+    fits,
+    model_shape,
+    read_only,
+)
 
 _PAIRS = {"int32_false_true": np.int32, "fp32_false_true": np.float32, "bool_false_true": np.bool_}
 _FLAGS = ("CONTROL_SEQUENCE_START", "CONTROL_SEQUENCE_END", "CONTROL_SEQUENCE_READY")
 
 
-def blank(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Zeros, or empty strings."""
-    return np.full(shape, b"", object) if dtype.hasobject else np.zeros(shape, dtype)
-
-
-def frozen(array: Array) -> Array:
-    """A view that tells a model to copy before it writes."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
-
-
 class Controls:
+    """Makes the control and state tensors that a config describes, for its `SequenceBatcher`."""
+
     def __init__(self, config: Mapping[str, Any], initial: Mapping[str, Array]) -> None:
         """`initial` holds the states that start from a file, by input name, without a batch dimension."""
         batching = config["sequence_batching"]
         self._model = config["name"]
-        lead = (1,) * (config["max_batch_size"] > 0)
+        lead = (1,) if config["max_batch_size"] > 0 else ()  # The batch dimension.
         self._shape = (*lead, 1)
         self._flags: list[tuple[str, int, list[Array]]] = []
         self._ids: list[tuple[str, np.dtype[Any]]] = []
@@ -40,7 +40,7 @@ class Controls:
             for control in entry["control"]:
                 if control["kind"] in _FLAGS:
                     field = next(field for field in _PAIRS if control.get(field))
-                    pair = [frozen(np.full(self._shape, value, _PAIRS[field])) for value in control[field]]
+                    pair = [read_only(np.full(self._shape, value, _PAIRS[field])) for value in control[field]]
                     self._flags.append((entry["name"], _FLAGS.index(control["kind"]), pair))
                 else:
                     self._ids.append((entry["name"], BY_CONFIG_NAME[control["data_type"]].dtype))
@@ -50,8 +50,8 @@ class Controls:
         for state in batching.get("state", ()):
             name = state["input_name"]
             dims = state["initial_state"][0]["dims"] if state.get("initial_state") else state["dims"]
-            value = initial.get(name, blank(tuple(map(abs, dims)), BY_CONFIG_NAME[state["data_type"]].dtype))
-            self.initial[name] = frozen(value.reshape(lead + value.shape))
+            value = initial.get(name, blank_array(tuple(map(abs, dims)), BY_CONFIG_NAME[state["data_type"]].dtype))
+            self.initial[name] = read_only(value.reshape(lead + value.shape))
             self.state_outputs[state["output_name"]] = name
         self._reshapes = {
             entry["name"]: (client_shape(entry, bool(lead)), model_shape(entry, bool(lead)))
@@ -65,12 +65,12 @@ class Controls:
         state = tensor.copy() if isinstance(tensor, np.ndarray) else tensor
         if output in self._reshapes and fits(state.shape, self._reshapes[output][0]):
             state = state.reshape(convert(state.shape, *self._reshapes[output]))
-        return frozen(state) if isinstance(state, np.ndarray) else state
+        return read_only(state) if isinstance(state, np.ndarray) else state
 
     def filler(self, pattern: Request) -> Request:
         """A row that holds an empty slot's place beside `pattern`. Its result is dropped."""
         inputs = {
-            name: tensor if name in self._shape_tensors else blank(tensor.shape, tensor.dtype)
+            name: tensor if name in self._shape_tensors else blank_array(tensor.shape, tensor.dtype)
             for name, tensor in pattern.inputs.items()
         }
         filler = Request(pattern.model, pattern.version, inputs | self.inputs(0, False, False, False))

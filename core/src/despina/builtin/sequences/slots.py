@@ -2,7 +2,7 @@
 
 import heapq
 
-from despina.scheduling.strategies import Ready, Sequence
+from despina.builtin.sequences.strategies import Ready, Sequence
 
 
 class Seats:

@@ -1,15 +1,15 @@
 """Triton's conventions for credentials, as obstore's settings. What they leave open, obstore finds by itself."""
 
-import configparser
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from despina.base.errors import InvalidArgument, quote
-from despina.config import read_text
-from despina.repository.storage.location import Location
+from despina.builtin.cloud_storage.location import Location
+from despina.plugins.errors import InvalidArgument, Unsupported, quote
+from despina.plugins.repository import read_text
 
 _FILE = "TRITON_CLOUD_CREDENTIAL_PATH"
 # The ways of a profile to sign in that obstore cannot follow.
@@ -24,8 +24,10 @@ def settings_for(location: Location, env: Mapping[str, str]) -> dict[str, str]:
     entry = _entry(location, env)
     if location.scheme == "gs":
         found = _google(location, entry, env)
+    elif location.scheme == "s3":
+        found = _s3(location, entry or {}, env)
     else:
-        found = (_s3 if location.scheme == "s3" else _azure)(location, entry or {}, env)
+        found = _azure(location, entry or {}, env)
     return {key: value for key, value in found.items() if value}
 
 
@@ -37,7 +39,9 @@ def _entry(location: Location, env: Mapping[str, str]) -> Any:
         entries = json.loads(read_text(Path(path))).get(location.scheme, {})
         matches = [name for name in entries if f"{location.url}/".startswith(name)]
         entry = entries[max(matches, key=len)] if matches else None
-        values = [] if entry is None else [entry] if location.scheme == "gs" else entry.values()
+        if entry is None:
+            return None
+        values = [entry] if location.scheme == "gs" else entry.values()
         if not all(isinstance(value, str) for value in values):
             raise TypeError
     except json.JSONDecodeError as error:
@@ -122,24 +126,29 @@ def _home(env: Mapping[str, str]) -> Path:
 
 
 def _profile(name: str, env: Mapping[str, str]) -> dict[str, str]:
-    """What `aws configure` has written."""
+    """What `aws configure` has written. botocore only reads the files, and is never asked to find credentials."""
     home = _home(env) / ".aws"
-    values: dict[str, str] = {}
-    config = env.get("AWS_CONFIG_FILE") or home / "config"
-    for given, section in (
-        *[(config, name)] * (name == "default"),
-        (config, f"profile {name}"),
-        (env.get("AWS_SHARED_CREDENTIALS_FILE") or home / "credentials", name),
-    ):
-        if os.path.isfile(path := os.path.expanduser(given)):
-            parser = configparser.RawConfigParser(strict=False, inline_comment_prefixes=("#", ";"))
-            try:
-                parser.read_string(read_text(Path(path), comments=True))
-            except configparser.Error:
-                raise InvalidArgument(f"{path} is not in the form that `aws configure` writes") from None
-            if parser.has_section(section):
-                values |= {key: text.strip("\"'") for key, text in parser.items(section)}
-    return values
+    files = {
+        "config_file": os.path.expanduser(env.get("AWS_CONFIG_FILE") or home / "config"),
+        "credentials_file": os.path.expanduser(env.get("AWS_SHARED_CREDENTIALS_FILE") or home / "credentials"),
+    }
+    if not any(map(os.path.isfile, files.values())):
+        return {}
+    try:
+        import botocore.exceptions
+        import botocore.session
+    except ImportError:
+        raise Unsupported("AWS profiles need Despina's `cloud` extra; run `pip install botocore`") from None
+    session = botocore.session.Session()
+    for variable, path in files.items():
+        session.set_config_variable(variable, path)
+    try:
+        profile = session.full_config["profiles"].get(name, {})
+    except botocore.exceptions.ConfigParseError as error:
+        raise InvalidArgument(f"{error.kwargs['path']} is not in the form that `aws configure` writes") from None
+    # botocore leaves a comment after a value, and quotes around it, as part of the value.
+    texts = {key: value for key, value in profile.items() if isinstance(value, str)}
+    return {key: re.sub(r"\s+[#;].*", "", text).strip("\"'") for key, text in texts.items()}
 
 
 def _azure(location: Location, entry: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str | None]:

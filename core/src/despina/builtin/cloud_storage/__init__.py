@@ -1,0 +1,1 @@
+"""Model repositories in object storage: `s3://`, `gs://` and `as://`."""

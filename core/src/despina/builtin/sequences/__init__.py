@@ -1,0 +1,1 @@
+"""The sequence batcher, for stateful models whose config has `sequence_batching`."""
