@@ -39,8 +39,9 @@ class PluginManager:
     """Holds a server's plugins, and calls their hooks. `server/hookspecs.py` describes each hook.
 
     Hooks are called in pluggy's order: `tryfirst` ones, then the plugin that was added last, and `trylast` ones at the
-    end. Results that are None are left out. A `despina.Error` that a hook raises passes unchanged, since it is meant
-    for the user. Any other exception becomes an `Error` that names the plugin.
+    end. An object that `despina_configure` returns counts as added then, after every plugin. Results that are None are
+    left out. A `despina.Error` that a hook raises passes unchanged, since it is meant for the user. Any other exception
+    becomes an `Error` that names the plugin.
     """
 
     def __init__(self, hookspecs: ModuleType) -> None:
@@ -62,7 +63,7 @@ class PluginManager:
                 plugin.implementation = implementation
             except Error as error:
                 plugin.fault = f"{origin}: {error.message}"
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 plugin.fault = f"{origin} raised {type(error).__name__}: {error}"
         return plugin
 
@@ -92,6 +93,9 @@ class PluginManager:
             if options.get("wrapper") or options.get("hookwrapper"):
                 raise Error(f"its hook {hook} is a wrapper, and Despina's hooks take none")
             if hook in known:
+                awaited = "Awaitable" in str(getattr(self._hookspecs, hook).__annotations__.get("return"))
+                if inspect.iscoroutinefunction(getattr(implementation, attribute)) and not awaited:
+                    raise Error(f"its hook {hook} is async, and that hook is never awaited")
                 yield hook
             elif not options.get("optionalhook"):
                 raise Error(f"there is no hook {quote(hook)}{suggest(hook, known)}")
@@ -123,7 +127,10 @@ class PluginManager:
 
     def first(self, hook: str, /, **arguments: Any) -> Any:
         """The first result, or None. The plugins after that one are not called."""
-        return next((result for _, result in self._call(hook, arguments)), None)
+        return self.first_by_plugin(hook, **arguments)[1]
+
+    def first_by_plugin(self, hook: str, /, **arguments: Any) -> tuple[Plugin | None, Any]:
+        return next(self._call(hook, arguments), (None, None))
 
     def wrap(self, hook: str, innermost: T, /, **arguments: Any) -> T:
         """Let each plugin wrap or replace `innermost`, which it gets as `next`. The first plugin's is outermost."""
@@ -136,21 +143,19 @@ class PluginManager:
     async def notify(self, hook: str, /, **arguments: Any) -> None:
         """Call a hook that reports an event, and wait for each plugin whose function is async."""
         for implementation in self._implementations(hook):
-            await self._notify_one(hook, implementation, arguments)
+            with blame(self._owners[implementation.plugin_name], hook):
+                await self._call_and_await(implementation, arguments)
 
     async def notify_all(self, hook: str, /) -> None:
         """The same for clean-up: a plugin's failure is logged, and the others are called all the same."""
         for implementation in self._implementations(hook):
-            try:
-                await self._notify_one(hook, implementation, {})
-            except Error as error:
-                log.error("%s", error.message)
+            with survive(self._owners[implementation.plugin_name], hook):
+                await self._call_and_await(implementation, {})
 
-    async def _notify_one(self, hook: str, implementation: pluggy.HookImpl, arguments: dict[str, Any]) -> None:
-        result = self._invoke(hook, implementation, arguments)
+    async def _call_and_await(self, implementation: pluggy.HookImpl, arguments: dict[str, Any]) -> None:
+        result = implementation.function(*(arguments[name] for name in implementation.argnames))
         if inspect.isawaitable(result):
-            with blame(self._owners[implementation.plugin_name], hook):
-                await result
+            await result
 
     def specs(self, hook: str, kind: type[T]) -> list[tuple[Plugin, T]]:
         """What a hook lists, oldest plugin first. A plugin that fails here gets a `fault`, and costs only its own."""
@@ -198,7 +203,7 @@ class PluginManager:
 
 
 @contextlib.contextmanager
-def blame(plugin: Plugin, hook: str) -> Iterator[None]:
+def blame(plugin: Plugin | None, hook: str) -> Iterator[None]:
     """Turn an exception that the plugin did not mean to raise into an `Error` that names it."""
     try:
         yield
@@ -207,3 +212,12 @@ def blame(plugin: Plugin, hook: str) -> Iterator[None]:
     except Exception as error:
         log.error("%s raised in %s", plugin, hook, exc_info=error)
         raise Error(f"{plugin} raised {type(error).__name__} in {hook}: {error}") from None
+
+
+@contextlib.contextmanager
+def survive(plugin: Plugin | None, hook: str) -> Iterator[None]:
+    """For a step that nothing may interrupt: whatever the plugin raises is only logged, under its name."""
+    try:
+        yield
+    except Exception as error:
+        log.error("%s raised %s in %s: %s", plugin, type(error).__name__, hook, error, exc_info=error)

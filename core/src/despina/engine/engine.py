@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import logging
+import shutil
 import time
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
@@ -275,7 +276,13 @@ class Engine(LocalGateway):
             override = await self.models.access.run(read_override, request.name, call.config, call.files, *arguments)
         except Error as error:
             raise error_for(error.code, f"failed to load '{request.name}', {error.message}") from None
-        return await self.models.load(operation, [request._replace(override=override)])
+        try:
+            return await self.models.load(operation, [request._replace(override=override)])
+        except BaseException:
+            # The server is stopping, perhaps before the load has taken charge of the files.
+            if override.upload is not None:
+                shutil.rmtree(override.upload, ignore_errors=True)
+            raise
 
     async def _unload(self, call: control.UnloadModel) -> None:
         self._check_explicit_mode()
@@ -332,8 +339,8 @@ class Engine(LocalGateway):
         try:
             await self.models.close(timeout)
             await self._background.wait()
-            await self.plugins.notify_all("despina_close")
         finally:
+            await self.plugins.notify_all("despina_close")
             self.clock.close()
 
     def _versions(self) -> list[ModelVersion]:

@@ -83,7 +83,10 @@ def despina_started(names: Collection[str]) -> Awaitable[None] | None:
 
 @hookspec
 def despina_close() -> Awaitable[None] | None:
-    """Every model has closed. Release what the plugin holds. It is called even if the start failed."""
+    """Every model has closed. Release what the plugin holds.
+
+    It is called even if the start failed, unless that was in some plugin's `despina_configure`.
+    """
 
 
 @hookspec

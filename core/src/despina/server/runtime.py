@@ -16,7 +16,11 @@ def create_engine(paths: Sequence[str], options: Options, plugins: PluginManager
     """An engine that its plugins have set up, and that has loaded nothing yet. Call it on the loop."""
     plugins = plugins.copy()
     engine = Engine(paths, options[RepositorySettings], options[HostingSettings], plugins)
-    plugins.configure(engine=engine, options=options)
+    try:
+        plugins.configure(engine=engine, options=options)
+    except Exception:
+        engine.clock.close()
+        raise
     return engine
 
 

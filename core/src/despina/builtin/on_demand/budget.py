@@ -27,7 +27,7 @@ class MemoryBudget:
         self._engine = engine
         self._evictor = evictor
         self._budget = megabytes * _MB
-        self._loaded: dict[ModelRecord, int] = {}
+        self._loaded: weakref.WeakKeyDictionary[ModelRecord, int] = weakref.WeakKeyDictionary()
         """What each model takes as it was last loaded. It counts until the model has closed."""
         self._reserved: dict[ModelRecord, int] = {}
         """What each load in progress will take."""
@@ -47,6 +47,7 @@ class MemoryBudget:
         deadline = clock.now() + int(_PATIENCE * SECOND)
         others_were_building = False
         self._waiting.add(record)
+        self._engine.registry.changes.notify()  # Other loads may be waiting for this one's build to end.
         try:
             while not self._fits(record, size):
                 # Patience counts only while nothing is happening that could make room.
@@ -69,8 +70,7 @@ class MemoryBudget:
         self._reserved.pop(record, None)
 
     def _claims(self, but: ModelRecord) -> dict[ModelRecord, int]:
-        self._loaded = {record: size for record, size in self._loaded.items() if record.built()}
-        records = (self._loaded.keys() | self._reserved.keys()) - {but}
+        records = {*(record for record in self._loaded if record.built()), *self._reserved} - {but}
         return {record: max(self._loaded.get(record, 0), self._reserved.get(record, 0)) for record in records}
 
     def _fits(self, record: ModelRecord, size: int) -> bool:

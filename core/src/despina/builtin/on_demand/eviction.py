@@ -39,13 +39,15 @@ class Evictor:
 
     async def evict_idle(self, idle_secs: float) -> None:
         """Runs until it is cancelled."""
-        clock = self._engine.clock
         while True:
-            await clock.sleep(min(idle_secs / 4, 5))
-            since = clock.now() - idle_secs * SECOND
-            for record in list(self._registry.records.values()):
-                if self._may_go(record) and _last_used(record) < since and not self._registry.ensembles_using(record):
-                    self._engine.models.evict(record, f"idle for {idle_secs:g} s")
+            await self._engine.clock.sleep(min(idle_secs / 4, 5))
+            self._evict_unused_for(idle_secs)
+
+    def _evict_unused_for(self, idle_secs: float) -> None:
+        since = self._engine.clock.now() - idle_secs * SECOND
+        for record in list(self._registry.records.values()):
+            if self._may_go(record) and _last_used(record) < since and not self._registry.ensembles_using(record):
+                self._engine.models.evict(record, f"idle for {idle_secs:g} s")
 
 
 def _last_used(record: ModelRecord) -> int:

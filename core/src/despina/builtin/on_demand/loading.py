@@ -56,9 +56,10 @@ class DemandLoader:
 
     def _after_loading(self, handler: Callable[[Any], Any]) -> Callable[[ModelMetadata | ModelConfig], Any]:
         async def load_first(call: ModelMetadata | ModelConfig) -> Any:
-            if call.model not in self._pending:
-                self._start_loading(call.model)
-            await asyncio.shield(self._loads[call.model])
+            if not self._is_loaded(call.model):  # A load may have ended before this task began.
+                if call.model not in self._pending:
+                    self._start_loading(call.model)
+                await asyncio.shield(self._loads[call.model])
             return handler(call)
 
         def answer(call: ModelMetadata | ModelConfig) -> Any:

@@ -29,8 +29,14 @@ def check_loads(registry: ModelRegistry, callers: Collection[Instance]) -> list[
         for record in _loads_in_progress(registry, list(_awaited_models(caller))):
             waits += [LoadWait(caller, each) for each in starting if each.model_name == record.name]
             if caller in holding_up_loads:
-                record.needed.set()
+                _mark_needed(record, registry)
     return waits
+
+
+def _mark_needed(record: ModelRecord, registry: ModelRegistry) -> None:
+    if not record.needed.is_set():
+        record.needed.set()
+        registry.changes.notify()
 
 
 def _awaited_by(starting: list[Instance]) -> set[Instance]:
@@ -80,7 +86,7 @@ def _check_pending_calls(registry: ModelRegistry, callers: Collection[Instance])
         for request in requests:
             needed = _loads_before(request, registry, calls)
             for other in needed:
-                other.needed.set()
+                _mark_needed(other, registry)
             if record in needed and isinstance(request.owner, PendingRequests):
                 error = Error(
                     f"deadlock: this call waits for model '{request.model}' to load, and that load waits for the call, "

@@ -26,7 +26,7 @@ class ModelRegistry:
         """By key."""
         self.ensembles: set[ModelRecord] = set()
         self.changes = Signal()
-        """Notified when a load or an unload ends, and when a version has closed."""
+        """Notified when a load or an unload ends, when a load becomes `needed`, and when a version has closed."""
         self._on_publish = on_publish
         self._by_name: dict[str, list[ModelRecord]] = {}
         self._routes: dict[tuple[str, str], ModelVersion] = {}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from despina.base.records import Request
+from despina.discovery.manager import Plugin
 from despina.engine.execution.model_version import ModelVersion
 from despina.repository import ModelSource
 from despina.repository.stored import StoredModel
@@ -17,6 +18,9 @@ class VersionSelection:
     A plugin subclasses it to keep state of its own. The selection that is in effect stays on the model's record until
     the model is unloaded, and the next load's `VersionQuestion` has it.
     """
+
+    plugin: Plugin | None = None
+    """The one that made it. The engine sets this, to report a fault under that name."""
 
     def __init__(self, versions: Sequence[int], live: int) -> None:
         self.versions = versions

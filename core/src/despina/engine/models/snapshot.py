@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from despina.base.errors import ConfigError, InvalidArgument
+from despina.base.errors import ConfigError, Error, InvalidArgument
 from despina.config import ConfigFile
 from despina.discovery.manager import PluginManager
 from despina.engine.models.overrides import Override
@@ -54,12 +54,27 @@ def take_snapshot(
     uploaded = override is not None and override.upload is not None
     question = VersionQuestion(stored, source, file.config, available, current, change, serving, uploaded)
     try:
-        selection = plugins.first("despina_select_versions", question=question) or _by_policy(question, plugins)
+        selection = _by_plugin(question, plugins) or _by_policy(question, plugins)
     except ConfigError as error:
         raise InvalidArgument(file.explain(error)) from None
     folders = {version: available[version] for version in selection.versions}
     files = {version: stored.fingerprint(version) for version in folders}
     return ModelSnapshot(stored, source, file, override, selection, folders, files)
+
+
+def _by_plugin(question: VersionQuestion, plugins: PluginManager) -> VersionSelection | None:
+    """The selection is checked now, since publishing it must not fail."""
+    plugin, selection = plugins.first_by_plugin("despina_select_versions", question=question)
+    if selection is None:
+        return None
+    if not isinstance(selection, VersionSelection):
+        raise Error(f"{plugin} returned a {type(selection).__name__} from despina_select_versions")
+    if missing := set(selection.versions) - question.available.keys():
+        raise Error(f"{plugin} selects version {missing.pop()!r}, which has no folder")
+    if selection.live not in selection.versions or selection.live == selection.on_trial:
+        raise Error(f"{plugin} makes version {selection.live!r} live, which it does not select or has on trial")
+    selection.plugin = plugin
+    return selection
 
 
 def _by_policy(question: VersionQuestion, plugins: PluginManager) -> VersionSelection:

@@ -32,6 +32,7 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from despina.discovery.manager import survive
 from despina.engine.execution.model_version import Health, ModelVersion, Readiness
 from despina.engine.models.loader import VersionLoader
 from despina.engine.models.overrides import Override
@@ -212,7 +213,8 @@ class ModelRecord:
         self.serving = {version.number: version.model for version in versions}
         previous, self.selection = self.selection, selection
         if selection is not None:
-            selection.activate(self.serving, previous)
+            with survive(selection.plugin, "despina_select_versions"):
+                selection.activate(self.serving, previous)
         return retired
 
     def not_serving(self) -> dict[int, Health]:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from despina.base.errors import ConfigError, Error, InvalidArgument, as_error, error_for
 from despina.config import check_file_names
-from despina.discovery.manager import blame
+from despina.discovery.manager import blame, survive
 from despina.engine.execution.model_version import ModelVersion
 from despina.engine.models.config_checks import check_agents
 from despina.engine.models.loader import LoaderContext, VersionLoader
@@ -82,9 +82,11 @@ class LoadTransaction:
             warm = {version.number: version for version in self._record.in_state(State.WARM)}
             versions = {number: each for number, each in (self._old | warm).items() if number in self._load.recipes}
             models = {number: version.model for number, version in versions.items()}
-            selection.verify(models)
+            with blame(selection.plugin, "despina_select_versions"):
+                selection.verify(models)
             await self._tell_observers(lambda observer: observer.before_commit(models))
-            await self._access.run(selection.save)
+            with blame(selection.plugin, "despina_select_versions"):
+                await self._access.run(selection.save)
         except BaseException as error:
             await self._roll_back(_ROLLBACK_TIMEOUT if isinstance(error, Exception) else 0)
             if isinstance(error, (Error, OSError)):
@@ -93,8 +95,9 @@ class LoadTransaction:
         else:
             self._commit(list(versions.values()))
         finally:
-            for _, observer in self._observers:
-                observer.finished()
+            for plugin, observer in self._observers:
+                with survive(plugin, "despina_load"):
+                    observer.finished()
 
     async def _tell_observers(self, step: Callable[[LoadObserver], Awaitable[None]]) -> None:
         for plugin, observer in self._observers:
@@ -105,8 +108,9 @@ class LoadTransaction:
         if isinstance(error, ConfigError):
             error = InvalidArgument(self._snapshot.file.explain(error))
         message = error.message
-        for _, observer in self._observers:
-            message = observer.explain(message)
+        for plugin, observer in self._observers:
+            with survive(plugin, "despina_load"):
+                message = observer.explain(message)
         return error_for(error.code, message)
 
     async def _roll_back(self, timeout: float) -> None:

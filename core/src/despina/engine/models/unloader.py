@@ -77,8 +77,9 @@ class Unloader:
                         await cleanup()
                     else:
                         await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
-                finally:
-                    del record.scratch[folder]
+                except Exception:
+                    log.exception("the temporary folder %s of model '%s' could not be removed", folder, record.name)
+                del record.scratch[folder]
         self._registry.changes.notify()
 
     async def close(self, timeout: float) -> None:
