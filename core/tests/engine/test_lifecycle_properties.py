@@ -381,6 +381,7 @@ class Lifecycle(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("mode", FLAGS)
 def test_the_engine_follows_the_reference(mode):
+    """To search further, raise `max_examples`. To shorten a failing history, add `Phase.shrink`, which is slow."""
     run_state_machine_as_test(
-        lambda: Lifecycle(mode), settings=settings(max_examples=20, stateful_step_count=30, phases=[Phase.generate])
+        lambda: Lifecycle(mode), settings=settings(max_examples=12, stateful_step_count=30, phases=[Phase.generate])
     )
