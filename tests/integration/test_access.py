@@ -12,7 +12,7 @@ from support.protocol_models import MODES, Wire, write_probe
 from support.triton import wait_until
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from despina.frontends.access import RIGHTS
+from despina.builtin.api_keys.keys import RIGHTS
 from despina.schema import SERVICE
 from despina.testing import ServerProcess
 

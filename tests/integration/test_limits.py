@@ -23,7 +23,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from despina import Response
 from despina.base.records import Request
 from despina.frontends.http.inference import takes_long
-from despina.protocol.plan import Plan
+from despina.protocol.plan import ResponsePlan
 from despina.testing import ServerProcess, write_model
 
 INFER = "/v2/models/probe/infer"
@@ -195,7 +195,7 @@ class TritonPythonModel:
     [({}, True), ({"binary_data": True}, False), ({"shared_memory_region": "r", "shared_memory_byte_size": 1}, False)],
 )
 def test_only_an_answer_with_much_text_is_written_in_a_thread(large, heavy):
-    plan, request = Plan(), Request("m", "", {})
+    plan, request = ResponsePlan(), Request("m", "", {})
     plan.read_output(request, "large", large)
     plan.read_output(request, "small", {"binary_data": True})
     assert takes_long(Response({"large": np.zeros(10**5), "small": np.zeros(1)}), plan, "") == heavy

@@ -8,27 +8,36 @@ import time
 
 import uvloop
 
-from despina.frontends.grpc.direct import Connection
+from despina.builtin.http2.connection import Connection
 from despina.frontends.grpc.interface import Refusal, Status
 from despina.frontends.settings import GrpcSettings, LimitSettings
+from despina.plugins.ports import Connections
+
+OVERLOADED = "there is no room"
 
 
 class Budget:
-    def __init__(self, limit=1 << 32):
-        self.limit, self.taken = limit, 0
+    """Unlike the server's, it refuses a holder that is alone."""
 
-    def take_bytes(self, size):
-        if self.taken + size > self.limit:
+    def __init__(self, limit=1 << 32):
+        self.limit, self.held = limit, {}
+
+    @property
+    def taken(self):
+        return sum(self.held.values())
+
+    def hold(self, holder, size, force=False):
+        assert size >= 0
+        growth = size - self.held.get(holder, 0)
+        if growth > 0 and self.taken + growth > self.limit and not force:
             return False
-        self.taken += size
+        self.held[holder] = size
+        if not size:
+            del self.held[holder]
         return True
 
-    def add_bytes(self, size):
-        self.taken += size
-
-    def give_bytes(self, size):
-        self.taken -= size
-        assert self.taken >= 0
+    def overloaded(self, protocol):
+        return OVERLOADED
 
 
 class Manual:
@@ -143,7 +152,7 @@ class EchoServer:
 
     def __init__(self, ssl=None, limits=None, **settings):
         self.service = EchoService()
-        self.connections = set()
+        self.connections = Connections()
         self.accepted = 0
         self._arguments = self.service, GrpcSettings(**settings), limits or LimitSettings(), self.connections
         self._ssl = ssl

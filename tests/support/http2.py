@@ -7,9 +7,9 @@ from urllib.parse import unquote
 import hpack
 from support.echo_service import EchoService
 
-from despina.frontends.grpc.direct.reader import Reader
-from despina.frontends.grpc.direct.session import Session
-from despina.frontends.grpc.direct.watch import Watch
+from despina.builtin.http2.reader import FrameReader
+from despina.builtin.http2.session import Session
+from despina.builtin.http2.watch import ConnectionTimeouts
 from despina.frontends.settings import GrpcSettings, LimitSettings
 
 # These repeat RFC 9113, so that a wrong number in the transport fails a test.
@@ -108,8 +108,8 @@ class Machine:
         self.callbacks, self.jobs, self.forecasts = [], [], []
         grpc = GrpcSettings(**flags)
         self.session = Session(self.service, grpc, self, self, "test")
-        self.watch = Watch(self.session, grpc, limits or LimitSettings())
-        self.reader = Reader(self.session, self.watch)
+        self.watch = ConnectionTimeouts(self.session, grpc, limits or LimitSettings())
+        self.reader = FrameReader(self.session, self.watch)
 
     def write(self, data):
         assert not (self.eof or self.closed)

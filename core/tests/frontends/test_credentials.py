@@ -4,9 +4,9 @@ import pytest
 import trustme
 
 from despina import Error
-from despina.frontends.access import Access, read_keys
-from despina.frontends.settings import AccessSettings, GrpcSettings
-from despina.frontends.tls import load_tls
+from despina.builtin.api_keys.keys import ApiKeys, ApiKeySettings, read_keys
+from despina.frontends.net.tls import load_tls
+from despina.frontends.settings import GrpcSettings
 
 SECRET = "s3cret-s3cret-s3cret"
 
@@ -23,7 +23,7 @@ def test_a_faulty_line_is_named_by_its_number(tmp_path, line):
 
 def test_a_key_may_have_both_rights_and_hold_a_hash_sign(tmp_path):
     (tmp_path / "keys").write_text(f"inference, administration {SECRET}#1 # both\n")
-    access = Access(AccessSettings(api_key_file=str(tmp_path / "keys")))
+    access = ApiKeys(ApiKeySettings(api_key_file=str(tmp_path / "keys")), print)
     assert access.rights({b"authorization": f"bearer {SECRET}#1".encode()}) == {"inference", "administration"}
 
 
@@ -37,7 +37,7 @@ def test_a_key_may_have_both_rights_and_hold_a_hash_sign(tmp_path):
 )
 def test_a_faulty_restriction(items, words):
     with pytest.raises(Error, match=words) as caught:
-        Access(AccessSettings(http_restricted_api=tuple(items)))
+        ApiKeys(ApiKeySettings(http_restricted_api=tuple(items)), print)
     assert "s3cret" not in caught.value.message
 
 

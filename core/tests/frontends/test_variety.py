@@ -6,20 +6,21 @@ import hpack
 import pytest
 from support.http2 import END_HEADERS, END_STREAM, HEADERS, Peer, frame, request
 
-from despina.frontends.access import Access
-from despina.frontends.gate import AdmissionController
-from despina.frontends.grpc.direct import huffman
-from despina.frontends.grpc.direct.fields import literal
+from despina.builtin.http2 import huffman
+from despina.builtin.http2.fields import literal
 from despina.frontends.http.port import Port
 from despina.frontends.http.replies import Refusal
-from despina.frontends.settings import AccessSettings, LimitSettings
+from despina.frontends.net.access import Access
+from despina.frontends.net.admission import AdmissionController
+from despina.frontends.settings import LimitSettings
+from despina.plugins.ports import PortContext
 
 
 class CountingPort(Port):
     max_body = 1 << 20
 
     def __init__(self):
-        super().__init__(AdmissionController(None, Access(AccessSettings()), LimitSettings(), log_access=False))
+        super().__init__(PortContext(AdmissionController(None, Access(), LimitSettings(), log_access=False)))
         self.routed = []
 
     def route(self, route):

@@ -8,9 +8,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from despina.backend import InvalidArgument, Metrics
 from despina.base.gateway import LocalGateway
+from despina.builtin.metrics.exporter import Exporter
+from despina.builtin.metrics.settings import MetricsSettings
 from despina.engine.models.registry import ModelRegistry
 from despina.engine.statistics.custom_metrics import InstanceMetrics
-from despina.frontends.metrics import Exporter, MetricsSettings
 from despina.server.plugins import load_plugins
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from despina.base.control import ChangeLogSettings
 from despina.base.errors import InvalidArgument
+from despina.builtin.metrics.settings import MetricsSettings
 from despina.builtin.tracing.file import TraceFile
 from despina.builtin.tracing.settings import TraceSettings, read_options
-from despina.frontends.metrics import MetricsSettings
 from despina.server.logs import Logs, LogSettings
 
 

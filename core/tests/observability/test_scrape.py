@@ -1,9 +1,10 @@
 import asyncio
 from types import SimpleNamespace
 
+from despina.builtin.metrics.exporter import Exporter
+from despina.builtin.metrics.settings import MetricsSettings
 from despina.engine.models.registry import ModelRegistry
 from despina.engine.statistics.counters import Statistics
-from despina.frontends.metrics import Exporter, MetricsSettings
 from despina.server.plugins import load_plugins
 
 

@@ -9,6 +9,7 @@ from unittest import mock
 from compatibility.public_api.packages import ROOT, extensions
 
 from despina import cli
+from despina.builtin.metrics import settings as metrics
 from despina.builtin.padding.lengths import DEFAULT_WASTE
 from despina.builtin.padding.plugin import DEFAULT_WAIT_MS
 from despina.builtin.padding.tensors import PAD, TRIM
@@ -16,7 +17,6 @@ from despina.builtin.sequences.batcher import DEFAULT_BACKLOG
 from despina.builtin.tracing import settings as tracing
 from despina.cli import flags
 from despina.engine.models.parameters import ModelParameters
-from despina.frontends.metrics import settings as metrics
 from despina.server.options import setting_fields
 from despina.server.plugins import load_plugins
 
@@ -57,7 +57,7 @@ def _serve():
         flag = f"command serve {flags.flag_of(name)}"
         facts[flag] = _default(field.default)
         facts |= {f"{flag}={choice}": "" for choice in field.metadata["choices"]}
-    for field in dataclasses.fields(metrics.Options):
+    for field in dataclasses.fields(metrics.MetricsConfig):
         facts[f"command serve --metrics-config={field.name}"] = _default(field.default)
     return facts | {f"command serve --trace-config={key}": "" for key in tracing._KEYS}
 

@@ -14,9 +14,9 @@ from support import onnx_models
 from support.control import TENSORS, adder, chain
 from support.protocol_models import write_classifier
 
-from despina.frontends.access import Access
-from despina.frontends.gate import AdmissionController
-from despina.frontends.settings import AccessSettings, LimitSettings
+from despina.frontends.net.access import Access
+from despina.frontends.net.admission import AdmissionController
+from despina.frontends.settings import LimitSettings
 from despina.server.logs import Logs, LogSettings
 from despina.server.options import Options
 from despina.server.plugins import load_plugins
@@ -51,7 +51,7 @@ class Served(logging.Handler):
         self.loop = uvloop.new_event_loop()
         self.loop.set_exception_handler(lambda _, context: self.errors.append(context.get("exception") or context))
         logging.getLogger("despina").addHandler(self)
-        self.gate = self.loop.run_until_complete(self._start())
+        self.admission = self.loop.run_until_complete(self._start())
 
     async def _start(self):
         self.plugins = load_plugins()
@@ -60,7 +60,7 @@ class Served(logging.Handler):
         runtime = ServerRuntime([str(root)], options, self.plugins, Logs(options[LogSettings]))
         assert not await runtime.engine.start()
         limits = LimitSettings(max_pending_bytes=1 << 28)
-        return AdmissionController(runtime.gateway, Access(AccessSettings()), limits, log_access=True)
+        return AdmissionController(runtime.gateway, Access(), limits, log_access=True)
 
     def emit(self, record):
         if record.exc_info:
@@ -75,7 +75,9 @@ class Served(logging.Handler):
     def run(self, work):
         self.errors.clear()
         result = self.loop.run_until_complete(work)
-        self.loop.run_until_complete(self.until(lambda: (self.gate.requests, self.gate.bytes) == (0, 0)))
+        self.loop.run_until_complete(
+            self.until(lambda: not (self.admission.admitted or self.admission.held or self.admission.bytes))
+        )
         for error in self.errors:
             raise error if isinstance(error, Exception) else AssertionError(error)
         return result

@@ -109,6 +109,11 @@ class CountRefusals(ControlCall[None]):
     counts: Sequence[Sequence[Any]]
 
 
+@dataclass(frozen=True)
+class MetricsPage(ControlCall[bytes]):
+    """Every series of the models and the machine, in Prometheus's text format."""
+
+
 # A model's own metrics. `handle` is a number that the model's instance chose for one open series.
 
 

@@ -17,7 +17,7 @@ from despina.cli.tables import table
 from despina.discovery.manager import PluginManager
 from despina.engine.gpus import hide_gpus
 from despina.engine.settings import HostingSettings
-from despina.frontends.process import settle, tune_process
+from despina.frontends.process import relax_collector, tune_process
 from despina.frontends.settings import GrpcSettings, HttpSettings
 from despina.server.frontends import FrontendManager, LoadFailure
 from despina.server.logs import Logs, LogSettings
@@ -30,9 +30,6 @@ _USAGE = """usage: despina serve [PATH ...] [FLAG ...]
 
 A PATH is a model repository, one model's folder or a model file. The flags are tritonserver's and a few more, written
 --flag=value or --flag value. Those that only tune Triton's speed or memory pools are accepted with a warning."""
-
-# Scripts wait for these lines of Triton's.
-_SERVICES = {"grpc": "GRPCInferenceService", "http": "HTTPService", "metrics": "Metrics Service"}
 
 
 def main(arguments: list[str]) -> int:
@@ -58,7 +55,7 @@ def run(
     tune_process()
     status = 0
     try:
-        uvloop.run(_serve(lambda: assemble(line.paths, options, line.plugins, logs), options))
+        uvloop.run(_serve(lambda: assemble(line.paths, options, line.plugins, logs)))
     except Error as error:
         print(f"despina {command}: {error.message}", file=sys.stderr)
         status = 1
@@ -66,7 +63,7 @@ def run(
     return _leave(status)
 
 
-async def _serve(assemble: Callable[[], FrontendManager], options: Options) -> None:
+async def _serve(assemble: Callable[[], FrontendManager]) -> None:
     loop = asyncio.get_running_loop()
     stop: asyncio.Future[None] = loop.create_future()
     stop_now: asyncio.Future[None] = loop.create_future()
@@ -84,7 +81,7 @@ async def _serve(assemble: Callable[[], FrontendManager], options: Options) -> N
     runtime = assemble()
     try:
         if await runtime.start_unless(stop):
-            await _announce(runtime, options)
+            await _announce(runtime)
             await stop
             draining = asyncio.ensure_future(runtime.drain())
             await asyncio.wait((draining, stop_now), return_when=asyncio.FIRST_COMPLETED)
@@ -96,7 +93,7 @@ async def _serve(assemble: Callable[[], FrontendManager], options: Options) -> N
         await runtime.close()
 
 
-async def _announce(runtime: FrontendManager, options: Options) -> None:
+async def _announce(runtime: FrontendManager) -> None:
     rows = [("Model", "Version", "Status")]
     for row in await runtime.gateway.call(RepositoryIndex()):
         if "state" in row:
@@ -104,15 +101,12 @@ async def _announce(runtime: FrontendManager, options: Options) -> None:
                 (row["name"], row.get("version", "-"), ": ".join(filter(None, (row["state"], row.get("reason")))))
             )
     ports = [("Port", "Address")]
-    for wire, address in runtime.addresses.items():
-        secure = wire == "http" and (options[HttpSettings].http_use_ssl or options[HttpSettings].http_use_ssl_mutual)
-        url = f"{'https' if secure else 'http'}://{address}/{'docs' if wire == 'http' else 'metrics'}"
-        ports.append((wire, address if wire == "grpc" else url))
+    ports += [(name, spec.url.format(address=runtime.addresses[name])) for name, spec in runtime.specs.items()]
     log.info("Models and addresses", extra={"block": f"{table(rows)}\n\n{table(ports)}"})
-    for wire, service in _SERVICES.items():
-        if wire in runtime.addresses:
-            log.info("Started %s at %s", service, runtime.addresses[wire])
-    settle()
+    # Scripts wait for these lines, which are Triton's.
+    for name, spec in sorted(runtime.specs.items()):
+        log.info("Started %s at %s", spec.title or name, runtime.addresses[name])
+    relax_collector()
     log.info("Despina is ready")
 
 

@@ -59,6 +59,8 @@ class PluginManager:
         if not plugin.disabled:
             try:
                 implementation = load()
+                # If it cannot be registered, this still says what it was meant to do.
+                plugin.hooks = [name for name in dir(implementation) if name.startswith("despina_")]
                 plugin.hooks = self._register(plugin, implementation)
                 plugin.implementation = implementation
             except Error as error:
@@ -173,6 +175,10 @@ class PluginManager:
             else:
                 found += [(plugin, spec) for spec in specs]
         return found
+
+    def implementers(self, hook: str) -> list[tuple[Plugin, object]]:
+        """The plugins that have a hook, each with the module or object that it is on."""
+        return [(self._owners[each.plugin_name], each.plugin) for each in self._implementations(hook)]
 
     def disabled(self) -> list[str]:
         return [plugin.name for plugin in self.plugins if plugin.disabled]

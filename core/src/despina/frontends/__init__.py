@@ -1,1 +1,1 @@
-"""The HTTP, gRPC and metrics ports. They reach the engine only through a `Gateway`."""
+"""The ports: bytes to requests and back. They reach the engine only through a `Gateway`."""

@@ -18,6 +18,23 @@ from despina.base.version import __version__
 from despina.config import to_message
 from despina.discovery.manager import PluginManager
 from despina.protocol.protobuf_infer import read_values
+from despina.schema import SERVICE
+
+GROUPS = (
+    "health",
+    "inference",
+    "metadata",
+    "model-config",
+    "statistics",
+    "model-repository",
+    "shared-memory",
+    "trace",
+    "logging",
+)
+"""Triton's groups of routes and methods."""
+
+PUBLIC = "public"
+"""The group of routes that anyone may call. No authenticator is asked."""
 
 MODEL_PATHS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version:digits}")
 
@@ -79,7 +96,16 @@ class Endpoint:
 
 
 def all_endpoints(plugins: PluginManager) -> list[Endpoint]:
-    return [*_CORE, *(endpoint for _, endpoint in plugins.specs("despina_endpoints", Endpoint))]
+    """The core's and the plugins'. A faulty one is left out, and becomes its plugin's `fault`."""
+    endpoints = list(_CORE)
+    for plugin, endpoint in plugins.specs("despina_endpoints", Endpoint):
+        if endpoint.group not in (PUBLIC, *GROUPS):
+            plugin.fault = f"its endpoint {endpoint.name} has the unknown group {quote(endpoint.group)}"
+        elif endpoint.grpc is not None and endpoint.grpc.name not in SERVICE.methods_by_name:
+            plugin.fault = f"its endpoint {endpoint.name} has the unknown gRPC method {quote(endpoint.grpc.name)}"
+        else:
+            endpoints.append(endpoint)
+    return endpoints
 
 
 def server_metadata(name: str, plugins: PluginManager) -> dict[str, Any]:

@@ -2,214 +2,223 @@
 
 import asyncio
 import contextlib
+import functools
 import importlib
+import logging
 import socket
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from despina.base.client import Client
 from despina.base.control import CountRefusals
-from despina.base.gateway import Gateway, ThreadsafeGateway
-from despina.base.tasks import Tasks
-from despina.discovery.manager import PluginManager
-from despina.frontends.access import Access
+from despina.base.errors import Error, InvalidArgument, quote
+from despina.base.gateway import Gateway
+from despina.base.tasks import Tasks, wait_for_any
+from despina.discovery.manager import Plugin, PluginManager, blame
 from despina.frontends.endpoints import all_endpoints
-from despina.frontends.gate import AdmissionController
-from despina.frontends.http.connection import Connection
-from despina.frontends.http.origins import Origins
-from despina.frontends.http.port import MetricsPort, Port
-from despina.frontends.settings import AccessSettings, GrpcSettings, HttpSettings, LimitSettings
-from despina.frontends.tls import limit_stalls, load_tls
+from despina.frontends.net.access import Access
+from despina.frontends.net.admission import AdmissionController
+from despina.frontends.net.port import Connections, PortConnection, PortContext, PortServer, PortSpec
+from despina.frontends.net.tls import limit_stalls, load_tls
+from despina.frontends.settings import HttpSettings, LimitSettings, SettingGroups
+
+log = logging.getLogger("despina")
 
 _SWEEP = 0.25
-_KEY_CHECK = 1.0
 _FOR_PROBES = 64  # Connections past the limit that may each make one request.
+_API_PORT = "despina.frontends.http.api_port"  # It imports FastAPI, which is slow.
+
+WantedPorts = dict[str, tuple[Plugin, PortSpec]]
+
+
+def wanted_ports(options: SettingGroups, plugins: PluginManager) -> WantedPorts:
+    """The HTTP port and those of the plugins, by name, each with its owner."""
+    wanted: WantedPorts = {}
+    if options[HttpSettings].allow_http:
+        wanted["http"] = Plugin("http", "core"), _http_port(options, plugins)
+    for plugin, specs in plugins.collect_by_plugin("despina_ports", options=options):
+        with blame(plugin, "despina_ports"):
+            for spec in specs:
+                if not isinstance(spec, PortSpec):
+                    raise TypeError(f"it returned {quote(spec)}, which is not a PortSpec")
+                if spec.name in wanted:
+                    raise InvalidArgument(f"both {wanted[spec.name][0]} and {plugin} have a port '{spec.name}'")
+                wanted[spec.name] = plugin, spec
+    return dict(sorted(wanted.items(), key=lambda item: (item[0] != "http", item[0])))
+
+
+def _http_port(options: SettingGroups, plugins: PluginManager) -> PortSpec:
+    def serve(context: PortContext) -> PortServer:
+        from despina.frontends.http.api_port import ApiPort
+
+        return ApiPort(context, options, plugins)
+
+    http = options[HttpSettings]
+    scheme = "https" if http.http_use_ssl or http.http_use_ssl_mutual else "http"
+    # /docs is a plugin's page, so it is sure to exist only if none is disabled.
+    page = "" if plugins.disabled() else "/docs"
+    return PortSpec(
+        "http",
+        http.http_port,
+        serve,
+        address=http.http_address,
+        reuse=http.reuse_http_port,
+        title="HTTPService",
+        url=f"{scheme}://{{address}}{page}",
+        tls_settings=http,
+        has_probes=True,
+        any_process=True,
+    )
 
 
 @dataclass(frozen=True)
-class PortsSpec:
-    """All that a process needs to serve its ports."""
+class PortsState:
+    """What a process needs to serve ports. It is plain data."""
 
-    disabled_plugins: tuple[str, ...]
-    http: HttpSettings
-    grpc: GrpcSettings
-    access: AccessSettings
     limits: LimitSettings
-    loopback: tuple[str, ...]
-    """The ports that listen on loopback, of `http`, `grpc` and `metrics`."""
+    """This process's share."""
     log_access: bool
-    keys: dict[str, list[str]] | None = field(default=None, repr=False)
+    loopback: dict[str, bool]
+    """The ports that are open, each with whether it listens on loopback."""
+    origin: dict[str, Any] = field(default_factory=dict, repr=False)
+    """How another process gets the same options and plugins. `server/processes.py` writes and reads it."""
+    inherited: dict[str, Any] = field(default_factory=dict, repr=False)
     tls_files: dict[str, bytes] = field(default_factory=dict, repr=False)
-    """These two are what is in force, so that a new frontend can start whatever the files hold by then."""
+    """These two are the keys and certificates in force, so that a new process can start whatever the files hold."""
 
 
 class Ports:
-    def __init__(self, gateway: Gateway, spec: PortsSpec, plugins: PluginManager) -> None:
+    """Owns the `PortServer`s and connections of one process. Whoever accepts a connection passes it to `adopt`."""
+
+    def __init__(
+        self, gateway: Gateway, options: SettingGroups, plugins: PluginManager, wanted: WantedPorts, state: PortsState
+    ) -> None:
         """Reads and checks the keys and certificates."""
-        self._spec = spec
-        self._plugins = plugins
+        self._state = state
+        self._wanted = wanted
         self._endpoints = all_endpoints(plugins)
         self._loop = asyncio.get_running_loop()
-        access = Access(spec.access, spec.keys)
-        self.gate = AdmissionController(gateway, access, spec.limits, log_access=spec.log_access)
-        self._origins = {
-            wire: Origins(spec.access.cors_origin, spec.access.allowed_host, loopback=wire in spec.loopback)
-            for wire in ("http", "metrics")
-        }
+        access = Access()
+        access.load(plugins, options, state.inherited)
+        self._admission = AdmissionController(gateway, access, state.limits, log_access=state.log_access)
         self._tls = {
-            "http": load_tls("http", spec.http, spec.tls_files),
-            "grpc": load_tls("grpc", spec.grpc, spec.tls_files),
-            "metrics": None,
+            name: load_tls(name, spec.tls_settings, state.tls_files)
+            for name, (_, spec) in wanted.items()
+            if spec.tls_settings is not None
         }
-        self._http: dict[str, Port] = {}
-        self._grpc: set[Any] = set()
-        self._service: Any = None
-        self._grpcio: Any = None
-        self._factories: dict[str, Callable[[], asyncio.Protocol]] = {}
+        self._servers: dict[str, PortServer] = {}
+        self._connections = Connections()
         self._arriving = Tasks()
-        self._chores = [self._loop.create_task(self._sweep())]
-        if spec.access.api_key_file:
-            self._chores.append(self._loop.create_task(self._follow_keys()))
+        self._background = Tasks()
+        self._background.spawn(self._sweep())
+        for _, authenticator in access.authenticators:
+            self._background.spawn(authenticator.run())
 
-    def snapshot(self) -> PortsSpec:
-        """The spec for a frontend process that starts now."""
+    def snapshot(self) -> PortsState:
+        """The state for a frontend process that starts now."""
         files = {path: content for tls in self._tls.values() if tls for path, content in tls.contents.items()}
-        return replace(self._spec, keys=self.gate.access.snapshot(), tls_files=files)
+        return replace(self._state, inherited=self._admission.access.snapshot(), tls_files=files)
 
-    async def serve(self, wires: Collection[str]) -> None:
-        """Get ready for `http`, `grpc` or both. Their libraries are slow to import, so that is left until now."""
-        if "http" in wires:
-            await asyncio.to_thread(importlib.import_module, "despina.frontends.http.api_port")
-            self._serve_http()
-        if "grpc" in wires:
-            self._serve_grpc()
+    async def serve(self, names: Collection[str]) -> None:
+        """Get ready for the connections of these ports."""
+        if "http" in names:
+            await asyncio.to_thread(importlib.import_module, _API_PORT)
+        for name in names:
+            if name not in self._wanted:
+                raise Error(f"the plugin that has the port '{name}' could not be loaded in this process")
+            plugin, spec = self._wanted[name]
+            loopback, tls = self._state.loopback[name], self._tls.get(name)
+            with blame(plugin, "despina_ports"):
+                server = spec.serve(PortContext(self._admission, self._connections, self._endpoints, loopback, tls))
+                if not isinstance(server, PortServer):
+                    raise TypeError(f"the port '{name}' is served by {quote(server)}, which is not a PortServer")
+            self._servers[name] = server
 
-    def _serve_http(self) -> None:
-        from despina.frontends.http.api_port import ApiPort
-        from despina.frontends.http.extensions import load_extensions
-
-        client = Client(ThreadsafeGateway(self.gate.gateway))
-        self._add(
-            "http",
-            ApiPort(
-                self.gate,
-                self._spec.http,
-                self._origins["http"],
-                self._endpoints,
-                load_extensions(self._plugins, client),
-            ),
-        )
-
-    def serve_metrics(self, content_type: str, render: Callable[[], Awaitable[bytes]]) -> None:
-        self._add("metrics", MetricsPort(self.gate, self._origins["metrics"], content_type, render))
-
-    def _add(self, wire: str, port: Port) -> None:
-        self._http[wire] = port
-        self._factories[wire] = lambda: Connection(port, crowded=wire == "http" and self._count() > self._most)
-
-    def _serve_grpc(self) -> None:
-        from despina.frontends.grpc.service import Service
-
-        spec = self._spec
-        self._service = service = Service(self.gate, spec.grpc, self._endpoints)
-        if spec.grpc.grpc_transport == "direct":
-            from despina.frontends.grpc import direct
-
-            self._factories["grpc"] = lambda: direct.Connection(service, spec.grpc, spec.limits, self._grpc)
-
-    async def start_grpcio(self, address: str) -> None:
-        """grpcio listens by itself."""
-        from despina.frontends.grpc.grpcio_transport import GrpcioServer
-
-        self._grpcio = GrpcioServer(self._service, self._spec.grpc, self._spec.limits)
-        await self._grpcio.start(address, self._tls["grpc"])
-
-    def _connections(self) -> Iterator[Any]:
-        for connections in (self._grpc, *(port.connections for port in self._http.values())):
-            yield from list(connections)
-
-    @property
-    def _most(self) -> int:
-        return self._spec.limits.max_connections
+    async def listen(self, name: str, address: str) -> None:
+        """Start a port that accepts its own connections."""
+        with blame(self._wanted[name][0], "despina_ports"):
+            await self._servers[name].listen(address)
 
     def _count(self) -> int:
-        return len(self._arriving) + len(self._grpc) + sum(len(port.connections) for port in self._http.values())
+        return len(self._arriving) + len(self._connections)
 
-    def adopt(self, wire: str, accepted: socket.socket) -> None:
-        if self._count() >= self._most + _FOR_PROBES * (wire != "grpc"):
-            self.gate.refused[wire, "connections"] += 1
+    def adopt(self, name: str, accepted: socket.socket) -> None:
+        spare = _FOR_PROBES if self._wanted[name][1].has_probes else 0
+        if self._count() >= self._state.limits.max_connections + spare:
+            self._admission.refused[name, "connections"] += 1
             accepted.close()
             return
-        self._arriving.spawn(self._connect(wire, accepted))
+        task = self._arriving.spawn(self._connect(name, accepted))
+        task.add_done_callback(lambda _: self._connections.changed.notify())
 
-    async def _connect(self, wire: str, accepted: socket.socket) -> None:
+    async def _connect(self, name: str, accepted: socket.socket) -> None:
+        limits = self._state.limits
         options: dict[str, Any] = {}
-        if (tls := self._tls[wire]) is not None:
-            options = {"ssl": tls.context, "ssl_handshake_timeout": self._spec.limits.read_timeout_secs or 1e9}
+        if (tls := self._tls.get(name)) is not None:
+            options = {"ssl": tls.context, "ssl_handshake_timeout": limits.read_timeout_secs or 1e9}
         try:
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if tls is not None:
-                limit_stalls(accepted, self._spec.limits.write_timeout_secs)
-            await self._loop.connect_accepted_socket(self._factories[wire], accepted, **options)
-        except OSError:
-            accepted.close()  # The client left, or failed the handshake.
+                limit_stalls(accepted, limits.write_timeout_secs)
+            await self._loop.connect_accepted_socket(functools.partial(self._new_connection, name), accepted, **options)
+        except (OSError, Error):
+            accepted.close()  # The client left or failed the handshake, or a plugin's fault has been logged.
+
+    def _new_connection(self, name: str) -> PortConnection:
+        plugin, spec = self._wanted[name]
+        with blame(plugin, "despina_ports"):
+            return self._servers[name].connect(spec.has_probes and self._count() > self._state.limits.max_connections)
 
     async def _sweep(self) -> None:
-        gate = self.gate
+        admission = self._admission
         while True:
             await asyncio.sleep(_SWEEP)
             now = time.monotonic()
-            for count, connection in enumerate(self._connections(), 1):
-                connection.sweep(now)
+            for count, connection in enumerate(list(self._connections), 1):
+                try:
+                    connection.sweep(now)
+                except Exception:
+                    # One port's bug must not end the timeouts of all.
+                    log.exception("the timeouts of a %s failed", type(connection).__qualname__)
+                    connection.abort()
                 if count % 256 == 0:
                     await asyncio.sleep(0)
-            if gate.refused:
-                gate.gateway.notify(CountRefusals([(*key, count) for key, count in gate.refused.items()]))
-                gate.refused.clear()
-
-    async def _follow_keys(self) -> None:
-        access = self.gate.access
-        while True:
-            await asyncio.sleep(_KEY_CHECK)
-            generation = access.generation
-            await asyncio.to_thread(access.refresh)
-            if access.generation != generation:
-                for port in self._http.values():
-                    port.forget_routes()
+            if admission.refused:
+                admission.gateway.notify(CountRefusals([(*key, count) for key, count in admission.refused.items()]))
+                admission.refused.clear()
 
     def disable_keepalive(self) -> None:
-        """The server will stop soon. HTTP clients are told to reconnect, which may bring them to another replica."""
-        for port in self._http.values():
-            port.closing = True
+        """The server will stop soon. Clients are told to reconnect, which may bring them to another replica."""
+        for server in self._servers.values():
+            server.disable_keepalive()
 
     async def drain(self, timeout: float) -> None:
         """Let each connection finish what it has begun, and close it."""
         self.disable_keepalive()
-        if self._service is not None:
-            self._service.stopping.set()
-        stopping = None if self._grpcio is None else asyncio.ensure_future(self._grpcio.stop(timeout))
-        told: set[Any] = set()
+        await asyncio.gather(
+            *(each.drain(timeout) for each in self._servers.values()), self._drain_connections(timeout)
+        )
+
+    async def _drain_connections(self, timeout: float) -> None:
+        told: set[PortConnection] = set()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while self._count():
-                    for connection in set(self._connections()) - told:
+                    for connection in self._connections - told:
                         told.add(connection)
                         connection.shutdown()
-                    await asyncio.sleep(0.005)
-        if stopping is not None:
-            await stopping
+                    if self._count():
+                        await wait_for_any([self._connections.changed])
 
     async def close(self) -> None:
-        for task in (*self._chores, *self._arriving):
-            task.cancel()
+        self._background.cancel()
+        self._arriving.cancel()
         # Answers that were made in this turn of the loop are written at its end.
         await asyncio.sleep(0)
-        for connection in self._connections():
+        for connection in list(self._connections):
             connection.abort()
-        for port in self._http.values():
-            port.close()
-        if self._grpcio is not None:
-            await self._grpcio.stop(0)
-        self.gate.threads.shutdown(wait=False, cancel_futures=True)
+        try:
+            await asyncio.gather(*(server.close() for server in self._servers.values()))
+        finally:
+            self._admission.threads.shutdown(wait=False, cancel_futures=True)

@@ -27,6 +27,6 @@ def tune_process() -> None:
         keep_free_memory(32 << 20)
 
 
-def settle() -> None:
-    """Start-up is over. Requests make few cycles, so the collector can run less often."""
+def relax_collector() -> None:
+    """Call it when start-up is over. Requests make few cycles, so the garbage collector can run less often."""
     gc.set_threshold(20_000, 10, 10)

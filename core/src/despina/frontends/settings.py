@@ -2,12 +2,21 @@
 
 import re
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 from despina.base.errors import InvalidArgument, quote
 from despina.base.settings import setting
 
+S = TypeVar("S")
+
 _PORT = 65535
 _INT32 = 2**31 - 1
+
+
+class SettingGroups(Protocol):
+    """A server's `Options`, as the frontends use them."""
+
+    def __getitem__(self, group: type[S]) -> S: ...
 
 
 def _check_pattern(flag: str, pattern: str) -> None:
@@ -112,11 +121,7 @@ class GrpcSettings:
 
 @dataclass(frozen=True)
 class AccessSettings:
-    """Access"""
+    """Web pages"""
 
-    api_key_file: str = setting("", "bearer keys, one to a line; reread when it changes", value="FILE")
-    allow_anonymous_metrics: bool = setting(False, "with --api-key-file, serve the metrics without a key")
-    http_restricted_api: tuple[str, ...] = setting((), "routes that need a header", value="GROUP,...:KEY=VALUE")
-    grpc_restricted_protocol: tuple[str, ...] = setting((), "methods that need metadata", value="GROUP,...:KEY=VALUE")
     cors_origin: tuple[str, ...] = setting((), "an origin whose pages may call the server, or *", value="ORIGIN")
     allowed_host: tuple[str, ...] = setting((), "a name by which a server on loopback may be called", value="NAME")

@@ -20,7 +20,7 @@ from despina.protocol.plan import (
     PLAIN,
     SMALL,
     Buffer,
-    Plan,
+    ResponsePlan,
     check_tensor,
     place_input,
     read_raw,
@@ -32,7 +32,7 @@ _BINARY_SIZE = "binary_data_size"
 _NO_SPANS: Mapping[str, json_arrays.Span] = {}
 
 
-def decode(model: str, version: str, body: Buffer, header_size: int | None) -> tuple[Request, Plan]:
+def decode(model: str, version: str, body: Buffer, header_size: int | None) -> tuple[Request, ResponsePlan]:
     """`header_size` is how much of the body is JSON, if the client said."""
     if header_size is None:
         header_size = len(body)
@@ -54,7 +54,7 @@ def decode(model: str, version: str, body: Buffer, header_size: int | None) -> t
     if envelope.id:
         request.id = envelope.id
     if envelope.parameters or envelope.outputs:
-        plan = Plan()
+        plan = ResponsePlan()
     if envelope.parameters:
         plan.read_parameters(request, envelope.parameters)
     entries = envelope.inputs
@@ -132,9 +132,9 @@ def _read_binary(request: Request, entries: list[Any], body: Buffer, start: int)
         start = end
 
 
-def decode_raw(model: str, version: str, body: Buffer, config: Mapping[str, Any]) -> tuple[Request, Plan]:
+def decode_raw(model: str, version: str, body: Buffer, config: Mapping[str, Any]) -> tuple[Request, ResponsePlan]:
     """A body that is nothing but the model's only input."""
-    request, plan = Request(model, version, {}), Plan()
+    request, plan = Request(model, version, {}), ResponsePlan()
     plan.all_binary = True
     if len(config["input"]) != 1:
         raise refusal(
@@ -181,7 +181,7 @@ class _Response(msgspec.Struct, gc=False):
 _encode = msgspec.json.Encoder(enc_hook=str.__str__).encode
 
 
-def encode(response: Response, plan: Plan) -> tuple[bytes, Sequence[Buffer]]:
+def encode(response: Response, plan: ResponsePlan) -> tuple[bytes, Sequence[Buffer]]:
     """The JSON, and the binary tensors that follow it."""
     outputs, parts = [], []
     for name, tensor in response.outputs.items():

@@ -21,7 +21,7 @@ SMALL = 4096
 """Below this many bytes a slice is copied, which is quicker than a view and also aligns it."""
 
 
-class Plan:
+class ResponsePlan:
     """How a client wants its response written."""
 
     __slots__ = ("all_binary", "binary", "empty_final", "placed")
@@ -58,7 +58,7 @@ class Plan:
             placed[name] = span
 
 
-PLAIN = Plan()
+PLAIN = ResponsePlan()
 """Shared by the requests that have neither parameters nor listed outputs. Never change it."""
 
 

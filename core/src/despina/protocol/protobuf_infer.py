@@ -21,7 +21,7 @@ from despina.protocol.plan import (
     PLAIN,
     SMALL,
     Buffer,
-    Plan,
+    ResponsePlan,
     check_tensor,
     place_input,
     read_raw,
@@ -62,7 +62,7 @@ _Input = tuple[str, str, np.dtype[Any], tuple[int, ...], int, Mapping[str, Any],
 """A name, datatype, dtype and shape; the size as raw bytes, or -1 for text; parameters; the fields of `contents`."""
 
 
-def decode(message: Buffer) -> tuple[Request, Plan]:
+def decode(message: Buffer) -> tuple[Request, ResponsePlan]:
     try:
         try:
             return _decode(message)
@@ -75,7 +75,7 @@ def decode(message: Buffer) -> tuple[Request, Plan]:
         raise InvalidArgument("the message is not a ModelInferRequest: it cannot be parsed") from None
 
 
-def _decode(message: Any) -> tuple[Request, Plan]:
+def _decode(message: Any) -> tuple[Request, ResponsePlan]:
     size = len(message)
     if size >= SMALL:
         message = memoryview(message)
@@ -120,7 +120,7 @@ def _decode(message: Any) -> tuple[Request, Plan]:
     if position > size:
         raise _Unusual
 
-    plan = Plan() if parameters or outputs else PLAIN
+    plan = ResponsePlan() if parameters or outputs else PLAIN
     if parameters:
         plan.read_parameters(request, parameters)
     names, used = [], 0
@@ -274,7 +274,7 @@ def is_heavy(message: Buffer) -> bool:
     return sum(map(len, others)) > SMALL or b"BYTES" in b"".join(others)
 
 
-def encode(response: Response, plan: Plan, last: bytes = b"") -> bytes | list[Buffer]:
+def encode(response: Response, plan: ResponsePlan, last: bytes = b"") -> bytes | list[Buffer]:
     """`last` is a parameter that follows the response's own, encoded already."""
     head = _model_fields(response.model, response.version)
     if response.id:
@@ -293,7 +293,7 @@ def encode(response: Response, plan: Plan, last: bytes = b"") -> bytes | list[Bu
     return b"".join(parts) if size < _JOINED else parts
 
 
-def encode_for_stream(response: Response, plan: Plan) -> bytes | list[Buffer]:
+def encode_for_stream(response: Response, plan: ResponsePlan) -> bytes | list[Buffer]:
     message = encode(response, plan, _FINAL if response.final else _NOT_FINAL)
     if isinstance(message, bytes):
         return _prefix(_INFER_RESPONSE, len(message)) + message

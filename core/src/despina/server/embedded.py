@@ -13,7 +13,7 @@ from despina.base.client import Client
 from despina.base.errors import Unavailable
 from despina.base.gateway import ThreadsafeGateway
 from despina.server.logs import Logs, LogSettings
-from despina.server.options import Options
+from despina.server.options import Options, setting_fields
 from despina.server.plugins import load_plugins
 from despina.server.runtime import ServerRuntime
 
@@ -27,17 +27,19 @@ class Server(Client):
     """
 
     def __init__(self, *paths: str | os.PathLike[str], plugins: Iterable[object] = (), **options: Any) -> None:
-        ports = {f"allow_{wire}": f"{wire}_port" in options for wire in ("http", "grpc", "metrics")}
         self._paths = [os.fspath(path) for path in paths]
         disabled = options.get("disable_plugin", ())
         self._plugins = load_plugins([disabled] if isinstance(disabled, str) else disabled, plugins)
-        self._options = Options(ports | options, self._plugins)
+        known = setting_fields(self._plugins)
+        ports = [name.removesuffix("_port") for name in known if name.endswith("_port")]
+        switches = {f"allow_{port}": f"{port}_port" in options for port in ports if f"allow_{port}" in known}
+        self._options = Options(switches | options, self._plugins)
         self._own_log = any(name.startswith("log_") for name in options)
         self._thread: threading.Thread | None = None
         self._running: ThreadsafeGateway | None = None
         self._runtime: ServerRuntime | None = None  # For extensions, on the server's loop.
         self.addresses: dict[str, str] = {}
-        """`host:port` of each of `http`, `grpc` and `metrics` that is open."""
+        """`host:port` of each open port, by its name: `http`, `grpc`, `metrics` or a plugin's."""
 
     @property
     def _gateway(self) -> ThreadsafeGateway:  # type: ignore[override]
@@ -72,7 +74,7 @@ class Server(Client):
         try:
             if self._own_log:
                 logs.install()
-            runtime = ServerRuntime(self._paths, self._options, self._plugins, logs)
+            runtime = ServerRuntime(self._paths, self._options, self._plugins, logs, named_ports_only=True)
             if await runtime.start_unless(stop):
                 self._runtime, self.addresses = runtime, runtime.addresses
                 self._running = ThreadsafeGateway(runtime.engine)

@@ -1,7 +1,6 @@
 """Opens the ports before an engine, and starts and stops the two in the right order."""
 
 import asyncio
-import collections
 import dataclasses
 import ipaddress
 import logging
@@ -9,20 +8,21 @@ import os
 import time
 from typing import Protocol
 
-from despina.base.control import ChangeLogSettings, CountRefusals, ServerMetadata
+from despina.base.control import ChangeLogSettings, ServerMetadata
 from despina.base.errors import Error, InvalidArgument
 from despina.base.gateway import LocalGateway
 from despina.discovery.manager import PluginManager
 from despina.engine.settings import RepositorySettings
 from despina.frontends.endpoints import server_metadata
-from despina.frontends.listener import Listener
-from despina.frontends.metrics import CONTENT_TYPE, MetricsSettings
-from despina.frontends.ports import Ports, PortsSpec
+from despina.frontends.net.listener import Listener
+from despina.frontends.net.port import PortSpec
+from despina.frontends.ports import Ports, PortsState, WantedPorts, wanted_ports
 from despina.frontends.remote.fleet import FrontendPool
-from despina.frontends.settings import AccessSettings, GrpcSettings, HttpSettings, LimitSettings, ServerSettings
+from despina.frontends.settings import GrpcSettings, LimitSettings, ServerSettings
 from despina.server.logs import Logs, LogSettings
 from despina.server.memory import usable_memory
 from despina.server.options import Options
+from despina.server.processes import describe_origin
 
 log = logging.getLogger("despina")
 
@@ -47,14 +47,11 @@ class Models(Protocol):
     async def close(self, timeout: float) -> None: ...
 
 
-class Metrics(Protocol):
-    refused: collections.Counter[tuple[str, str]]
-
-    async def render(self) -> bytes: ...
-
-
 class FrontendManager:
-    """Build and use it on one event loop. Call `close` whatever happens."""
+    """Owns a server's listeners and `Ports`, and starts and stops them in step with the models behind `gateway`.
+
+    Build and use it on one event loop. Call `close` whatever happens.
+    """
 
     def __init__(
         self,
@@ -63,23 +60,25 @@ class FrontendManager:
         logs: Logs,
         models: Models,
         gateway: LocalGateway,
-        exporter: Metrics,
+        *,
+        named_ports_only: bool = False,
     ) -> None:
+        """With `named_ports_only`, a port opens only if its `NAME_port` or `allow_NAME` is among the given options."""
         self._options = options
         self._plugins = plugins
+        self._named_ports_only = named_ports_only
         gateway.handle(ServerMetadata, lambda call: server_metadata(options[ServerSettings].id, plugins))
         gateway.handle(ChangeLogSettings, logs.change)
-        gateway.handle(CountRefusals, self._count_refusals)
         for warning in options.warnings():
             log.warning("%s", warning)
         self._models = models
         self.gateway = gateway
-        self.exporter = exporter
         self._listeners: dict[str, Listener] = {}
         self._ports: Ports | None = None
-        self._fleet: FrontendPool | None = None
+        self._pool: FrontendPool | None = None
+        self.specs: dict[str, PortSpec] = {}
         self.addresses: dict[str, str] = {}
-        """`host:port` of each of `http`, `grpc` and `metrics` that is on."""
+        """`host:port` of each open port, by its name."""
 
     async def start_unless(self, stop: asyncio.Future[None]) -> bool:
         """Start, or raise. Returns False if `stop` came first."""
@@ -94,21 +93,24 @@ class FrontendManager:
     async def _start(self) -> None:
         """What is quick to check fails before models load, and no port answers until they have."""
         options = self._options
+        wanted = self._wanted_ports()
+        self.specs = {name: spec for name, (_, spec) in wanted.items()}
         self._bind()
-        spec = self._spec()
-        self._ports = ports = Ports(self.gateway, spec, self._plugins)
-        grpcio = "grpc" in self._listeners and options[GrpcSettings].grpc_transport == "grpcio"
-        # grpcio accepts its own connections, so it stays in this process.
-        remote = [wire for wire in self._listeners if wire == "http" or (wire == "grpc" and not grpcio)]
-        if remote and options[ServerSettings].frontends > 1:
-            self._fleet = FrontendPool(self.gateway, ports.snapshot, remote, options[ServerSettings].frontends)
+        loopback = {name: ipaddress.ip_address(each.host).is_loopback for name, each in self._listeners.items()}
+        elsewhere, origin = [], {}
+        if options[ServerSettings].frontends > 1:
+            elsewhere = [name for name, spec in self.specs.items() if spec.any_process and not spec.listens_itself]
+        if elsewhere:
+            origin = describe_origin(options, self._plugins, [wanted[name][0] for name in elsewhere])
+        state = PortsState(_resolved(options[LimitSettings]), options[LogSettings].log_access, loopback, origin)
+        self._ports = ports = Ports(self.gateway, options, self._plugins, wanted, state)
+        if elsewhere:
+            self._pool = FrontendPool(self.gateway, ports.snapshot, elsewhere, options[ServerSettings].frontends)
         loading = asyncio.create_task(self._models.start())
         try:
-            if "metrics" in self._listeners:
-                ports.serve_metrics(CONTENT_TYPE, self.exporter.render)
-            if self._fleet is not None:
-                await self._fleet.start()
-            await ports.serve(self._listeners.keys() - {"metrics", *(remote if self._fleet else ())})
+            await ports.serve([name for name in wanted if name not in elsewhere])
+            if self._pool is not None:
+                await self._pool.start()
             failures = await loading
         finally:
             loading.cancel()
@@ -119,50 +121,33 @@ class FrontendManager:
             raise LoadFailure(
                 "; ".join(error.message for error in failures.values()), next(iter(failures.values())).code
             )
-        if grpcio:
-            self._listeners.pop("grpc").close()
-            await ports.start_grpcio(self.addresses["grpc"])
-        for wire, listener in self._listeners.items():
-            listener.listen(self._fleet.adopt if self._fleet and wire in remote else ports.adopt)
+        for name, spec in self.specs.items():
+            if spec.listens_itself:
+                self._listeners.pop(name).close()
+                await ports.listen(name, self.addresses[name])
+            else:
+                self._listeners[name].listen(self._pool.adopt if self._pool and name in elsewhere else ports.adopt)
+
+    def _wanted_ports(self) -> WantedPorts:
+        options, grpc = self._options, self._options[GrpcSettings]
+        wanted = wanted_ports(options, self._plugins)
+        if grpc.allow_grpc and "grpc" not in wanted:
+            fault = f"no plugin provides --grpc-transport={grpc.grpc_transport}{self._plugins.absent()}"
+            if "grpc_transport" in options.given or "http" not in wanted:
+                raise InvalidArgument(fault)
+            log.warning("gRPC is off: %s", fault)
+        if self._named_ports_only:
+            return {name: port for name, port in wanted.items() if {f"{name}_port", f"allow_{name}"} & {*options.given}}
+        return wanted
 
     def _bind(self) -> None:
-        options = self._options
-        http, grpc, metrics = options[HttpSettings], options[GrpcSettings], options[MetricsSettings]
-        host = options[ServerSettings].host or os.environ.get("DESPINA_HOST") or "127.0.0.1"
-        wanted = {
-            "http": (http.allow_http, http.http_address, http.http_port, http.reuse_http_port),
-            "grpc": (grpc.allow_grpc, grpc.grpc_address, grpc.grpc_port, grpc.reuse_grpc_port),
-            "metrics": (
-                metrics.allow_metrics,
-                metrics.metrics_address or http.http_address,
-                metrics.metrics_port,
-                False,
-            ),
-        }
-        for wire, (allowed, address, port, reuse) in wanted.items():
-            if allowed:
-                self._listeners[wire] = listener = Listener(wire, address or host, port, reuse=reuse)
-                for other, taken in self.addresses.items():
-                    if taken == listener.address:
-                        raise InvalidArgument(f"--{other}-port and --{wire}-port are both {port}; each needs its own")
-                self.addresses[wire] = listener.address
-
-    def _spec(self) -> PortsSpec:
-        options = self._options
-        loopback = [wire for wire, each in self._listeners.items() if ipaddress.ip_address(each.host).is_loopback]
-        return PortsSpec(
-            disabled_plugins=options[ServerSettings].disable_plugin,
-            http=options[HttpSettings],
-            grpc=options[GrpcSettings],
-            access=options[AccessSettings],
-            limits=_resolved(options[LimitSettings]),
-            loopback=tuple(loopback),
-            log_access=options[LogSettings].log_access,
-        )
-
-    def _count_refusals(self, call: CountRefusals) -> None:
-        for wire, reason, count in call.counts:
-            self.exporter.refused[wire, reason] += count
+        host = self._options[ServerSettings].host or os.environ.get("DESPINA_HOST") or "127.0.0.1"
+        for name, spec in self.specs.items():
+            self._listeners[name] = listener = Listener(name, spec.address or host, spec.port, reuse=spec.reuse)
+            for other, taken in self.addresses.items():
+                if taken == listener.address:
+                    raise InvalidArgument(f"--{other}-port and --{name}-port are both {spec.port}; each needs its own")
+            self.addresses[name] = listener.address
 
     async def drain(self) -> None:
         """Turn readiness off, then finish all that has been accepted."""
@@ -178,7 +163,7 @@ class FrontendManager:
         await self._models.drain(deadline)
 
     def _frontends(self) -> list[Ports | FrontendPool]:
-        return [each for each in (self._ports, self._fleet) if each is not None]
+        return [each for each in (self._ports, self._pool) if each is not None]
 
     def _stop_listening(self) -> None:
         while self._listeners:

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from despina.engine.models.selection import VersionQuestion, VersionSelection
     from despina.engine.statistics.custom_metrics import Sample
     from despina.frontends.endpoints import Endpoint
+    from despina.frontends.http.routing import Routes
+    from despina.frontends.net.access import Authenticator
+    from despina.frontends.net.port import PortSpec
     from despina.repository.stored import Repository
     from despina.scheduling.scheduler import Scheduler
     from despina.server.options import Options
@@ -63,6 +66,30 @@ def despina_endpoints() -> Iterable[Endpoint]:
 @hookspec
 def despina_repository(url: str) -> Repository | None:
     """Open a model repository, if the URL's scheme is one of this plugin's. It may block. The first answer counts."""
+
+
+# The frontends. These are called at start, on the loop of each process that serves a port.
+
+
+@hookspec
+def despina_ports(options: Options) -> Iterable[PortSpec]:
+    """Return the ports that this plugin opens with these options."""
+
+
+@hookspec
+def despina_authenticator(
+    options: Options, changed: Callable[[], None], inherited: Mapping[str, Any]
+) -> Authenticator | None:
+    """Return an authenticator that every caller must satisfy. If this raises, the server does not start.
+
+    Call `changed`, from any thread, when an approval may no longer hold. `inherited` is empty, except in a frontend
+    process, where it has the `snapshot` of the authenticators in the engine's process.
+    """
+
+
+@hookspec
+def despina_api_routes(routes: Routes) -> None:
+    """Add routes to the HTTP port beside the core's own, such as under /v2/models, each with its access group."""
 
 
 # A server's life. From here on, hooks are called in the engine's process, and on its loop unless they say otherwise.

@@ -1,4 +1,4 @@
-"""InstanceRateLimiter a log record into text that no message can break out of.
+"""Turns a log record into text that no message can break out of.
 
 Besides its message, a record may carry `request_id`, `fields` (plain data by name) and `block` (lines, such as a
 table, to show as they are).
@@ -69,8 +69,9 @@ class Formatter(logging.Formatter):
         fields = "".join(f" {key}={_word(value)}" for key, value in getattr(record, "fields", {}).items())
         lines = [f"{start} {record.process} {_defused(record.filename)}:{record.lineno}] {_json(message)}{fields}"]
         for block in (getattr(record, "block", ""), record.exc_text):
-            # No record starts with a space, so none can be forged from here.
-            lines += [_INDENT + _defused(line.expandtabs()) for line in block.rstrip().split("\n")] if block else ()
+            if block:
+                # No record starts with a space, so none can be forged from here.
+                lines += [_INDENT + _defused(line.expandtabs()) for line in block.rstrip().split("\n")]
         return "\n".join(lines)
 
 

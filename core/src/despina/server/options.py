@@ -9,7 +9,6 @@ from despina.base.errors import InvalidArgument, quote, suggest
 from despina.base.settings import check_settings, flag_of
 from despina.discovery.manager import PluginManager
 from despina.engine.settings import HostingSettings, RepositorySettings
-from despina.frontends.metrics import MetricsSettings
 from despina.frontends.settings import AccessSettings, GrpcSettings, HttpSettings, LimitSettings, ServerSettings
 from despina.server.logs import LogSettings
 
@@ -25,7 +24,6 @@ _CORE_GROUPS = (
     AccessSettings,
     LimitSettings,
     HostingSettings,
-    MetricsSettings,
     LogSettings,
 )
 
@@ -59,10 +57,12 @@ class Options:
         for name in values:
             if name not in known:
                 raise InvalidArgument(f"there is no option {quote(name)}{suggest(name, known)}{plugins.absent()}")
+        self.given = {name: _typed(known[name], value) for name, value in values.items()}
+        """The settings that were given, as plain data."""
         self._groups: dict[type, Any] = {}
         for group in setting_groups(plugins):
             given = [field for field in dataclasses.fields(group) if field.name in values]
-            self._groups[group] = group(**{field.name: _typed(field, values[field.name]) for field in given})
+            self._groups[group] = group(**{field.name: self.given[field.name] for field in given})
             check_settings(self._groups[group])
 
     def __getitem__(self, group: type[S]) -> S:

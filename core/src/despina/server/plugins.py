@@ -11,6 +11,8 @@ from despina.base.errors import InvalidArgument, quote, suggest
 from despina.discovery.manager import BUILT_IN, PluginManager
 from despina.server import hookspecs
 
+PASSED_IN = "passed to Server"
+
 _BUILT_IN_FOLDER = Path(__file__).parents[1] / "builtin"
 
 
@@ -25,7 +27,7 @@ def load_plugins(disabled: Collection[str] = (), extra: Iterable[object] = ()) -
         manager.add(entry.name, origin, entry.load, disabled)
     for given in extra:
         name = getattr(given, "__name__", type(given).__name__)
-        plugin = manager.add(name, "passed to Server", lambda given=given: given, disabled)  # type: ignore[misc]
+        plugin = manager.add(name, PASSED_IN, lambda given=given: given, disabled)  # type: ignore[misc]
         if plugin.fault:
             raise InvalidArgument(f"plugin '{name}' cannot be used: {plugin.fault}")
     names = [plugin.name for plugin in manager.plugins]

@@ -6,7 +6,6 @@ from despina.base.errors import InvalidArgument
 from despina.discovery.manager import PluginManager
 from despina.engine.engine import Engine
 from despina.engine.settings import HostingSettings, RepositorySettings
-from despina.frontends.metrics import Exporter, MetricsSettings
 from despina.server.frontends import FrontendManager
 from despina.server.logs import Logs
 from despina.server.options import Options
@@ -27,10 +26,16 @@ def create_engine(paths: Sequence[str], options: Options, plugins: PluginManager
 class ServerRuntime(FrontendManager):
     """What `despina serve` and `despina.Server` run."""
 
-    def __init__(self, paths: Sequence[str], options: Options, plugins: PluginManager, logs: Logs) -> None:
+    def __init__(
+        self,
+        paths: Sequence[str],
+        options: Options,
+        plugins: PluginManager,
+        logs: Logs,
+        *,
+        named_ports_only: bool = False,
+    ) -> None:
         if not paths and not options[RepositorySettings].model_repository:
             raise InvalidArgument("nothing to serve: give a model repository, a model's folder or a model file")
         self.engine = engine = create_engine(paths, options, plugins)
-        exporter = Exporter(engine, options[MetricsSettings])
-        engine.plugins.add("metrics", "built-in", lambda: exporter)
-        super().__init__(options, engine.plugins, logs, engine, engine, exporter)
+        super().__init__(options, engine.plugins, logs, engine, engine, named_ports_only=named_ports_only)

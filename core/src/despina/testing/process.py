@@ -25,7 +25,9 @@ class ServerProcess:
         command: Sequence[str] = (sys.executable, "-m", "despina"),
         timeout: float = 300,
     ) -> None:
-        ports = ("--host=127.0.0.1", "--http-port=0", "--grpc-port=0", "--metrics-port=0")
+        ports = ["--host=127.0.0.1", "--http-port=0", "--grpc-port=0"]
+        if "--disable-plugin=metrics" not in flags:
+            ports.append("--metrics-port=0")
         self._arguments = [*command, "serve", str(repository), *ports, *flags]
         self._env = {**os.environ, **(env or {})}
         self._timeout = timeout

@@ -24,8 +24,8 @@ from support.http2 import (
     window_update,
 )
 
-from despina.frontends.grpc.direct import bounds
-from despina.frontends.grpc.direct.fields import literal
+from despina.builtin.http2 import bounds
+from despina.builtin.http2.fields import literal
 from despina.frontends.grpc.interface import Status
 
 BLOCK = b"".join(literal(name.encode(), value.encode()) for name, value in request("Manual"))

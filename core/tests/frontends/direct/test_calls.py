@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+from support.echo_service import OVERLOADED
 from support.http2 import (
     CANCEL,
     DATA,
@@ -22,8 +23,8 @@ from support.http2 import (
     window_update,
 )
 
-from despina.frontends.grpc.direct import bounds
-from despina.frontends.grpc.interface import OVERLOADED, Status
+from despina.builtin.http2 import bounds
+from despina.frontends.grpc.interface import Status
 
 
 def noise(size):

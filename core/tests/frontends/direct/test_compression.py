@@ -3,9 +3,10 @@ import random
 import zlib
 
 import pytest
+from support.echo_service import OVERLOADED
 from support.http2 import INT31, Peer, data_frames, prefixed, reset, split_messages, window_update
 
-from despina.frontends.grpc.interface import OVERLOADED, Status
+from despina.frontends.grpc.interface import Status
 
 GZIP = ("grpc-encoding", "gzip")
 CODECS = {"gzip": gzip, "deflate": zlib}

@@ -36,8 +36,8 @@ from support.http2 import (
     window_update,
 )
 
-from despina.frontends.grpc.direct import bounds
-from despina.frontends.grpc.direct.fields import literal
+from despina.builtin.http2 import bounds
+from despina.builtin.http2.fields import literal
 
 
 def block(fields):

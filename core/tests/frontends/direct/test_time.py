@@ -18,7 +18,7 @@ from support.http2 import (
     window_update,
 )
 
-from despina.frontends.grpc.direct import bounds
+from despina.builtin.http2 import bounds
 from despina.frontends.grpc.interface import Status
 from despina.frontends.settings import LimitSettings
 

@@ -3,8 +3,8 @@
 import asyncio
 import collections
 
-from despina.frontends.metrics.exporter import _REFUSALS, _REFUSED
-from despina.frontends.metrics.page import Family, Page, label_text
+from despina.builtin.metrics.port import _REFUSALS, _REFUSED
+from despina.protocol.prometheus import Family, Page, label_text
 from despina_ray.cluster import Cluster
 from despina_ray.totals import join_pages
 

@@ -11,8 +11,8 @@ from ray import serve
 
 from despina.base.errors import Error, explained
 from despina.base.records import Response
-from despina.frontends.metrics.models import prepare
-from despina.frontends.metrics.settings import read_options
+from despina.builtin.metrics.models import prepare
+from despina.builtin.metrics.settings import read_config
 from despina.ipc.frames import pack_error
 from despina_ray.hosting import start_server
 from despina_ray.line import Line, Order
@@ -45,7 +45,7 @@ class Replica:
         self._name = serve.get_replica_context().replica_id.unique_id
         # The engine keeps optional series only for a metrics port of its own.
         for model in self._assembly.engine.catalog:
-            prepare(model, read_options(options.get("metrics_config", ())))
+            prepare(model, read_config(options.get("metrics_config", ())))
 
     async def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))

@@ -5,17 +5,18 @@ from stress.fuzz.served import ECHOED, Served
 from stress.fuzz.tensors import raw_of, sample
 from support.http2 import END_HEADERS, HEADERS, PREFACE, Peer, data_frames, frame, prefixed, request, settings
 
+from despina.builtin.http2.reader import FrameReader
+from despina.builtin.http2.session import Session
+from despina.builtin.http2.watch import ConnectionTimeouts
 from despina.frontends.endpoints import all_endpoints
-from despina.frontends.grpc.direct.reader import Reader
-from despina.frontends.grpc.direct.session import Session
-from despina.frontends.grpc.direct.watch import Watch
-from despina.frontends.grpc.service import Service
+from despina.frontends.grpc.service import GrpcService
 from despina.frontends.settings import GrpcSettings, LimitSettings
+from despina.plugins.ports import PortContext
 from despina.schema import SERVICE, message_class
 
 SERVED = Served()
 SETTINGS = GrpcSettings()
-INFERENCE = Service(SERVED.gate, SETTINGS, all_endpoints(SERVED.plugins))
+INFERENCE = GrpcService(PortContext(SERVED.admission, endpoints=all_endpoints(SERVED.plugins)), SETTINGS)
 METHODS = list(SERVICE.methods)
 NAMES = ["adder", "chain", "lookup", "sequence", "classifier", "fp32", "bytes", "trace_level", "trace_rate", "OFF"]
 UNKNOWN, INTERNAL = 2, 13
@@ -61,8 +62,8 @@ class Client(Peer):
     def __init__(self):
         super().__init__(greet=False)
         self.session = Session(INFERENCE, SETTINGS, self, self, "test")
-        self.watch = Watch(self.session, SETTINGS, LimitSettings())
-        self.reader = Reader(self.session, self.watch)
+        self.watch = ConnectionTimeouts(self.session, SETTINGS, LimitSettings())
+        self.reader = FrameReader(self.session, self.watch)
 
 
 async def exchange(method, message):

@@ -3,8 +3,8 @@
 import hpack
 from support.http2 import request
 
-from despina.frontends.grpc.direct.fields import Decoder, text_of
-from despina.frontends.grpc.direct.frames import Violation
+from despina.builtin.http2.fields import Decoder, text_of
+from despina.builtin.http2.frames import Violation
 
 BETWEEN = b"\xfe\xfd\xfe"
 

@@ -4,16 +4,17 @@ import h11
 from stress.fuzz.mutations import change_tokens
 from stress.fuzz.sockets import Socket
 
-from despina.frontends.access import Access
-from despina.frontends.gate import AdmissionController
 from despina.frontends.http import connection
 from despina.frontends.http.head import ROUTING_HEADERS
 from despina.frontends.http.port import Port
 from despina.frontends.http.replies import Refusal
-from despina.frontends.settings import AccessSettings, LimitSettings
+from despina.frontends.net.access import Access
+from despina.frontends.net.admission import AdmissionController
+from despina.frontends.settings import LimitSettings
+from despina.plugins.ports import PortContext
 
 connection._LARGE = 16  # So that short bodies are read in place too.
-GATE = AdmissionController(None, Access(AccessSettings()), LimitSettings(max_pending_bytes=1 << 20), log_access=False)
+ADMISSION = AdmissionController(None, Access(), LimitSettings(max_pending_bytes=1 << 20), log_access=False)
 
 REQUESTS = [
     b"GET /a?b=c HTTP/1.1\r\nHost: h\r\n\r\n",
@@ -36,7 +37,7 @@ class Recorder(Port):
     max_body = 1000
 
     def __init__(self):
-        super().__init__(GATE)
+        super().__init__(PortContext(ADMISSION))
         self.seen = []
 
     def route(self, route):
@@ -71,7 +72,7 @@ def ours(data, size):
     for at in range(0, len(data), size):
         socket.feed(data[at : at + size])
     socket.hang_up()
-    assert (GATE.requests, GATE.bytes) == (0, 0)
+    assert (ADMISSION.admitted, ADMISSION.held, ADMISSION.bytes) == (set(), {}, 0)
     return port.seen
 
 

@@ -8,28 +8,25 @@ from stress.fuzz.served import ECHOED, Served
 from stress.fuzz.sockets import Socket, replies
 from stress.fuzz.tensors import raw_of, sample
 
-from despina.base.client import Client
-from despina.base.gateway import ThreadsafeGateway
 from despina.frontends.endpoints import all_endpoints
 from despina.frontends.http.api_port import ApiPort
-from despina.frontends.http.extensions import load_extensions
-from despina.frontends.http.origins import Origins
-from despina.frontends.settings import HttpSettings
+from despina.plugins.ports import PortContext
+from despina.server.options import Options
 
 SERVED = Served()
 
 
-async def _client():
-    return Client(ThreadsafeGateway(SERVED.gate.gateway))
+async def _port():
+    given = {
+        "http_max_input_size": 1 << 20,
+        "http_header_forward_pattern": "^x-|^priority",
+        "cors_origin": "http://page",
+    }
+    context = PortContext(SERVED.admission, endpoints=all_endpoints(SERVED.plugins))
+    return ApiPort(context, Options(given, SERVED.plugins), SERVED.plugins)
 
 
-PORT = ApiPort(
-    SERVED.gate,
-    HttpSettings(http_max_input_size=1 << 20, http_header_forward_pattern="^x-|^priority"),
-    Origins(["http://page"], loopback=True),
-    all_endpoints(SERVED.plugins),
-    load_extensions(SERVED.plugins, SERVED.loop.run_until_complete(_client())),
-)
+PORT = SERVED.loop.run_until_complete(_port())
 HEADERS = [
     *("Origin: http://page", "Origin: http://[", "Host: [", "Access-Control-Request-Method: POST", "X-A: \xff"),
     *("Accept-Encoding: gzip;q=nan, deflate", "Content-Encoding: deflate", "Inference-Header-Content-Length: 0"),

@@ -1,1 +1,1 @@
-"""The gRPC service, and the transports that carry it."""
+"""The gRPC service. The transports that carry it are plugins."""

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from despina.base.errors import Code, Error, explained
-from despina.frontends.access import Denied
-from despina.frontends.gate import AdmissionController, Forwarder
 from despina.frontends.grpc.interface import Handler, Metadata, Refusal, Status, Stream
+from despina.frontends.inference import Forwarder
+from despina.frontends.net.access import Denied
+from despina.frontends.net.admission import AdmissionController
 
 STATUS_OF = {
     Code.UNKNOWN: Status.UNKNOWN,
@@ -41,23 +42,23 @@ def status_of(exception: BaseException) -> tuple[Status, str]:
 
 
 class Caller:
-    """A method with one client's credentials. Access is judged once, and again when the keys change."""
+    """A method with one client's credentials. Access is judged once, and again when verdicts change."""
 
     def __init__(
         self,
-        gate: AdmissionController,
+        admission: AdmissionController,
         forwarder: Forwarder,
         name: str,
         group: str,
         credentials: Metadata,
         start: Callable[["Caller", Stream], Handler],
     ) -> None:
-        self.gate = gate
+        self.admission = admission
         self.name = name
         self.probe = group == "health"
         self.forwards = forwarder.active
         self._credentials = dict(credentials)
-        self._access = gate.access
+        self._access = admission.access
         self._forwarder = forwarder
         self._group = group
         self._start = start
@@ -75,7 +76,7 @@ class Caller:
         try:
             self._access.check("grpc", self._group, self._credentials)
         except Denied as denied:
-            self.gate.refused["grpc", "access"] += 1
+            self.admission.refused["grpc", "access"] += 1
             self.record(stream, 0, "", _DENIALS[denied.reason])
             raise Refusal(_DENIALS[denied.reason], denied.message) from None
         self._generation = generation
@@ -88,6 +89,6 @@ class Caller:
             raise Refusal(*status_of(error)) from None
 
     def record(self, stream: Stream, started: int, request_id: str, status: Status, **fields: Any) -> None:
-        if self.gate.log_access:
+        if self.admission.log_access:
             request_id = request_id or stream.header(b"x-request-id").decode("latin-1")
-            self.gate.record(started, request_id, protocol="grpc", method=self.name, status=status.name, **fields)
+            self.admission.record(started, request_id, protocol="grpc", method=self.name, status=status.name, **fields)

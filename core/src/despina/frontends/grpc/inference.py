@@ -9,11 +9,10 @@ from typing import Any
 from despina.base.errors import Unavailable
 from despina.base.records import DECOUPLED, Request, Response
 from despina.base.tasks import Tasks
-from despina.frontends.faults import decoding_fault
-from despina.frontends.gate import HEAVY, add_parameters
 from despina.frontends.grpc.calls import Caller, status_of
 from despina.frontends.grpc.interface import Buffer, Message, Refusal, Status, Stream
-from despina.protocol.plan import Plan
+from despina.frontends.inference import HEAVY, add_parameters, decoding_fault
+from despina.protocol.plan import ResponsePlan
 from despina.protocol.protobuf_infer import decode, encode, encode_for_stream, encode_stream_error, identify, is_heavy
 
 NO_MESSAGE = "the call ended without a request message"
@@ -23,7 +22,9 @@ _tasks = Tasks()
 
 
 class Infer:
-    __slots__ = ("_caller", "_forwarded", "_gone", "_plan", "_request", "_size", "_started", "_stream")
+    """One ModelInfer call, from its message to its reply, by callbacks alone."""
+
+    __slots__ = ("_caller", "_forwarded", "_gone", "_plan", "_request", "_started", "_stream")
 
     def __init__(self, caller: Caller, stream: Stream) -> None:
         self._caller = caller
@@ -39,8 +40,8 @@ class Infer:
             self.cancelled()
             return
         self._started = monotonic_ns()
-        self._size = size = len(data)
-        if overload := self._caller.gate.admit("grpc", size):
+        size = len(data)
+        if overload := self._caller.admission.admit("grpc", self, size):
             self._stream.finish(Status.UNAVAILABLE, overload)
             self._caller.record(self._stream, self._started, "", Status.UNAVAILABLE)
         elif size > HEAVY and is_heavy(data):
@@ -55,24 +56,24 @@ class Infer:
 
     async def _slowly(self, data: Buffer, error: Exception | None) -> None:
         """Decode in a thread, unless that has failed already, and explain a failure."""
-        gate, loop = self._caller.gate, asyncio.get_running_loop()
+        admission, loop = self._caller.admission, asyncio.get_running_loop()
         if error is None:
             try:
-                decoded = await loop.run_in_executor(gate.threads, decode, data)
+                decoded = await loop.run_in_executor(admission.threads, decode, data)
             except Exception as fault:
                 error = fault
             else:
                 return self._fail(Refusal(Status.CANCELLED, "")) if self._gone else self._submit(*decoded)
         model, version, _ = identify(data)
-        return self._fail(await decoding_fault(gate.gateway, model, version, error))
+        return self._fail(await decoding_fault(admission.gateway, model, version, error))
 
-    def _submit(self, request: Request, plan: Plan) -> None:
+    def _submit(self, request: Request, plan: ResponsePlan) -> None:
         request.wire, request.received, request.read_header = "GRPC", self._started, self._stream.header
         if self._forwarded:
             add_parameters(request, self._forwarded)
         self._request, self._plan = request, plan
         try:
-            self._caller.gate.gateway.submit(request, self._answer)
+            self._caller.admission.gateway.submit(request, self._answer)
         except Exception as error:
             self._fail(error)
 
@@ -84,9 +85,9 @@ class Infer:
         except Exception as error:
             return self._fail(error)
         self._stream.reply(message)
-        gate = self._caller.gate
-        gate.release(self._size)
-        if gate.log_access:
+        admission = self._caller.admission
+        admission.release(self)
+        if admission.log_access:
             self._caller.record(self._stream, self._started, response.id, Status.OK, model=response.model)
         self._request = None
         return None
@@ -94,7 +95,7 @@ class Infer:
     def _fail(self, error: BaseException) -> None:
         status, message = status_of(error)
         self._stream.finish(status, message)
-        self._caller.gate.release(self._size)
+        self._caller.admission.release(self)
         request, self._request = self._request, None
         request_id, model = ("", "") if request is None else (request.id, request.model)
         self._caller.record(self._stream, self._started, request_id, status, model=model)
@@ -109,16 +110,14 @@ class Infer:
     def cancelled(self) -> None:
         self._gone = True
         if self._request is not None:
-            self._caller.gate.gateway.cancel(self._request)
+            self._caller.admission.gateway.cancel(self._request)
 
 
-class _Entry:
+class _StreamRequest:
     """One request of a stream."""
 
-    def __init__(self, size: int | None) -> None:
+    def __init__(self) -> None:
         self.started = monotonic_ns()
-        self.size = size
-        """What it counts for in the server's budget, unless it was refused."""
         self.id = self.model = ""
         self.status = Status.OK
         self.in_order = True
@@ -130,13 +129,13 @@ class StreamInfer:
 
     def __init__(self, caller: Caller, stream: Stream) -> None:
         self._caller = caller
-        self._gate = caller.gate
+        self._admission = caller.admission
         self._stream = stream
         self._strict = stream.header(b"triton_grpc_error").lower() == b"true"
         self._trace = stream.header(b"traceparent").decode("latin-1")
         self._forwarded = caller.forwarded(stream) if caller.forwards else None
-        self._line: collections.deque[_Entry] = collections.deque()
-        self._open: dict[_Entry, Request] = {}
+        self._in_order: collections.deque[_StreamRequest] = collections.deque()
+        self._open: dict[_StreamRequest, Request] = {}
         self._unread: collections.deque[Buffer] = collections.deque()
         self._half_closed = self._congested = self._held = self._decoding = self._ended = False
 
@@ -149,19 +148,18 @@ class StreamInfer:
         except Refusal as refusal:
             self._end(refusal)
             return
-        overload = self._gate.admit("grpc", len(data))
-        self._line.append(entry := _Entry(None if overload else len(data)))
-        if overload:
+        self._in_order.append(entry := _StreamRequest())
+        if overload := self._admission.admit("grpc", entry, len(data)):
             self._refuse(entry, data, Unavailable(overload))
         elif len(data) > HEAVY and is_heavy(data):
             self._decoding = True
-            future = asyncio.get_running_loop().run_in_executor(self._gate.threads, decode, data)
+            future = asyncio.get_running_loop().run_in_executor(self._admission.threads, decode, data)
             future.add_done_callback(functools.partial(self._decoded, entry, data))
         else:
             self._submit(entry, data, None)
-        self._settle()
+        self._advance()
 
-    def _decoded(self, entry: _Entry, data: Buffer, done: asyncio.Future[Any]) -> None:
+    def _decoded(self, entry: _StreamRequest, data: Buffer, done: asyncio.Future[Any]) -> None:
         self._decoding = False
         if self._ended or done.cancelled():
             self._release(entry)
@@ -169,9 +167,9 @@ class StreamInfer:
         self._submit(entry, data, done)
         while self._unread and not self._decoding and not self._ended:
             self.message(self._unread.popleft())
-        self._settle()
+        self._advance()
 
-    def _submit(self, entry: _Entry, data: Buffer, decoded: asyncio.Future[Any] | None) -> None:
+    def _submit(self, entry: _StreamRequest, data: Buffer, decoded: asyncio.Future[Any] | None) -> None:
         try:
             request, plan = decode(data) if decoded is None else decoded.result()
             entry.id, entry.model = request.id, request.model
@@ -181,23 +179,23 @@ class StreamInfer:
             if self._forwarded:
                 add_parameters(request, self._forwarded)
             self._open[entry] = request
-            self._gate.gateway.submit(request, functools.partial(self._answer, entry, plan))
+            self._admission.gateway.submit(request, functools.partial(self._answer, entry, plan))
         except Exception as error:
             self._refuse(entry, data, error)
 
-    def _refuse(self, entry: _Entry, data: Buffer, error: Exception) -> None:
+    def _refuse(self, entry: _StreamRequest, data: Buffer, error: Exception) -> None:
         if not entry.model:
             entry.model, _, entry.id = identify(data)
         entry.answer = self._failure(entry, error, True)
         self._release(entry)
 
-    def _failure(self, entry: _Entry, error: BaseException, final: bool, model: str = "") -> Message | Refusal:
+    def _failure(self, entry: _StreamRequest, error: BaseException, final: bool, model: str = "") -> Message | Refusal:
         entry.status, message = status_of(error)
         if self._strict:
             return Refusal(entry.status, message)
         return encode_stream_error(getattr(error, "message", message), entry.id, final, model)
 
-    def _answer(self, entry: _Entry, plan: Plan, response: Response) -> None:
+    def _answer(self, entry: _StreamRequest, plan: ResponsePlan, response: Response) -> None:
         if response is DECOUPLED:
             entry.in_order = False
         elif not self._ended and (entry.in_order or plan.empty_final or not response.empty):
@@ -214,13 +212,12 @@ class StreamInfer:
                 self._send(answer)
         if response.final:
             self._release(entry)
-        self._settle()
+        self._advance()
 
-    def _release(self, entry: _Entry) -> None:
+    def _release(self, entry: _StreamRequest) -> None:
         self._open.pop(entry, None)
-        if entry.size is not None:
-            self._gate.release(entry.size)
-        if self._gate.log_access:
+        self._admission.release(entry)
+        if self._admission.log_access:
             self._caller.record(self._stream, entry.started, entry.id, entry.status, model=entry.model)
 
     def _send(self, answer: Message | Refusal) -> None:
@@ -229,9 +226,9 @@ class StreamInfer:
         else:
             self._stream.send(answer)
 
-    def _settle(self) -> None:
+    def _advance(self) -> None:
         """Send the answers whose turn has come, then end the stream or regulate its client."""
-        line = self._line
+        line = self._in_order
         while line and (line[0].answer is not None or not line[0].in_order):
             if (answer := line.popleft().answer) is not None:
                 self._send(answer)
@@ -252,18 +249,18 @@ class StreamInfer:
 
     def half_closed(self) -> None:
         self._half_closed = True
-        self._settle()
+        self._advance()
 
     def congested(self, congested: bool) -> None:
         self._congested = congested
         for request in list(self._open.values()):
-            self._gate.gateway.pause(request, congested)
-        self._settle()
+            self._admission.gateway.pause(request, congested)
+        self._advance()
 
     def cancelled(self) -> None:
         self._ended = True
-        self._line.clear()
+        self._in_order.clear()
         self._unread.clear()
         for request in list(self._open.values()):
-            self._gate.gateway.pause(request, False)
-            self._gate.gateway.cancel(request)
+            self._admission.gateway.pause(request, False)
+            self._admission.gateway.cancel(request)

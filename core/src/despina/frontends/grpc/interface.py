@@ -93,18 +93,12 @@ class Method(Protocol):
 
 
 class Budget(Protocol):
-    """The bytes that the server holds. A transport counts large incomplete messages, and answers that wait."""
+    """A transport counts large incomplete messages, and answers that wait. `AdmissionController` describes these."""
 
-    def take_bytes(self, size: int) -> bool:
-        """False means that there is no room: end the call with UNAVAILABLE and `OVERLOADED`."""
+    def hold(self, holder: object, size: int, force: bool = False) -> bool:
+        """If there is no room, end the call with UNAVAILABLE and the message of `overloaded("grpc")`."""
 
-    def add_bytes(self, size: int) -> None:
-        """Count them even if there is no room."""
-
-    def give_bytes(self, size: int) -> None: ...
-
-
-OVERLOADED = "the server is overloaded: it holds --max-pending-bytes already; try again later"
+    def overloaded(self, protocol: str) -> str: ...
 
 
 class Service(Protocol):

@@ -3,21 +3,18 @@
 import asyncio
 import collections
 import functools
-from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Callable, Collection
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from despina.base.errors import InvalidArgument, Unavailable, quote
-from despina.frontends.access import PUBLIC
-from despina.frontends.endpoints import Endpoint, GrpcMethod
-from despina.frontends.gate import AdmissionController, Forwarder
+from despina.frontends.endpoints import PUBLIC, GrpcMethod
 from despina.frontends.grpc import standard
 from despina.frontends.grpc.calls import Caller, status_of
 from despina.frontends.grpc.inference import NO_MESSAGE, Infer, StreamInfer
 from despina.frontends.grpc.interface import (
-    OVERLOADED,
     Budget,
     Buffer,
     Handler,
@@ -27,6 +24,8 @@ from despina.frontends.grpc.interface import (
     Status,
     Stream,
 )
+from despina.frontends.inference import Forwarder
+from despina.frontends.net.port import PortContext
 from despina.frontends.settings import GrpcSettings
 from despina.schema import SERVICE, message_class
 
@@ -42,45 +41,47 @@ class _Procedure(NamedTuple):
     """Whether it takes any number of messages."""
 
 
-class Service:
-    def __init__(self, gate: AdmissionController, settings: GrpcSettings, endpoints: Iterable[Endpoint]) -> None:
-        self._gate = gate
-        self.budget: Budget = gate
-        self.credentials: Collection[bytes] = gate.access.credentials("grpc")
+class GrpcService:
+    """Every gRPC method of the server. A transport asks it for a `method`, and sets `stopping` at shutdown."""
+
+    def __init__(self, context: PortContext, settings: GrpcSettings) -> None:
+        self._admission = admission = context.admission
+        self.budget: Budget = admission
+        self.credentials: Collection[bytes] = admission.access.credentials("grpc")
         self.stopping = asyncio.Event()
-        self._forwarder = Forwarder(settings.grpc_header_forward_pattern, gate.access)
+        self._forwarder = Forwarder(settings.grpc_header_forward_pattern, admission.access)
         self._methods: dict[str, tuple[str, Callable[[Caller, Stream], Handler]]] = {
             INFER: ("inference", Infer),
             f"/{SERVICE.full_name}/ModelStreamInfer": ("inference", StreamInfer),
         }
         live = _Procedure(message_class("ServerLiveRequest"), _server_live, False)
         self._add(f"/{SERVICE.full_name}/ServerLive", "health", live)
-        for endpoint in endpoints:
+        for endpoint in context.endpoints:
             if (method := endpoint.grpc) is not None:
                 answer = functools.partial(self._control_call, method)
                 procedure = _Procedure(message_class(f"{method.name}Request"), answer, endpoint.group != "health")
                 self._add(f"/{SERVICE.full_name}/{method.name}", endpoint.group, procedure)
-        check = functools.partial(standard.check_health, gate.gateway)
-        watch = functools.partial(standard.watch_health, gate.gateway, self.stopping)
+        check = functools.partial(standard.check_health, admission.gateway)
+        watch = functools.partial(standard.watch_health, admission.gateway, self.stopping)
         self._add(f"/{standard.HEALTH}/Check", "health", _Procedure(standard.HealthRequest, check, False))
         self._add(f"/{standard.HEALTH}/Watch", "health", _Procedure(standard.HealthRequest, watch, False))
-        listing = _Procedure(standard.ListRequest, functools.partial(standard.list_health, gate.gateway), False)
+        listing = _Procedure(standard.ListRequest, functools.partial(standard.list_health, admission.gateway), False)
         self._add(f"/{standard.HEALTH}/List", "health", listing)
         for service in standard.REFLECTION:
             reflection = _Procedure(standard.ReflectionRequest, standard.reflect, True, many=True)
             self._add(f"/{service}/ServerReflectionInfo", "metadata", reflection)
 
     async def _control_call(self, method: GrpcMethod, message: Any) -> AsyncIterator[Any]:
-        result = await self._gate.gateway.call(method.read(message))
+        result = await self._admission.gateway.call(method.read(message))
         yield message_class(f"{method.name}Response")(**method.write(result))
 
     def _add(self, path: str, group: str, procedure: _Procedure) -> None:
-        self._methods[path] = (group, functools.partial(_Call, procedure))
+        self._methods[path] = (group, functools.partial(_ControlCall, procedure))
 
     def method(self, path: bytes, credentials: Metadata) -> Method:
         name = path.decode("latin-1")
         group, start = self._methods.get(name, (PUBLIC, _unknown))
-        return Caller(self._gate, self._forwarder, name, group, credentials, start)
+        return Caller(self._admission, self._forwarder, name, group, credentials, start)
 
 
 def _unknown(caller: Caller, stream: Stream) -> Handler:
@@ -91,7 +92,7 @@ async def _server_live(message: Any) -> AsyncIterator[Any]:
     yield message_class("ServerLiveResponse")(live=True)
 
 
-class _Call:
+class _ControlCall:
     """A call of any method but inference. It has a task, which takes its messages in turn."""
 
     def __init__(self, procedure: _Procedure, caller: Caller, stream: Stream) -> None:
@@ -120,14 +121,14 @@ class _Call:
         if (data := await self._next()) is None:
             raise Refusal(Status.UNIMPLEMENTED, NO_MESSAGE)
         # While it waits for the end of the request, the message counts like one that is still arriving.
-        budget, size = self._caller.gate, len(data) if self._procedure.counted else 0
-        if size and not budget.take_bytes(size):
-            raise Refusal(Status.UNAVAILABLE, OVERLOADED)
+        admission = self._caller.admission
+        if self._procedure.counted and not admission.hold(self, len(data)):
+            raise Refusal(Status.UNAVAILABLE, admission.overloaded("grpc"))
         try:
             if await self._next() is not None:
                 raise Refusal(Status.UNIMPLEMENTED, f"{self._caller.name} takes one message")
         finally:
-            budget.give_bytes(size)
+            admission.release(self)
         return data
 
     async def _next(self) -> Buffer | None:
@@ -139,9 +140,9 @@ class _Call:
         return self._messages.popleft()
 
     async def _answer(self, data: Buffer) -> None:
-        gate, procedure = self._caller.gate, self._procedure
+        admission, procedure = self._caller.admission, self._procedure
         self._caller.check(self._stream)
-        if procedure.counted and (overload := gate.admit("grpc", len(data))):
+        if procedure.counted and (overload := admission.admit("grpc", self, len(data))):
             raise Unavailable(overload)
         try:
             async for answer in procedure.answer(procedure.takes.FromString(bytes(data))):
@@ -149,8 +150,7 @@ class _Call:
         except DecodeError:
             raise InvalidArgument(f"the message is not a {procedure.takes.DESCRIPTOR.name}") from None
         finally:
-            if procedure.counted:
-                gate.release(len(data))
+            admission.release(self)
 
     def message(self, data: Buffer) -> None:
         self._messages.append(data)

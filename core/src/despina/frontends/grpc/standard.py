@@ -76,7 +76,9 @@ async def watch_health(gateway: Gateway, stopping: asyncio.Event, message: Any) 
             yield (sent := answer)
         if last:
             return
-        await asyncio.sleep(_WATCH_PERIOD)
+        # A gateway has no event for readiness, so that is asked again.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(stopping.wait(), _WATCH_PERIOD)
 
 
 async def reflect(message: Any) -> AsyncIterator[Any]:

@@ -1,1 +1,1 @@
-"""The HTTP port: a short cut for inference and probes, and FastAPI for all else."""
+"""HTTP/1.1: direct routes for inference and probes, and FastAPI for all else."""

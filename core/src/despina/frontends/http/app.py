@@ -1,6 +1,5 @@
 """The FastAPI application, which has every route."""
 
-import logging
 from collections.abc import Sequence
 
 from fastapi import FastAPI, Request, Response
@@ -9,30 +8,34 @@ from starlette.routing import Match, Route
 
 from despina.base.errors import Error, explained
 from despina.base.version import __version__
-from despina.frontends.endpoints import Endpoint
-from despina.frontends.gate import AdmissionController
-from despina.frontends.http import control_routes, docs, inference_routes
+from despina.discovery.manager import PluginManager
+from despina.frontends.endpoints import PUBLIC, Endpoint
+from despina.frontends.http import control_routes, inference_routes
 from despina.frontends.http.extensions import Extension, refusal_body
 from despina.frontends.http.replies import ADVICE, Refusal
+from despina.frontends.http.router import Router
 from despina.frontends.http.routing import Routes
 
 
 def build_app(
-    gate: AdmissionController, max_body: int, endpoints: Sequence[Endpoint], extensions: Sequence[Extension]
-) -> FastAPI:
+    port: Router, endpoints: Sequence[Endpoint], extensions: Sequence[Extension], plugins: PluginManager
+) -> tuple[FastAPI, Routes]:
     app = FastAPI(
         title="Despina",
         version=__version__,
         description="The KServe v2 inference protocol, with Triton's extensions.",
         # FastAPI's own pages load their scripts from another host.
         docs_url=None,
+        openapi_url=None,
         redoc_url=None,
         redirect_slashes=False,
     )
-    routes = Routes(app, gate, max_body)
+    routes = Routes(app, port)
     inference_routes.add_routes(routes)
     control_routes.add_routes(routes, endpoints)
-    docs.add_routes(routes, app.openapi)
+    for method in ("GET", "HEAD"):
+        routes.route(method, "/openapi.json", PUBLIC)(routes.openapi)
+    plugins.collect_by_plugin("despina_api_routes", routes=routes)
     # The port guards these by their prefix, so that a mounted application is guarded too.
     for extension in extensions:
         app.include_router(extension.router, prefix=extension.spec.prefix, tags=[extension.spec.group])
@@ -41,6 +44,8 @@ def build_app(
         headers: dict[str, str] = {}
         if isinstance(exception, HTTPException):
             refusal, headers = Refusal(exception.status_code, str(exception.detail)), dict(exception.headers or {})
+            if refusal.status == 404 and "endpoint" not in request.scope:
+                refusal.message += plugins.absent()
             # Starlette names the methods of one route, and a path may have several.
             if refusal.status == 405 and (methods := _methods_of(app, request)):
                 headers["Allow"] = ", ".join(methods)
@@ -52,9 +57,7 @@ def build_app(
 
     for kind in (Error, Refusal, HTTPException, Exception):
         app.add_exception_handler(kind, answer)
-    # `explained` has logged whatever uvicorn would.
-    logging.getLogger("uvicorn.error").addHandler(logging.NullHandler())
-    return app
+    return app, routes
 
 
 def _methods_of(app: FastAPI, request: Request) -> list[str]:

@@ -1,126 +1,127 @@
-"""Has uvicorn run one request, which has been read and admitted already, through an ASGI application."""
+"""Runs a request, which its connection has read and admitted already, through an ASGI application."""
 
-import asyncio
-from typing import Any, cast
+import contextlib
+import re
+from collections.abc import Iterable
+from typing import Any
 
-import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-from uvicorn.server import ServerState
+from starlette.types import ASGIApp, Message
 
-from despina.base.tasks import Tasks
-from despina.frontends.http.connection import Connection
+from despina.base.tasks import Signal
+from despina.frontends.http.connection import Connection, StreamedReply
 from despina.frontends.http.head import Head
+from despina.frontends.http.replies import Refusal
 from despina.protocol.plan import Buffer
 
 # The connection has acted on these.
 _HOP_BY_HOP = (b"connection", b"content-length", b"expect", b"transfer-encoding", b"upgrade")
-_CHUNKED = b"\r\ntransfer-encoding: chunked\r\n"
+_NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
-class Application:
-    """An action. A route finds `head`, `body`, `received` and the connection's `hold` in `request.state`."""
-
-    def __init__(self, app: Any) -> None:
-        self._config = uvicorn.Config(
-            app, ws="none", lifespan="off", interface="asgi3", log_config=None, access_log=False, proxy_headers=False
-        )
-        self._config.load()
-        self._tasks = Tasks()
-
-    def __call__(self, connection: Connection, head: Head, body: Buffer) -> None:
-        state = ServerState()
-        state.default_headers = [cast(Any, line.split(b": ", 1)) for line in head.route.reply_headers.splitlines()]
-        given = {"head": head, "body": body, "received": connection.started, "hold": connection.hold}
-        exchange = _Exchange(self._config, state, given)
-        exchange.begin(connection)
-        fields = head.fields
-        connection.last = connection.last or connection.port.closing or fields.is_http10 or not fields.keep_alive
-        lines = [b"%b %b HTTP/1.1" % (fields.method.encode(), fields.target), b"content-length: %d" % len(body)]
-        lines += [b"%b: %b" % pair for pair in fields.headers.items() if pair[0] not in _HOP_BY_HOP]
-        lines += [b"connection: close"] * connection.last
-        exchange.data_received(b"\r\n".join((*lines, b"", b"")))
-        if body:
-            exchange.data_received(bytes(body))
-        for task in state.tasks:
-            self._tasks.keep(task)
-            # After a hang-up the route still holds its body, so the request counts until the route returns.
-            task.add_done_callback(lambda _: exchange.ended())
-        if exchange.cycle is None:
-            exchange.ended()
-        elif connection.transport.is_closing():
-            exchange.event("lost")
-
-    def cancel(self) -> None:
-        self._tasks.cancel()
+def run_application(app: ASGIApp, connection: Connection, head: Head, body: Buffer) -> None:
+    """With `app` bound, an action. A route finds `head`, `body`, `received` and `hold` in `request.state`."""
+    exchange = _Exchange(connection, body)
+    connection.on_event = exchange.on_event
+    connection.port.tasks.spawn(exchange.run(app, _scope(connection, head, body)))
 
 
-class _Exchange(HttpToolsProtocol):
-    _connection: Connection | None = None
+def _scope(connection: Connection, head: Head, body: Buffer) -> dict[str, Any]:
+    route, info = head.route, connection.transport.get_extra_info
+    headers = [pair for pair in head.fields.headers.items() if pair[0] not in _HOP_BY_HOP]
+    return {
+        "type": "http",
+        # Up to 2.3, an application learns of a hang-up from `receive`, and `send` does not raise.
+        "asgi": {"version": "3.0", "spec_version": "2.3"},
+        "http_version": "1.0" if route.is_http10 else "1.1",
+        "scheme": "http" if info("ssl_object") is None else "https",
+        "server": (info("sockname") or ())[:2] or None,
+        "client": (info("peername") or ())[:2] or None,
+        "method": route.method,
+        "root_path": "",
+        "path": route.path,
+        "raw_path": route.raw_path,
+        "query_string": route.query,
+        "headers": [*headers, (b"content-length", b"%d" % len(body))],
+        "state": {"head": head, "body": body, "received": connection.started, "hold": connection.hold},
+    }
 
-    def begin(self, connection: Connection) -> None:
+
+class _Exchange:
+    """The `receive` and `send` of one request."""
+
+    def __init__(self, connection: Connection, body: Buffer) -> None:
         self._connection = connection
-        is_http10 = connection.head is not None and connection.head.route.is_http10
-        self._outlet = (_UnchunkedOutlet if is_http10 else _Outlet)(connection, self)
-        self.connection_made(cast(asyncio.Transport, self._outlet))
-        connection.on_event = self.event
+        self._unread: Buffer | None = body
+        self._reply: StreamedReply | None = None
+        self._answered = False
+        """From then on, the connection belongs to the next request."""
+        self._changed = Signal()
 
-    def event(self, event: str) -> None:
-        if event == "lost":
-            self.connection_lost(ConnectionResetError())
+    async def run(self, app: ASGIApp, scope: dict[str, Any]) -> None:
+        """After a hang-up the route still holds its body, so the request counts until the route returns."""
+        try:
+            # The application's handler has logged the exception, which Starlette then raises again.
+            with contextlib.suppress(Exception):
+                await app(scope, self._receive, self._send)
+        finally:
+            if not self._answered:
+                self._set_answered()
+                refusal = Refusal(500, "the route ended without a valid response")
+                if self._reply is None:
+                    self._connection.refuse(refusal)
+                else:
+                    self._reply.fail(refusal)
+
+    def on_event(self, event: str) -> None:
+        self._changed.notify()
+
+    def _set_answered(self) -> None:
+        self._answered = True
+        self._changed.notify()
+
+    def _is_over(self) -> bool:
+        return self._answered or self._connection.transport.is_closing()
+
+    async def _receive(self) -> Message:
+        if self._unread is not None and not self._is_over():
+            body, self._unread = self._unread, None
+            return {"type": "http.request", "body": bytes(body), "more_body": False}
+        await self._changed.wait_until(self._is_over)
+        return {"type": "http.disconnect"}
+
+    async def _send(self, message: Message) -> None:
+        if self._connection.congested:
+            await self._changed.wait_until(lambda: self._is_over() or not self._connection.congested)
+        if self._answered:
+            raise RuntimeError(f"the ASGI message {message['type']} came after the response had ended")
+        if self._reply is None and message["type"] == "http.response.start":
+            self._reply = self._start(message["status"], message.get("headers", ()))
+        elif self._reply is not None and message["type"] == "http.response.body":
+            if self._connection.transport.is_closing():
+                return
+            last = not message.get("more_body", False)
+            self._reply.write(message.get("body", b""), last=last)
+            if last:
+                self._set_answered()
         else:
-            (self.pause_writing if event == "congested" else self.resume_writing)()
+            raise RuntimeError(f"the ASGI message {message['type']} is out of order")
 
-    def on_response_complete(self) -> None:
-        self.ended()
-
-    def ended(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            # Its last write may have filled the buffer, and nothing else would now say that it has drained.
-            self.resume_writing()
-            self._outlet.open = False
-            connection.finished(self._outlet.status or 400)
-
-
-class _Outlet:
-    """The part of a transport that uvicorn gets: it may write, but the connection decides what is read."""
-
-    def __init__(self, connection: Connection, exchange: _Exchange) -> None:
-        self._connection = connection
-        self._exchange = exchange
-        self.get_extra_info = connection.transport.get_extra_info
-        self.is_closing = connection.transport.is_closing
-        self.status = 0
-        self.open = True
-
-    def write(self, data: bytes) -> None:
-        if self.open and not self.is_closing():
-            self.status = self.status or int(data[9:12])
-            self._connection.transport.write(data)
-
-    def close(self) -> None:
-        if self.open:
-            self._connection.last = True
-            self._exchange.ended()
-
-    def pause_reading(self) -> None:
-        pass
-
-    def resume_reading(self) -> None:
-        pass
-
-
-class _UnchunkedOutlet(_Outlet):
-    """HTTP/1.0 has no chunks, which uvicorn sends regardless. There the end of the connection ends a stream."""
-
-    _chunked = False
-
-    def write(self, data: bytes) -> None:
-        """uvicorn writes the head in one piece, and then each chunk in one."""
-        if not self.status:
-            self._chunked = _CHUNKED in data
-            data = data.replace(_CHUNKED, b"\r\n")
-        elif self._chunked and data:
-            size, _, rest = data.partition(b"\r\n")
-            data = rest[: int(size, 16)]
-        super().write(data)
+    def _start(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> StreamedReply:
+        if not 200 <= status <= 599:
+            raise RuntimeError(f"{status} is not the status of a final response")
+        lines, length = [], None
+        for name, value in headers:
+            if not _NAME.fullmatch(name) or _CONTROL.search(value):
+                raise RuntimeError(f"the response's header {name!r} has a character that HTTP does not allow")
+            lower = name.lower()
+            if lower == b"content-length":
+                if not value.isdigit():
+                    raise RuntimeError("the response's Content-Length is not a number")
+                length = int(value)
+            elif lower == b"connection":
+                if b"close" in value.lower():
+                    self._connection.close_after_reply()
+            elif lower != b"transfer-encoding":
+                lines.append(b"%b: %b\r\n" % (name, value))
+        return StreamedReply(self._connection, status, b"".join(lines), length)

@@ -1,7 +1,7 @@
 """Collects a request body that did not arrive together with its head."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import httptools
 import numpy as np
@@ -9,10 +9,17 @@ import numpy as np
 from despina.frontends.http.replies import Refusal
 from despina.protocol.plan import Buffer
 
-if TYPE_CHECKING:
-    from despina.frontends.http.connection import Connection
-
 _ALIGNMENT = 64
+
+
+class BodyOwner(Protocol):
+    """What a `TensorBody` passes on to its connection."""
+
+    def body_grew(self, size: int) -> None: ...
+
+    def connection_lost(self, error: Exception | None) -> None: ...
+
+    def resume_writing(self) -> None: ...
 
 
 class SizedBody:
@@ -46,7 +53,7 @@ class TensorBody(SizedBody, asyncio.BufferedProtocol):
     It stands in for the connection as the transport's protocol until it is full.
     """
 
-    def __init__(self, length: int, header_size: int, connection: "Connection") -> None:
+    def __init__(self, length: int, header_size: int, connection: BodyOwner) -> None:
         self.missing = length
         self._connection = connection
         memory = np.empty(length + _ALIGNMENT, np.uint8)

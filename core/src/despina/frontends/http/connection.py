@@ -1,19 +1,18 @@
 """One HTTP/1.1 connection. It works on one request at a time, so pipelined replies keep their order."""
 
-import asyncio
+import enum
 from collections.abc import Callable, Sequence
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from despina.base.records import Request
 from despina.frontends.http.bodies import ChunkedBody, SizedBody, SkippedBody, TensorBody
 from despina.frontends.http.head import MAX_HEAD, Head
 from despina.frontends.http.replies import ADVICE, JSON, STATUS_LINES, Refusal, header_lines
-from despina.frontends.tls import close_transport
+from despina.frontends.http.router import Router
+from despina.frontends.net.port import PortConnection
+from despina.frontends.net.tls import close_transport
 from despina.protocol.plan import Buffer
-
-if TYPE_CHECKING:
-    from despina.frontends.http.port import Port
 
 _LARGE = 32 << 10  # From here on, bodies are not copied.
 _SLOWEST = 16 << 10  # What a request must bring in each read timeout.
@@ -21,36 +20,54 @@ _TLS_HANDSHAKE = b"\x16"
 _LINGER = 10.0  # Seconds for a refused client to finish sending, so that it gets to read why.
 
 
-class Connection(asyncio.Protocol):
-    def __init__(self, port: "Port", *, crowded: bool = False) -> None:
+class Phase(enum.Enum):
+    """How near a connection is to its end. It only moves forward."""
+
+    OPEN = enum.auto()
+    LAST = enum.auto()
+    """It closes after the current or next request."""
+    CLOSING = enum.auto()
+    """No more requests can be read, so input is discarded. An answer may still be on its way."""
+
+
+# Reading a member from its enum is slow.
+_OPEN, _LAST, _CLOSING = Phase
+
+
+class Connection(PortConnection):
+    """Reads requests, admits each, and passes it to its route's action, which answers by `reply` or `refuse`.
+
+    It waits for a head while `head` is None, for a body while `_body` is set, and otherwise for an answer. Before the
+    `AdmissionController` the connection holds its request's bytes, and its transport holds the answers not yet read.
+    """
+
+    def __init__(self, port: Router, *, crowded: bool = False) -> None:
         """A `crowded` one is past the limit of connections, and may only make one probe."""
+        super().__init__(port.connections)
         self._crowded = crowded
         self.port = port
-        self.gate = port.gate
+        self.admission = port.admission
         self.request: Request | None = None
-        """What the engine is working on."""
+        """What the engine is working on. An action sets it, so that a hang-up cancels it."""
         self.on_event: Callable[[str], None] | None = None
         """Tells the current action of `lost`, `congested` and `drained`."""
         self.head: Head | None = None
         """Of the request that is being read or answered."""
         self.started = 0
-        self.last = crowded
-        """Whether to close after this request."""
+        """When the current request began to arrive, by `monotonic_ns`."""
+        self.phase = _LAST if crowded else _OPEN
+        self.congested = False
+        """Whether the client is behind with reading."""
         self._pending = b""
         self._body: SizedBody | None = None
-        self._held = 0  # Bytes counted against the budget.
-        self._unread = 0  # Those of answers that wait for the client.
-        self._admitted = self.congested = self._discard_input = self._paused = self._advancing = False
+        self._paused = False
+        self._advancing = False
         self._progress = 0
         self._mark: Any = None
         self._mark_time = 0.0
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self.port.connections.add(self)
-
     def data_received(self, data: bytes) -> None:
-        if self._discard_input:
+        if self.phase is _CLOSING:
             return
         if self.head is None and self._body is None and not self._pending:
             self.started = monotonic_ns()
@@ -76,7 +93,10 @@ class Connection(asyncio.Protocol):
             self._advancing = False
         if self._paused != (len(self._pending) > MAX_HEAD) and not self.transport.is_closing():
             self._paused = not self._paused
-            (self.transport.pause_reading if self._paused else self.transport.resume_reading)()
+            if self._paused:
+                self.transport.pause_reading()
+            else:
+                self.transport.resume_reading()
 
     def _read_head(self) -> bool:
         """Begin the next request, if its head is all there."""
@@ -94,8 +114,11 @@ class Connection(asyncio.Protocol):
             return True
         self._pending = pending[start:]
         refusal = head.refusal
-        if refusal is None and head.length > 0 and not self.gate.has_room(head.length):
-            refusal = Refusal(503, self.gate.overloaded("http", "bytes"))
+        if refusal is None and head.length > 0:
+            # A body that cannot fit is refused at once. It counts only as it arrives, or a claim alone could fill up.
+            if not self.admission.hold(self, head.length):
+                refusal = Refusal(503, self.admission.overloaded("http"))
+            self.admission.release(self)
         if refusal is None:
             self._expect_body(head)
         elif head.route.chunked or head.route.expects or head.length > self.port.max_body:
@@ -108,10 +131,13 @@ class Connection(asyncio.Protocol):
     def _begin(self, head: Head, body: Buffer) -> None:
         route = head.route
         if route.counted:
-            if overload := self.gate.crowded() if self._crowded else self.gate.admit("http", len(body)):
+            if self._crowded:
+                overload = self.admission.overloaded("http", "connections")
+            else:
+                overload = self.admission.admit("http", self, len(body))
+            if overload:
                 self.refuse(Refusal(503, overload))
                 return
-            self._admitted, self._held = True, len(body)
         route.action(self, head, body)
 
     def _expect_body(self, head: Head) -> None:
@@ -131,31 +157,33 @@ class Connection(asyncio.Protocol):
         self._progress += size
         if head is None:
             self._body = body if body.missing else None
-        elif head.route.chunked and self._held + size > self.port.max_body:
-            self._give_up(self.port.too_large(self._held + size))
+        elif head.route.chunked and (total := self.admission.held.get(self, 0) + size) > self.port.max_body:
+            self._give_up(self.port.too_large(total))
         elif not body.missing:
             self._drop_body()
             self._begin(head, body.whole())
         elif not self.hold(size):
-            self._give_up(Refusal(503, self.gate.overloaded("http", "bytes")))
+            self._give_up(Refusal(503, self.admission.overloaded("http")))
 
     def hold(self, size: int) -> bool:
         """Count more bytes for the current request, until it has been answered. False means that there is no room."""
-        if taken := self.gate.take_bytes(size, self._held):
-            self._held += size
-        return taken
+        return self.admission.hold(self, self.admission.held.get(self, 0) + size)
 
     def _drop_body(self) -> None:
         if self._body is not None:
             if isinstance(self._body, TensorBody) and not self.transport.is_closing():
                 self.transport.set_protocol(self)
-            self.gate.give_bytes(self._held)
-            self._body, self._held = None, 0
+            self.admission.release(self)
+            self._body = None
+
+    def close_after_reply(self) -> None:
+        if self.phase is _OPEN:
+            self.phase = _LAST
 
     def _give_up(self, refusal: Refusal) -> None:
         """Answer a request whose end cannot be found, or is not worth waiting for."""
         self._drop_body()
-        self._discard_input = self.last = True
+        self.phase = _CLOSING
         self._pending = b""
         self.refuse(refusal)
 
@@ -171,8 +199,8 @@ class Connection(asyncio.Protocol):
         route = None if self.head is None else self.head.route
         if route is not None:
             headers += route.reply_headers
-        if route is None or not route.keep_alive or self.last or self.port.closing:
-            self.last = True
+        if route is None or not route.keep_alive or self.phase is not _OPEN or self.port.closing:
+            self.close_after_reply()
             headers += b"Connection: close\r\n"
         elif route.is_http10:
             headers += b"Connection: keep-alive\r\n"
@@ -189,13 +217,11 @@ class Connection(asyncio.Protocol):
 
     def finished(self, status: int) -> None:
         """The current request has had its whole answer."""
-        if self.gate.log_access and self.head is not None:
+        if self.admission.log_access and self.head is not None:
             self._record(self.head, status)
-        if self._admitted:
-            self.gate.release(self._held)
-            self._admitted, self._held = False, 0
+        self.admission.release(self)
         self.head = self.request = self.on_event = None
-        if self.last:
+        if self.phase is not _OPEN:
             self._close()
         elif self._pending or self._body or self.congested:
             self.started = monotonic_ns()
@@ -205,12 +231,14 @@ class Connection(asyncio.Protocol):
         request_id = (self.request and self.request.id) or head.fields.text(b"x-request-id")
         peer = (self.transport.get_extra_info("peername") or ("",))[0]
         method, path = head.route.method, head.route.path
-        self.gate.record(self.started, request_id, protocol="http", peer=peer, method=method, path=path, status=status)
+        self.admission.record(
+            self.started, request_id, protocol="http", peer=peer, method=method, path=path, status=status
+        )
 
     def _close(self) -> None:
         """Closing with input unread resets the connection, and the client may lose the answer with it."""
-        unread = self._discard_input or self._body is not None
-        self._discard_input, self._body, self._pending = True, None, b""
+        unread = self.phase is _CLOSING or self._body is not None
+        self.phase, self._body, self._pending = _CLOSING, None, b""
         if not unread:
             close_transport(self.transport)
         elif not self.transport.is_closing():
@@ -220,42 +248,37 @@ class Connection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self.congested = True
-        self._count_unread(self.transport.get_write_buffer_size())
+        self.admission.hold(self.transport, self.transport.get_write_buffer_size(), force=True)
         if self.on_event is not None:
             self.on_event("congested")
 
     def resume_writing(self) -> None:
         self.congested = False
-        self._count_unread(0)
+        self.admission.release(self.transport)
         if self.on_event is not None:
             self.on_event("drained")
         self._advance()
 
-    def _count_unread(self, size: int) -> None:
-        self.gate.give_bytes(self._unread)
-        self.gate.add_bytes(size)
-        self._unread = size
-
     def connection_lost(self, error: Exception | None) -> None:
-        self.port.connections.discard(self)
-        self._count_unread(0)
+        super().connection_lost(error)
+        self.admission.release(self.transport)
         self._drop_body()
-        self._discard_input = self.last = True
+        self.phase = _CLOSING
         self._pending = b""
         if self.request is not None:
-            self.gate.gateway.cancel(self.request)
+            self.admission.gateway.cancel(self.request)
         if self.on_event is not None:
             self.on_event("lost")
 
     def sweep(self, now: float) -> None:
         """Close the connection if it has been stuck in one state for too long."""
-        limits, unsent = self.gate.limits, self.transport.get_write_buffer_size()
-        if unsent > self._unread and self.congested:
-            self._count_unread(unsent)
+        limits, unsent = self.admission.limits, self.transport.get_write_buffer_size()
+        if self.congested and unsent > self.admission.held.get(self.transport, 0):
+            self.admission.hold(self.transport, unsent, force=True)
         reading = self._body is not None or (self.head is None and bool(self._pending))
         if unsent:
             state, limit = ("writing", unsent), limits.write_timeout_secs
-        elif self._discard_input:
+        elif self.phase is _CLOSING:
             state, limit = ("closing", 0), _LINGER
         elif reading:
             state, limit = ("reading", self._progress // _SLOWEST), limits.read_timeout_secs
@@ -276,12 +299,64 @@ class Connection(asyncio.Protocol):
 
     def shutdown(self) -> None:
         """Close now if no request is under way, else after its answer."""
-        self.last = True
-        if self._discard_input or (self.head is None and not self._pending):
+        self.close_after_reply()
+        if self.phase is _CLOSING or (self.head is None and not self._pending):
             close_transport(self.transport)
 
-    def abort(self) -> None:
-        self.transport.abort()
+
+class StreamedReply:
+    """An answer that is written in pieces. Its writer should wait while the connection is `congested`."""
+
+    def __init__(self, connection: Connection, status: int, headers: bytes, length: int | None = None) -> None:
+        """`headers` are whole lines. With a `length`, they wait to leave together with the first piece."""
+        assert connection.head is not None
+        route = connection.head.route
+        self._connection = connection
+        self._status = status
+        has_body = status not in (204, 304)
+        self._sends_body = has_body and route.method != "HEAD"
+        # HTTP/1.0 has no chunks. There the end of the connection ends a stream.
+        self._chunked = length is None and has_body and not route.is_http10
+        self._missing = length if self._sends_body else None
+        if route.is_http10 or not route.keep_alive or connection.port.closing:
+            connection.close_after_reply()
+        if connection.phase is not _OPEN:
+            headers += b"Connection: close\r\n"
+        if self._chunked:
+            headers += b"Transfer-Encoding: chunked\r\n"
+        elif length is not None:
+            headers += b"Content-Length: %d\r\n" % length
+        first_line = STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
+        self._unsent_head = b"%b%b%b\r\n" % (first_line, route.reply_headers, headers)
+        if length is None:
+            self.write(b"")
+
+    def write(self, data: bytes, *, last: bool = False) -> None:
+        """The `last` piece ends the request. Raises if the pieces do not add up to the length."""
+        if self._missing is not None:
+            self._missing -= len(data)
+            if self._missing < 0 or (last and self._missing):
+                raise RuntimeError("the size of a response's body differs from its Content-Length")
+        parts, self._unsent_head = [self._unsent_head], b""
+        if self._sends_body and not self._chunked:
+            parts.append(data)
+        elif self._sends_body:
+            if data:
+                parts += (b"%x\r\n" % len(data), data, b"\r\n")
+            if last:
+                parts.append(b"0\r\n\r\n")
+        if any(parts) and not self._connection.transport.is_closing():
+            self._connection.transport.writelines([part for part in parts if part])
+        if last:
+            self._connection.finished(self._status)
+
+    def fail(self, refusal: Refusal) -> None:
+        """Refuse the request if nothing has been sent. Otherwise close, which shows that the answer is cut short."""
+        if self._unsent_head:
+            self._connection.refuse(refusal)
+        else:
+            self._connection.close_after_reply()
+            self._connection.finished(self._status)
 
 
 def _check_unfinished(head: bytes) -> None:

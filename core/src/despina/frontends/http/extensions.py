@@ -1,4 +1,4 @@
-"""The routes that plugins add. A broken plugin costs only its own."""
+"""The FastAPI routers that plugins add under prefixes of their own. A broken plugin costs only its own."""
 
 import json
 import logging
@@ -13,7 +13,7 @@ from despina.base.client import Client
 from despina.base.errors import quote
 from despina.discovery.manager import PluginManager
 from despina.discovery.specs import RoutesSpec
-from despina.frontends.access import PUBLIC, RIGHTS
+from despina.frontends.endpoints import GROUPS, PUBLIC
 from despina.frontends.http.replies import Refusal, error_body
 
 log = logging.getLogger("despina")
@@ -44,14 +44,15 @@ def load_extensions(plugins: PluginManager, client: Client) -> list[Extension]:
         try:
             if not re.fullmatch(r"(/[\w.-]+)+", spec.prefix):
                 raise ValueError(f"the prefix must look like /name, not {quote(spec.prefix)}")
-            if spec.group not in (PUBLIC, *RIGHTS):
+            if spec.group not in (PUBLIC, *GROUPS):
                 raise ValueError(f"there is no group {quote(spec.group)}")
             if (owner := owners.setdefault("/" + spec.prefix.split("/")[1], package)) != package:
                 raise ValueError(f"{owner} has routes there")
             errors = pkgutil.resolve_name(spec.errors) if spec.errors else None
             extensions.append(Extension(spec, pkgutil.resolve_name(spec.target)(client), errors))
         except Exception as error:
+            fault = f"{type(error).__name__}: {error}"
             log.error(
-                "the routes of %s under %s are not served: %s: %s", package, spec.prefix, type(error).__name__, error
+                "plugin '%s': the routes of %s under %s are not served: %s", plugin.name, package, spec.prefix, fault
             )
     return extensions

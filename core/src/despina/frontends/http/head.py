@@ -95,7 +95,8 @@ class Route(Fields):
             raise Refusal(400, "this port speaks HTTP/1.1, and gRPC has a port of its own")
         try:
             url = httptools.parse_url(self.target)
-            self.path = unquote((url.path or b"/").decode("ascii"))
+            self.raw_path, self.query = url.path or b"/", url.query or b""
+            self.path = unquote(self.raw_path.decode("ascii"))
         except (httptools.HttpParserInvalidURLError, UnicodeDecodeError):
             raise Refusal(400, "the request's URL is not valid; percent-encode what is not ASCII") from None
         self.chunked = b"transfer-encoding" in self.headers
@@ -118,7 +119,7 @@ class Route(Fields):
         self.refusal: Refusal | None = None
         self.max_body = 0
         self.is_anonymous = False
-        """Whether the server has keys, and the caller has none of them."""
+        """Whether an authenticator does not know the caller at all."""
         self.counted = True
         """Whether admission limits apply. Probes are exempt."""
         self.takes_tensors = False

@@ -1,4 +1,4 @@
-"""The short cut for inference: from a body to the engine and back, by callbacks alone."""
+"""The direct route for inference: from a body to the engine and back, by callbacks alone."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -6,14 +6,14 @@ from typing import Any
 
 from despina.base.errors import explained
 from despina.base.records import Request, Response
-from despina.frontends.faults import decoding_fault
-from despina.frontends.gate import HEAVY, add_parameters, text_weight
 from despina.frontends.http.connection import Connection
-from despina.frontends.http.head import Head
+from despina.frontends.http.head import Head, Route
+from despina.frontends.http.port import Action
 from despina.frontends.http.replies import JSON, Refusal
-from despina.protocol.compression import WORTHWHILE, compress
+from despina.frontends.inference import HEAVY, add_parameters, decoding_fault, text_weight
+from despina.protocol.compression import WORTHWHILE, choose_coding, compress
 from despina.protocol.json_infer import decode, encode
-from despina.protocol.plan import Buffer, Plan
+from despina.protocol.plan import Buffer, ResponsePlan
 
 Reply = tuple[bytes, bytes, Sequence[Buffer]]
 """Header lines, the body's first part, and the others."""
@@ -21,6 +21,13 @@ Reply = tuple[bytes, bytes, Sequence[Buffer]]
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 _COMPRESSED_AT_ONCE = 32 << 10
 _LIGHT = HEAVY // 32  # Elements that cannot make a heavy text.
+
+
+def choose_action(route: Route, path: dict[str, str]) -> Action | None:
+    route.model, route.version, route.takes_tensors = path["model"], path.get("version", ""), True
+    route.coding = choose_coding(route.text(b"accept-encoding"))
+    # A compressed request needs a thread.
+    return infer if route.text(b"content-encoding").lower() in ("", "identity") else None
 
 
 def infer(connection: Connection, head: Head, body: Buffer) -> None:
@@ -46,7 +53,7 @@ def is_heavy(body: Buffer, header_size: int | None) -> bool:
 
 
 def prepare(request: Request, head: Head, received: int) -> None:
-    """Give a request what its headers say."""
+    """Give a request what its headers say. `received` is its connection's `started`."""
     request.wire = "HTTP"
     request.received = received
     if head.trace:
@@ -55,7 +62,7 @@ def prepare(request: Request, head: Head, received: int) -> None:
         add_parameters(request, forwarded)
 
 
-def _submit(connection: Connection, head: Head, request: Request, plan: Plan) -> None:
+def _submit(connection: Connection, head: Head, request: Request, plan: ResponsePlan) -> None:
     coding = head.route.coding
 
     def answer(response: Response) -> None:
@@ -74,12 +81,12 @@ def _submit(connection: Connection, head: Head, request: Request, plan: Plan) ->
     connection.request = request
     try:
         prepare(request, head, connection.started)
-        connection.gate.gateway.submit(request, answer)
+        connection.admission.gateway.submit(request, answer)
     except Exception as error:
         connection.refuse(Refusal.of(explained(error)))
 
 
-def takes_long(response: Response, plan: Plan, coding: str) -> bool:
+def takes_long(response: Response, plan: ResponsePlan, coding: str) -> bool:
     size = 0
     for tensor in response.outputs.values():
         size += tensor.size
@@ -89,11 +96,11 @@ def takes_long(response: Response, plan: Plan, coding: str) -> bool:
     return size * 16 > _COMPRESSED_AT_ONCE or sum(sum(map(len, tensor.flat)) for tensor in texts) > _COMPRESSED_AT_ONCE
 
 
-def _writes_numbers(response: Response, plan: Plan) -> bool:
+def _writes_numbers(response: Response, plan: ResponsePlan) -> bool:
     return not all(plan.binary.get(name, plan.all_binary) or name in plan.placed for name in response.outputs)
 
 
-def write(response: Response, plan: Plan, coding: str) -> Reply:
+def write(response: Response, plan: ResponsePlan, coding: str) -> Reply:
     text, parts = encode(response, plan)
     headers = _BINARY % len(text) if parts else JSON
     if coding and len(text) + sum(map(len, parts)) >= WORTHWHILE:
@@ -102,11 +109,16 @@ def write(response: Response, plan: Plan, coding: str) -> Reply:
 
 
 def _in_thread(connection: Connection, then: Callable[[Connection, asyncio.Future[Any]], None], *work: Any) -> None:
-    future = asyncio.get_running_loop().run_in_executor(connection.gate.threads, *work)
-    future.add_done_callback(lambda done: done.cancelled() or then(connection, done))  # type: ignore[func-returns-value]
+    future = asyncio.get_running_loop().run_in_executor(connection.admission.threads, *work)
+
+    def finish(done: asyncio.Future[Any]) -> None:
+        if not done.cancelled():
+            then(connection, done)
+
+    future.add_done_callback(finish)
 
 
-def _decoded(connection: Connection, done: asyncio.Future[tuple[Request, Plan]]) -> None:
+def _decoded(connection: Connection, done: asyncio.Future[tuple[Request, ResponsePlan]]) -> None:
     assert connection.head is not None
     if (error := done.exception()) is not None:
         connection.port.tasks.spawn(_undecodable(connection, connection.head, error))
@@ -125,4 +137,4 @@ def _encoded(connection: Connection, done: asyncio.Future[Reply]) -> None:
 
 async def _undecodable(connection: Connection, head: Head, error: BaseException) -> None:
     route = head.route
-    connection.refuse(Refusal.of(await decoding_fault(connection.gate.gateway, route.model, route.version, error)))
+    connection.refuse(Refusal.of(await decoding_fault(connection.admission.gateway, route.model, route.version, error)))

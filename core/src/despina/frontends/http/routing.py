@@ -1,20 +1,26 @@
-"""What the route files share. A handler takes the plain request, and `route` says who may call it."""
+"""`Routes`, with which the core and plugins add routes to the HTTP port."""
 
+import asyncio
+import copy
 import functools
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.convertors import Convertor, register_url_convertor
+from starlette.routing import compile_path
 
-from despina.base.errors import InvalidArgument
-from despina.frontends.access import Denied
-from despina.frontends.gate import AdmissionController
+from despina.base.errors import InvalidArgument, Unavailable, quote
+from despina.frontends.endpoints import GROUPS, PUBLIC
 from despina.frontends.http.head import Route
-from despina.frontends.http.replies import Refusal
+from despina.frontends.http.port import Action
+from despina.frontends.http.router import Router
+from despina.frontends.inference import HEAVY
+from despina.protocol.compression import decompress
 from despina.protocol.json_values import UNPARSABLE, check_depth, dumps, parse
+from despina.protocol.plan import Buffer
 
 T = TypeVar("T")
 Handler = Callable[[Request], Awaitable[Any]]
@@ -33,37 +39,93 @@ class _Digits(Convertor[str]):
 register_url_convertor("digits", _Digits())
 
 
-def check_access(gate: AdmissionController, group: str, route: Route) -> None:
-    try:
-        gate.access.check("http", group, route.headers)
-    except Denied as denied:
-        raise denial(gate, denied) from None
-
-
-def denial(gate: AdmissionController, denied: Denied) -> Refusal:
-    gate.refused["http", "access"] += 1
-    return Refusal(401 if denied.reason == "unauthenticated" else 403, denied.message)
+class DirectRoute(NamedTuple):
+    method: str
+    pattern: re.Pattern[str]
+    group: str
+    choose: Callable[[Route, dict[str, str]], Action | None]
 
 
 class Routes:
-    def __init__(self, app: FastAPI, gate: AdmissionController, max_body: int) -> None:
+    """The routes of the HTTP port in one process. The core adds its own, and `despina_api_routes` those of plugins.
+
+    A path is a template, such as `/v2/models/{model}/predict`. The port checks a route's access group, and admits its
+    requests, before the route sees them.
+    """
+
+    def __init__(self, app: FastAPI, port: Router) -> None:
         self._app = app
-        self.gate = gate
-        self.max_body = max_body
-        self.call = gate.gateway.call
+        self._port = port
+        self.admission = port.admission
+        self.call = port.admission.gateway.call
+        self.direct_routes: list[DirectRoute] = []
+        self._describers: list[tuple[str, Callable[[dict[str, Any]], Awaitable[None]]]] = []
+
+    def direct(
+        self,
+        method: str,
+        paths: Sequence[str],
+        group: str,
+        choose: Callable[[Route, dict[str, str]], Action | None],
+        *,
+        suffix: str = "",
+    ) -> None:
+        """Add a route that runs by callbacks, with no task and no FastAPI.
+
+        `choose` gets a `Route` and the path's parameters, once for all requests that share them, and returns their
+        action. An ordinary route of the same path describes it in /openapi.json. That one also gets the requests for
+        which `choose` returns None, and those that the action passes to `head.route.application`.
+        """
+        _check_group(group)
+        for path in paths:
+            self.direct_routes.append(DirectRoute(method, compile_path(path + suffix)[0], group, choose))
+
+    def describe(self, group: str, extend: Callable[[dict[str, Any]], Awaitable[None]]) -> None:
+        """Have `extend` change the OpenAPI document each time that a caller who may use `group` asks for it."""
+        _check_group(group)
+        self._describers.append((group, extend))
+
+    async def openapi(self, request: Request) -> dict[str, Any]:
+        """The OpenAPI document, as this caller may see it."""
+        document = self._app.openapi()
+        extensions = [each for group, each in self._describers if self._port.allows(group, request.state.head.route)]
+        if extensions:
+            document = copy.deepcopy(document)
+        for extend in extensions:
+            await extend(document)
+        return document
+
+    async def plain_body(self, request: Request) -> Buffer:
+        """The body, decompressed. That much counts against the server's budget until the request has been answered."""
+        body: Buffer = request.state.body
+        coding = request.state.head.route.text(b"content-encoding").lower()
+        if coding in ("", "identity"):
+            return body
+        # Whatever its size, it may hold the most that is allowed.
+        plain = await self.compute(HEAVY + 1, decompress, body, coding, self._port.max_body)
+        if not request.state.hold(len(plain)):
+            raise Unavailable(self.admission.overloaded("http"))
+        return plain
+
+    async def compute(self, size: int, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function that reads or writes `size` bytes of text: in a thread, if that would stall the loop."""
+        if size > HEAVY:
+            return await asyncio.get_running_loop().run_in_executor(self.admission.threads, function, *arguments)
+        return function(*arguments)
 
     def route(
         self, method: str, paths: str | Sequence[str], group: str, *, suffix: str = "", body: Any = None
     ) -> Callable[[Handler], Handler]:
-        """A handler returns a response, plain data for JSON, or None for an empty body.
+        """Add an ordinary route. Its async handler returns a response, plain data for JSON, or None for an empty body.
 
         Its docstring, and the type of `body`, describe it at /docs.
         """
+        _check_group(group)
 
         def register(handler: Handler) -> Handler:
             @functools.wraps(handler)
             async def guarded(request: Request) -> Response:
-                check_access(self.gate, group, request.state.head.route)
+                self._port.check_access(group, request.state.head.route)
                 result = await handler(request)
                 if isinstance(result, Response):
                     return result
@@ -76,12 +138,17 @@ class Routes:
                     methods=[method],
                     tags=[group],
                     response_model=None,
-                    include_in_schema=group != "public",
+                    include_in_schema=group != PUBLIC,
                     openapi_extra=_description(path + suffix, body),
                 )
             return handler
 
         return register
+
+
+def _check_group(group: str) -> None:
+    if group not in (PUBLIC, *GROUPS):
+        raise ValueError(f"there is no group {quote(group)}")
 
 
 def _description(path: str, body: Any) -> dict[str, Any]:

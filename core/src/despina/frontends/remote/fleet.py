@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from despina.base.errors import Error
 from despina.base.gateway import Gateway
-from despina.frontends.ports import PortsSpec
+from despina.frontends.ports import PortsState
 from despina.frontends.remote.member import FrontendProcess
 
 log = logging.getLogger("despina")
@@ -24,7 +24,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE, _STABLE, _RETRY = 0.05, 5.0, 30.0, 0.01
 
 
 class FrontendPool:
-    def __init__(self, gateway: Gateway, spec: Callable[[], PortsSpec], wires: list[str], size: int) -> None:
+    def __init__(self, gateway: Gateway, spec: Callable[[], PortsState], wires: list[str], size: int) -> None:
         """`spec` is asked again for each frontend."""
         limits = spec().limits
         shared = ("max_pending_requests", "max_pending_bytes", "max_connections")

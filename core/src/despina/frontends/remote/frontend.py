@@ -18,16 +18,16 @@ from despina.base.errors import Unavailable, explained
 from despina.base.gateway import Gateway, Reply
 from despina.base.records import DECOUPLED, Callback, Request
 from despina.base.tasks import Tasks
-from despina.frontends.ports import Ports, PortsSpec
-from despina.frontends.process import settle, tune_process
-from despina.frontends.remote.link import FRONTEND_FIELDS, RECEIPTS, WIRES, Link
+from despina.frontends.ports import Ports, PortsState
+from despina.frontends.process import relax_collector, tune_process
+from despina.frontends.remote.link import FRONTEND_FIELDS, RECEIPTS, Link
 from despina.ipc.frames import Codec, unpack_error
 
 log = logging.getLogger("despina")
 
 R = TypeVar("R")
 
-_LOAD_PLUGINS = "despina.server.plugins:load_plugins"
+_LOAD_PLUGINS = "despina.server.processes:restore_ports"
 
 
 class RemoteGateway(Link, Gateway):
@@ -98,20 +98,20 @@ class Frontend(RemoteGateway):
         self._tasks = Tasks()
 
     def _on_start(self, spec: dict[str, Any], wires: list[str]) -> None:
+        self._wires = wires
         self._tasks.spawn(self._start(spec, wires))
 
     async def _start(self, spec: dict[str, Any], wires: list[str]) -> None:
         try:
-            converted = msgspec.convert(spec, PortsSpec)
-            plugins = pkgutil.resolve_name(_LOAD_PLUGINS)(converted.disabled_plugins)
-            self.ports = ports = Ports(self, converted, plugins)
+            converted = msgspec.convert(spec, PortsState)
+            self.ports = ports = pkgutil.resolve_name(_LOAD_PLUGINS)(self, converted)
             await ports.serve(wires)
         except Exception as error:
             self.send("started", explained(error).message)
             return
         self._arrivals.setblocking(False)
         self.loop.add_reader(self._arrivals.fileno(), self._adopt)
-        settle()
+        relax_collector()
         self.send("started", "")
 
     def _adopt(self) -> None:
@@ -122,7 +122,7 @@ class Frontend(RemoteGateway):
                 if RECEIPTS:
                     self.post("arrived")
                 for descriptor in arrival[1]:
-                    self.ports.adopt(WIRES[arrival[0][0]], socket.socket(fileno=descriptor))
+                    self.ports.adopt(self._wires[arrival[0][0]], socket.socket(fileno=descriptor))
             self.loop.remove_reader(self._arrivals.fileno())
 
     def _on_disable_keepalive(self) -> None:

@@ -9,8 +9,6 @@ from despina.ipc.frames import Codec, Splitter
 FRONTEND_FIELDS = ("announce", "paused", "shared_memory", "top_classes")
 """What only frontends set on a request, besides `wire` and `received`."""
 
-WIRES = ("http", "grpc")
-
 RECEIPTS = sys.platform != "linux"
 """Whether a frontend reports each connection's arrival. macOS can lose one that its sender closes while on its way."""
 

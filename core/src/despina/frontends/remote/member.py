@@ -18,8 +18,8 @@ from despina.base.errors import Error, explained
 from despina.base.gateway import Gateway
 from despina.base.records import DECOUPLED, Request, Response
 from despina.base.tasks import Tasks
-from despina.frontends.ports import PortsSpec
-from despina.frontends.remote.link import RECEIPTS, WIRES, Link
+from despina.frontends.ports import PortsState
+from despina.frontends.remote.link import RECEIPTS, Link
 from despina.ipc import arena
 from despina.ipc.frames import Codec, pack_error
 
@@ -55,7 +55,8 @@ class FrontendProcess(Link):
         self.drained = asyncio.Event()
         self.gone = asyncio.Event()
 
-    async def start(self, spec: PortsSpec, wires: list[str]) -> None:
+    async def start(self, spec: PortsState, wires: list[str]) -> None:
+        self._wires = wires
         await self.loop.create_unix_connection(lambda: self, sock=self._socket)
         self.send("start", msgspec.to_builtins(spec), wires)
         if fault := await self._started:
@@ -64,7 +65,7 @@ class FrontendProcess(Link):
     def hand_over(self, wire: str, accepted: socket.socket) -> bool:
         """Returns False if it cannot take the connection now."""
         try:
-            socket.send_fds(self._arrivals, [bytes([WIRES.index(wire)])], [accepted.fileno()])
+            socket.send_fds(self._arrivals, [bytes([self._wires.index(wire)])], [accepted.fileno()])
         except OSError:
             return False
         if RECEIPTS:

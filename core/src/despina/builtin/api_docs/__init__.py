@@ -1,0 +1,1 @@
+"""The page at /docs, which lists the HTTP routes."""

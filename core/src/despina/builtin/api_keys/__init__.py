@@ -1,0 +1,1 @@
+"""Bearer keys from a file, and Triton's restricted APIs."""

@@ -1,0 +1,1 @@
+"""Triton's generate and generate_stream routes, which take flat JSON."""

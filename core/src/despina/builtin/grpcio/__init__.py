@@ -1,0 +1,1 @@
+"""Carries gRPC over grpcio, with --grpc-transport=grpcio."""

@@ -1,0 +1,516 @@
+"""One gRPC call, with the buffers that it has while a message arrives or waits to leave."""
+
+from collections import deque
+from struct import Struct
+from typing import Protocol
+
+from despina.builtin.http2 import frames
+from despina.builtin.http2.bounds import STREAM_WINDOW
+from despina.builtin.http2.buffers import LARGE, allocate
+from despina.builtin.http2.compression import Deflater, Inflater
+from despina.builtin.http2.fields import Value
+from despina.builtin.http2.frames import PREFIX
+from despina.builtin.http2.heads import Head, Heads
+from despina.builtin.http2.link import LoopAccess
+from despina.builtin.http2.metadata import Layout
+from despina.builtin.http2.responses import OK, RESPONSE, trailers
+from despina.builtin.http2.writer import Writer
+from despina.plugins.grpc import PROBE_SIZE, Budget, Buffer, Handler, Message, Metadata, Status
+
+# Frame headers, up to their stream.
+_BEGIN = frames.frame(frames.HEADERS, frames.END_HEADERS, 0, RESPONSE)[:5]
+_END = frames.frame(frames.HEADERS, frames.END_HEADERS | frames.END_STREAM, 0, OK)[:5]
+# The fields of a DATA frame's header and of a message's prefix. Both flags are zero.
+_DATA = "IxIxI"
+_before_message = Struct(">" + _DATA).pack
+_before_reply = Struct(f">5sI{len(RESPONSE)}s{_DATA}").pack
+_after_reply = Struct(f">5sI{len(OK)}s").pack
+
+
+# Below this a message is not counted, so that a health check passes while the budget is spent.
+_FREE = 1 << 10
+_INFLATE_ON_LOOP = 64 << 10
+_FIRST_STEP = 1 << 20
+_LARGEST_STEP = 16 << 20
+# How much of what was held back to deliver in one turn of the loop.
+_RELEASE = 256 << 10
+
+
+_CONGESTED = 1 << 20
+_DRAINED = 256 << 10
+_SMALLEST_TO_DEFLATE = 256
+_DEFLATE_ON_LOOP = 8 << 10
+
+
+class CallSession(Protocol):
+    """What a call uses of its connection's `Session`."""
+
+    link: LoopAccess
+    budget: Budget
+    heads: Heads
+    writer: Writer
+    calls: dict[int, "Call"]
+    max_input: int
+    compression_level: int
+
+    def forget(self, call: "Call") -> None: ...
+
+
+class Call:
+    """The `Stream` that the service writes to. A small message goes straight to the writer."""
+
+    __slots__ = (
+        "_layout", "_values", "allowed", "content_length", "deadline", "handler", "head", "id", "inbox", "live",
+        "outbox", "received", "sending", "session", "started", "window",
+    )  # fmt: skip
+
+    def __init__(
+        self, session: CallSession, id: int, head: Head, layout: Layout, values: list[Value], length: int, window: int
+    ) -> None:
+        self.session = session
+        self.id = id
+        self.head = head
+        self._layout = layout
+        self._values = values
+        self.content_length = length
+        self.window = window
+        """How much more the client will take."""
+        self.received = 0
+        """The bytes of DATA frames, without their padding."""
+        self.allowed = STREAM_WINDOW
+        """How high flow control lets `received` go."""
+        self.handler: Handler | None = None
+        self.inbox: Inbox | None = None
+        self.outbox: Outbox | None = None
+        self.deadline = 0.0
+        self.live = True
+        """Until the call ends for the service. The stream stays open until its trailers have gone."""
+        self.sending = True
+        """Until the client ends its side."""
+        self.started = False
+        """Whether the response's headers have gone."""
+
+    def header(self, name: bytes) -> bytes:
+        return self._layout.header(self._values, name) if name in self._layout.positions else b""
+
+    def metadata(self) -> Metadata:
+        return self._layout.metadata(self.session.heads.decoder.texts(self._values))
+
+    def reply(self, message: Message) -> None:
+        if not self.live:
+            return
+        session = self.session
+        writer = session.writer
+        if (
+            type(message) is bytes
+            and (size := len(message) + 5) <= writer.shortcut
+            and size <= writer.window
+            and size <= self.window
+            and not (self.sending or self.started)
+            and self.inbox is None
+            and self.outbox is None
+            and self.head.response is RESPONSE
+        ):
+            self.live = False
+            self.handler = None
+            writer.window -= size
+            writer.responses += 1
+            id, calls = self.id, session.calls
+            del calls[id]
+            data = _before_reply(_BEGIN, id, RESPONSE, size * 256, id, size - 5) + message + _after_reply(_END, id, OK)
+            if calls or writer.due:
+                writer.put(data)
+            else:
+                # No other reply can join this one, so there is nothing to wait for.
+                writer.write(data)
+            return
+        self._end()
+        outbox = self._outbox()
+        outbox.trailers = OK
+        outbox.add(message)
+
+    def send(self, message: Message) -> None:
+        if not self.live:
+            return
+        if type(message) is bytes and self.outbox is None and self.started and not self.head.deflate:
+            writer = self.session.writer
+            size = len(message) + 5
+            if size <= writer.shortcut and size <= self.window and size <= writer.window:
+                self.window -= size
+                writer.window -= size
+                writer.responses += 1
+                writer.put(_before_message(size * 256, self.id, size - 5) + message)
+                return
+        self._outbox().add(message)
+
+    def finish(self, status: Status, message: str = "") -> None:
+        if self.live:
+            self._end()
+            self._outbox().trailers = trailers(status, message)
+            self.session.writer.wake(self)
+
+    def hold(self, held: bool) -> None:
+        if held and self.inbox is None and self.live and self.sending:
+            self.inbox = Inbox(self)
+        if self.inbox is not None and self.inbox.held != held:
+            self.inbox.held = held
+            if not held:
+                # Not at once: the service would be entered again from inside its own call.
+                self.session.link.soon(self.inbox.resume)
+
+    def feed(self, chunk: memoryview) -> None:
+        if self.live:
+            if self.inbox is None:
+                self.inbox = Inbox(self)
+            self.inbox.feed(chunk)
+
+    def caught_up(self) -> None:
+        """The service has every whole message so far: tell it that they were the last, or let the client go on."""
+        if self.handler is None:
+            return
+        if not self.sending:
+            self.handler.half_closed()
+        elif (increment := self.received + STREAM_WINDOW - self.allowed) >= STREAM_WINDOW // 4:
+            self.allowed += increment
+            self.session.writer.control(frames.window_update(self.id, increment))
+
+    def fail(self, status: Status, message: str) -> None:
+        """End the call against the will of the service."""
+        handler = self.handler
+        self.finish(status, message)
+        if handler is not None:
+            handler.cancelled()
+
+    def drop(self) -> None:
+        """End the call and its stream, and send nothing more."""
+        handler = self.handler
+        self._end()
+        if self.outbox is not None:
+            self.outbox.discard()
+        self.session.forget(self)
+        if handler is not None:
+            handler.cancelled()
+
+    def _end(self) -> None:
+        self.live = False
+        self.handler = None
+        if (inbox := self.inbox) is not None:
+            self.inbox = None
+            inbox.discard()
+
+    def _outbox(self) -> "Outbox":
+        if self.outbox is None:
+            self.outbox = Outbox(self)
+        return self.outbox
+
+
+class Inbox:
+    """Puts a call's messages together. A call has an inbox only while one is incomplete, compressed or held back."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._prefix = b""
+        self._compressed = 0
+        self._buffer: memoryview | None = None
+        self.filled = 0
+        self._inflater: Inflater | None = None
+        self._working = False
+        """Whether another thread has the inflater."""
+        self._backlog = bytearray()
+        """Bytes that came while no message could be delivered. The stream's window bounds them."""
+        self._reserved = 0
+        """The room that the current message needs."""
+        self.held = False
+        self.mark: tuple[float, int] | None = None
+        """When the watch last saw this message advance, and to where."""
+
+    @property
+    def stopped(self) -> bool:
+        """Whether it is the server that keeps the client waiting."""
+        return self.held or self._inflater is not None or bool(self._backlog)
+
+    def feed(self, chunk: memoryview) -> None:
+        used = 0 if self.stopped else self._parse(chunk)
+        if used < len(chunk) and self._call.inbox is self:
+            self._backlog += chunk[used:]
+            self._count()
+        self._catch_up()
+
+    def extend(self, chunk: memoryview) -> bool:
+        """Take bytes that carry the current message on and do not end it. Returns False for any others."""
+        buffer, start = self._buffer, self.filled
+        end = start + len(chunk)
+        if buffer is None or not start < end < len(buffer) or self.held or self._backlog:
+            return False
+        buffer[start:end] = chunk
+        self.filled = end
+        return True
+
+    def space(self) -> memoryview | None:
+        """Return the rest of the current message, for the caller to write to and then `advance`."""
+        return None if self._buffer is None or self.stopped else self._buffer[self.filled :]
+
+    def advance(self, size: int) -> None:
+        assert self._buffer is not None
+        self.filled += size
+        if self.filled == len(self._buffer):
+            self._complete(self._buffer)
+        self._catch_up()
+
+    def resume(self) -> None:
+        if self._call.inbox is not self or self.held:
+            return
+        if self._inflater is not None:
+            if not self._working:
+                self._inflated()
+            return
+        if self._backlog:
+            backlog = self._backlog
+            with memoryview(backlog) as view:
+                used = self._parse(view[:_RELEASE])
+            del backlog[:used]
+            if self._call.inbox is self and self._count() and backlog and not self.held:
+                self._call.session.link.soon(self.resume)
+        self._catch_up()
+
+    def discard(self) -> None:
+        self._buffer = self._inflater = None
+        self._backlog = bytearray()
+        self._count(0)
+
+    def _parse(self, chunk: memoryview) -> int:
+        """Return how many bytes were used before the messages had to stop."""
+        call = self._call
+        at, end = 0, len(chunk)
+        while at < end and call.inbox is self and not self.held and self._inflater is None:
+            if (buffer := self._buffer) is not None:
+                size = min(len(buffer) - self.filled, end - at)
+                buffer[self.filled : self.filled + size] = chunk[at : at + size]
+                at += size
+                self.filled += size
+                if self.filled == len(buffer):
+                    self._complete(buffer)
+                continue
+            stop = at + PREFIX.size - len(self._prefix)
+            self._prefix += chunk[at:stop]
+            if stop > end:
+                return end
+            at = stop
+            self._compressed, size = PREFIX.unpack(self._prefix)
+            self._prefix = b""
+            if not self._acceptable(size):
+                break
+            if size < LARGE and at + size <= end:
+                self._arrived(bytes(chunk[at : at + size]))
+                at += size
+            else:
+                self._begin(size)
+        return at
+
+    def _acceptable(self, size: int) -> bool:
+        call = self._call
+        if self._compressed > 1:
+            call.fail(Status.INTERNAL, f"a message begins with {self._compressed}, not 0 or 1: is its prefix missing?")
+        elif self._compressed and not call.head.inflate:
+            call.fail(Status.INTERNAL, "a message is compressed, but the call has no grpc-encoding")
+        elif call.head.probe and size > PROBE_SIZE:
+            call.fail(Status.RESOURCE_EXHAUSTED, f"a message has {size} bytes, and a probe's limit is {PROBE_SIZE}")
+        elif size > (limit := call.session.max_input):
+            call.fail(Status.RESOURCE_EXHAUSTED, f"a message has {size} bytes, and --grpc-max-input-size is {limit}")
+        return call.inbox is self
+
+    def _begin(self, size: int) -> None:
+        self.filled = 0
+        if self._count(size):
+            try:
+                self._buffer = allocate(size)
+            except MemoryError:
+                self._call.fail(Status.RESOURCE_EXHAUSTED, f"there is no memory for a message of {size} bytes")
+
+    def _complete(self, buffer: memoryview) -> None:
+        self._buffer = None
+        self._arrived(buffer if len(buffer) >= LARGE else bytes(buffer))
+
+    def _arrived(self, message: Buffer) -> None:
+        self.mark = None
+        # Some clients mark an empty message as compressed without compressing it.
+        if not self._compressed or not message:
+            self._deliver(message)
+            return
+        self._inflater = Inflater(message, self._call.head.inflate, self._call.session.max_input)
+        if len(message) <= _INFLATE_ON_LOOP:
+            self._inflater.step(_INFLATE_ON_LOOP)
+        self._inflate()
+
+    def _inflate(self) -> None:
+        inflater = self._inflater
+        assert inflater is not None
+        if inflater.failure is not None:
+            self._call.fail(*inflater.failure)
+        elif self._call.head.probe and inflater.size > PROBE_SIZE:
+            self._call.fail(Status.RESOURCE_EXHAUSTED, f"a message expands past a probe's limit of {PROBE_SIZE} bytes")
+        elif inflater.message is None:
+            room = min(max(inflater.size, _FIRST_STEP), _LARGEST_STEP)
+            if self._count(inflater.size + room):
+                self._working = True
+                self._call.session.link.offload(lambda: inflater.step(room), self._inflated)
+        elif not self.held:
+            self._inflater = None
+            self._deliver(inflater.message)
+
+    def _inflated(self) -> None:
+        self._working = False
+        if self._inflater is not None:
+            self._inflate()
+            if self._inflater is None:
+                self.resume()
+
+    def _deliver(self, message: Buffer) -> None:
+        # From here the service counts the message.
+        if (not self._reserved or self._count(0)) and self._call.handler is not None:
+            self._call.handler.message(message)
+
+    def _count(self, reserve: int | None = None) -> bool:
+        """Count the backlog and the current message against the budget, or fail the call."""
+        if reserve is not None:
+            self._reserved = reserve
+        budget = self._call.session.budget
+        size = self._reserved + len(self._backlog)
+        if budget.hold(self, size if size > _FREE else 0):
+            return True
+        self._call.fail(Status.UNAVAILABLE, budget.overloaded("grpc"))
+        return False
+
+    def _catch_up(self) -> None:
+        call = self._call
+        if call.inbox is not self or self.stopped:
+            return
+        if self._buffer is None and not self._prefix:
+            call.inbox = None
+            call.caught_up()
+        elif call.sending:
+            call.caught_up()
+        else:
+            call.fail(Status.INTERNAL, "the request ends in the middle of a message")
+
+
+class Outbox:
+    """What a call has yet to send. A call has an outbox only while something waits for a window, the socket or zlib."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._parts: deque[Buffer] = deque()
+        self.ready = 0
+        """The bytes in `_parts`."""
+        self._deflaters: deque[Deflater] = deque()
+        """Messages that wait their turn behind the first, which another thread is compressing."""
+        self.size = 0
+        """The bytes in both. They count against the server's budget."""
+        self.trailers: bytes | None = None
+        self._congested = False
+        self.stuck_since: float | None = None
+
+    def add(self, message: Message) -> None:
+        call = self._call
+        parts: list[Buffer]
+        if isinstance(message, list):
+            parts = [view.cast("B") for part in message if (view := memoryview(part)).nbytes]
+        else:
+            parts = [message] if message else []
+        size = sum(map(len, parts))
+        self.size += frames.PREFIX.size + size
+        call.session.budget.hold(self, self.size, True)
+        if call.head.deflate and (size >= _SMALLEST_TO_DEFLATE or self._deflaters):
+            self._deflaters.append(Deflater(parts, size, call.head.deflate, call.session.compression_level))
+            if len(self._deflaters) == 1:
+                self._deflate()
+        else:
+            self._queue(parts, size, False)
+        if self.size > _CONGESTED and not self._congested and call.handler is not None:
+            self._congested = True
+            call.handler.congested(True)
+
+    def drain(self, quota: int) -> int:
+        """Frame what the windows allow, up to `quota` bytes, and return how many that was."""
+        call = self._call
+        writer = call.session.writer
+        if self.ready and not call.started:
+            call.started = True
+            writer.headers(call.id, call.head.response, 0)
+        sent = max(0, min(self.ready, call.window, writer.window, quota))
+        if sent:
+            self._frame(sent)
+        if not self.size and self.trailers is not None:
+            block = self.trailers if call.started else call.head.response + self.trailers
+            writer.headers(call.id, block, frames.END_STREAM)
+            if call.sending:
+                writer.out.append(frames.reset(call.id, frames.Code.NO_ERROR))
+            call.session.forget(call)
+            return sent
+        if not self.size:
+            call.outbox = None
+        if self._congested and self.size <= _DRAINED and call.handler is not None:
+            self._congested = False
+            call.handler.congested(False)
+        return sent
+
+    def discard(self) -> None:
+        if self._deflaters:
+            self._deflaters[0].abandoned = True
+            self._deflaters.clear()
+        self._parts.clear()
+        self.ready = 0
+        self._shrink(self.size)
+
+    def _shrink(self, size: int) -> None:
+        self.size -= size
+        self._call.session.budget.hold(self, self.size, True)
+
+    def _frame(self, size: int) -> None:
+        call, parts = self._call, self._parts
+        writer = call.session.writer
+        call.window -= size
+        writer.window -= size
+        writer.responses += 1
+        self.ready -= size
+        self._shrink(size)
+        self.stuck_since = None
+        out = writer.out
+        while size:
+            left = min(size, writer.frame_size)
+            size -= left
+            out.append(frames.HEADER.pack(left << 8, 0, call.id))
+            while left:
+                part = parts.popleft()
+                if len(part) > left:
+                    part = memoryview(part)
+                    parts.appendleft(part[left:])
+                    part = part[:left]
+                out.append(part)
+                left -= len(part)
+
+    def _queue(self, parts: list[Buffer], size: int, compressed: bool) -> None:
+        self._parts.append(frames.PREFIX.pack(compressed, size))
+        self._parts += parts
+        self.ready += frames.PREFIX.size + size
+        self._call.session.writer.wake(self._call)
+
+    def _deflate(self) -> None:
+        while self._deflaters:
+            deflater = self._deflaters[0]
+            if deflater.size > _DEFLATE_ON_LOOP:
+                self._call.session.link.offload(deflater.run, self._deflated)
+                return
+            if deflater.size >= _SMALLEST_TO_DEFLATE:
+                deflater.run()
+            self._queue_deflated()
+
+    def _deflated(self) -> None:
+        if self._deflaters:
+            self._queue_deflated()
+            self._deflate()
+
+    def _queue_deflated(self) -> None:
+        deflater = self._deflaters.popleft()
+        self._shrink(deflater.saved)
+        self._queue(deflater.parts, deflater.size - deflater.saved, deflater.saved > 0)

@@ -1,0 +1,187 @@
+"""Joins the state machine to a socket and to the event loop."""
+
+import asyncio
+import mmap
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from despina.builtin.http2.reader import FrameReader
+from despina.builtin.http2.session import Session
+from despina.builtin.http2.watch import ConnectionTimeouts
+from despina.plugins.grpc import GrpcService, Service
+from despina.plugins.ports import Connections, GrpcSettings, LimitSettings, PortConnection, PortContext, PortServer
+from despina.plugins.tasks import SECOND, Timer
+
+_BULKY = 16 << 10
+_SMALL_READS_TO_LEAVE = 8
+_SCRATCH = 1 << 20
+# Enough for a whole frame of the usual size, and to see a large message begin.
+_PEEK = 20 << 10
+# How many reads go through the scratch memory after a forecast could not be made, or was wrong.
+_AFTER_NO_FORECAST = 2
+_AFTER_WRONG_FORECAST = 64
+# The loop would read a busy socket up to 32 times in a row. After this long the others go first.
+_TURN_SECS = 0.002
+
+_compressors = ThreadPoolExecutor(4, "despina-grpc-zlib")
+
+
+class _Scratch(threading.local):
+    """Where large reads land. Each is used up before the next, so a loop's connections share it."""
+
+    def __init__(self) -> None:
+        self.memory = mmap.mmap(-1, _SCRATCH, flags=mmap.MAP_PRIVATE)
+        self.view = memoryview(self.memory)
+
+
+_scratch = _Scratch()
+
+
+class Http2Server(PortServer):
+    def __init__(self, context: PortContext, settings: GrpcSettings) -> None:
+        self._service = GrpcService(context, settings)
+        self._settings = settings
+        self._context = context
+
+    def connect(self, crowded: bool) -> "Connection":
+        return Connection(self._service, self._settings, self._context.admission.limits, self._context.connections)
+
+    async def drain(self, timeout: float) -> None:
+        self._service.stopping.set()
+
+
+class Connection(PortConnection):
+    """One client. It feeds the state machine from the socket, and is its `LoopAccess`."""
+
+    now = staticmethod(time.monotonic)
+
+    def __init__(
+        self, service: Service, settings: GrpcSettings, limits: LimitSettings, connections: Connections
+    ) -> None:
+        super().__init__(connections)
+        self._service = service
+        self._settings = settings
+        self._limits = limits
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._loop = asyncio.get_running_loop()
+        peer = ":".join(map(str, (transport.get_extra_info("peername") or ())[:2]))
+        self._session = Session(self._service, self._settings, self.transport, self, peer)
+        self._watch = ConnectionTimeouts(self._session, self._settings, self._limits)
+        self.reader = FrameReader(self._session, self._watch)
+        self._alarm = Timer(self._session.expire)
+
+    def data_received(self, data: bytes) -> None:
+        size = len(data)
+        if size >= _BULKY:
+            self.transport.set_protocol(_Bulk(self))
+        self.reader.receive(data, size)
+
+    def eof_received(self) -> None:
+        self._session.lost()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._alarm.cancel()
+        self._session.lost()
+
+    def pause_writing(self) -> None:
+        self._session.writer.pause()
+
+    def resume_writing(self) -> None:
+        if not self._session.ended:
+            self._session.writer.resume()
+
+    def sweep(self, now: float) -> None:
+        self._watch.sweep(now, self.reader.midway)
+
+    def shutdown(self) -> None:
+        """Accept no more calls, and close when the open ones have ended."""
+        self._session.leave("the server is shutting down")
+
+    def abort(self) -> None:
+        self._session.abort()
+
+    def soon(self, callback: Callable[[], None]) -> None:
+        self._loop.call_soon(callback)
+
+    def set_alarm(self, when: float) -> None:
+        self._alarm.start_at(int(when * SECOND) + 1)
+
+    def offload(self, work: Callable[[], None], done: Callable[[], None]) -> None:
+        self._loop.run_in_executor(_compressors, work).add_done_callback(lambda _: done())
+
+
+class _Bulk(asyncio.BufferedProtocol):
+    """Stands in for a connection while its reads are large, so that the loop does not copy each into `bytes`.
+
+    Without TLS it reads only the start of a message that way. The kernel scatters the rest, around the frame headers,
+    into the memory that the model will see.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._transport = transport = connection.transport
+        self._reader = connection.reader
+        plain = transport.get_extra_info("ssl_object") is None
+        self._descriptor: int | None = transport.get_extra_info("socket").fileno() if plain else None
+        self._whole_reads = 0
+        self._offered = 0
+        self._small_reads = 0
+        self._spent = 0.0
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        self._offered = _SCRATCH if self._whole_reads or self._descriptor is None else _PEEK
+        return _scratch.view[: self._offered]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        started = time.monotonic()
+        self._small_reads = self._small_reads + 1 if nbytes < _BULKY else 0
+        if self._small_reads == _SMALL_READS_TO_LEAVE:
+            self._transport.set_protocol(self._connection)
+        self._reader.receive(_scratch.memory, nbytes)
+        if self._whole_reads:
+            self._whole_reads -= 1
+        if nbytes < self._offered or self._transport.is_closing():
+            self._spent = 0.0
+            return
+        if self._offered == _PEEK:
+            self._scatter()
+        self._spent += time.monotonic() - started
+        if self._spent > _TURN_SECS and not self._transport.is_closing():
+            self._spent = 0.0
+            self._transport.pause_reading()
+            self._connection.soon(self._read_again)
+
+    def _scatter(self) -> None:
+        assert self._descriptor is not None
+        if not (places := self._reader.forecast()):
+            self._whole_reads = _AFTER_NO_FORECAST
+            return
+        try:
+            size = os.readv(self._descriptor, places)
+        except OSError:
+            # There is nothing yet, or the connection is broken, which the loop's own next read will find.
+            return
+        if not self._reader.arrived(places, size):
+            self._whole_reads = _AFTER_WRONG_FORECAST
+
+    def _read_again(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
+
+    def eof_received(self) -> None:
+        self._connection.eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connection.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._connection.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._connection.resume_writing()

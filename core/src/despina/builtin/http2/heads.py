@@ -1,0 +1,177 @@
+"""Turns a request's header block into what its call needs.
+
+Every call has its own timeout and metadata. The fields that say which method is called, how and by whom are the same
+from call to call, so their meaning, a `Head`, is worked out once.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from despina.builtin.http2.bounds import MAX_METADATA
+from despina.builtin.http2.compression import WINDOW_BITS
+from despina.builtin.http2.fields import ENTRY_OVERHEAD, Decoder, Value, literal, most_bytes, text_of
+from despina.builtin.http2.metadata import DEFINING, Layout, Malformed, is_value, read_metadata, show
+from despina.builtin.http2.responses import ACCEPTED, RESPONSE, refusal
+from despina.plugins.grpc import Handler, NotKept, Refusal, Service, Status, Stream
+
+# By the unit's letter.
+_SECONDS = dict(zip(b"HMSmun", (3600.0, 60.0, 1.0, 1e-3, 1e-6, 1e-9), strict=True))
+
+_MOST_USUAL_FIELDS = 16
+
+# For each connection.
+_MAX_LAYOUTS, _MAX_HEADS = 32, 256
+_LONGEST_KEPT = 1024  # Bytes of a layout's names, or of a head's values.
+
+
+@dataclass(slots=True)
+class Head:
+    """What the calls with the same defining fields and credentials share."""
+
+    open: Callable[[Stream], Handler]
+    """Raises `Refusal` or `Malformed`."""
+    response: bytes = RESPONSE
+    inflate: int = 0
+    """zlib's `wbits` for requests, or 0 if they may not be compressed."""
+    deflate: int = 0
+    """The same for responses."""
+    probe: bool = False
+
+
+class Heads:
+    """The header blocks of one connection."""
+
+    def __init__(self, service: Service, compress: bool) -> None:
+        self.decoder = Decoder()
+        self._find_layout = functools.lru_cache(_MAX_LAYOUTS)(functools.partial(_make_layout, service))
+        self._find_head = functools.lru_cache(_MAX_HEADS)(
+            functools.partial(_make_head, service, compress, self.decoder)
+        )
+
+    def read(self, block: bytes) -> tuple[Head, Layout, list[Value], float, int]:
+        """Also returns the timeout in seconds, or 0 for none, and the content's length, or -1."""
+        decoder = self.decoder
+        names, values = decoder.decode(block)
+        try:
+            if decoder.suspect or (
+                len(names) * decoder.largest_field > MAX_METADATA and most_bytes(names, values) > MAX_METADATA
+            ):
+                _check_every_value(names, decoder.texts(values))
+            try:
+                layout = self._find_layout(*names)
+            except NotKept as outcome:
+                layout = outcome.result
+            try:
+                head = self._find_head(layout.shared_names, layout.pick_shared(values))
+            except NotKept as outcome:
+                head = outcome.result
+            timeout = _seconds(text_of(values[layout.timeout_at])) if layout.timeout_at else 0.0
+            length = _length(text_of(values[layout.length_at])) if layout.length_at else -1
+        except _Refused as refused:
+            return refused.head, _NO_FIELDS, [], 0.0, -1
+        except Malformed:
+            return _MALFORMED, _NO_FIELDS, [], 0.0, -1
+        return head, layout, values, timeout, length
+
+
+def _check_every_value(names: Sequence[bytes], texts: Sequence[bytes]) -> None:
+    size = 0
+    for name, text in zip(names, texts, strict=True):
+        size += ENTRY_OVERHEAD + len(name) + len(text)
+        if size > MAX_METADATA:
+            raise _Refused(Status.RESOURCE_EXHAUSTED, f"too much metadata: the limit is {MAX_METADATA} bytes")
+        if not is_value(text.strip(b" \t")):
+            raise Malformed
+
+
+def _make_layout(service: Service, *names: bytes) -> Layout:
+    layout = Layout(service.credentials, *names)
+    if sum(map(len, names)) > _LONGEST_KEPT:
+        raise NotKept(layout)
+    return layout
+
+
+def _make_head(
+    service: Service, compress: bool, decoder: Decoder, names: Sequence[bytes], values: Sequence[Value]
+) -> Head:
+    # `texts` changes the values in the table, and so the key of this head. Only an odd client's many fields need it.
+    texts = decoder.texts(values) if len(values) > _MOST_USUAL_FIELDS else list(map(text_of, values))
+    defining: dict[bytes, bytes] = {}
+    credentials = []
+    for name, value in zip(names, texts, strict=True):
+        if name not in DEFINING:
+            try:
+                credentials.append(read_metadata(name, value))
+            except Refusal as fault:
+                raise _Refused(fault.status, fault.message, 400) from None
+        elif not is_value(value):
+            raise Malformed
+        else:
+            # Repeated fields are one list, which only grpc-accept-encoding may be.
+            defining[name] = defining[name] + b"," + value if name in defining else value
+    _check_is_grpc(defining)
+    method = service.method(defining[b":path"], credentials)
+    head = Head(method.open, probe=method.probe)
+    _choose_compression(head, defining, compress)
+    if sum(map(len, texts)) > _LONGEST_KEPT:
+        raise NotKept(head)
+    return head
+
+
+def _check_is_grpc(fields: dict[bytes, bytes]) -> None:
+    method = fields.get(b":method")
+    if not method or (method != b"CONNECT" and not (fields.get(b":scheme") and fields.get(b":path"))):
+        raise Malformed
+    if fields.get(b"te", b"trailers").lower() != b"trailers":
+        raise Malformed
+    kind = fields.get(b"content-type", b"").lower()
+    if not kind.startswith(b"application/grpc") or kind.startswith((b"application/grpc-web", b"application/grpc+json")):
+        raise _Refused(Status.INVALID_ARGUMENT, "this port serves gRPC: send content-type application/grpc", 415)
+    if method != b"POST":
+        raise _Refused(Status.INTERNAL, f"a gRPC call is a POST, not {show(method)}", 405)
+
+
+def _choose_compression(head: Head, fields: dict[bytes, bytes], compress: bool) -> None:
+    if (encoding := fields.get(b"grpc-encoding", b"identity")) != b"identity":
+        if encoding not in WINDOW_BITS:
+            raise _Refused(Status.UNIMPLEMENTED, f"grpc-encoding is {show(encoding)}; use gzip or deflate")
+        head.response += ACCEPTED
+        head.inflate = WINDOW_BITS[encoding]
+    if compress:
+        accepted = fields.get(b"grpc-accept-encoding", b"").replace(b" ", b"").split(b",")
+        if encoding := next((name for name in WINDOW_BITS if name in accepted), b""):
+            head.response += literal(b"grpc-encoding", encoding)
+            head.deflate = WINDOW_BITS[encoding]
+
+
+def _seconds(timeout: bytes) -> float:
+    digits = timeout[:-1]
+    if len(digits) > 8 or not digits.isdigit() or timeout[-1] not in _SECONDS:
+        raise _Refused(Status.INTERNAL, f"grpc-timeout is {show(timeout)}, not up to 8 digits and a unit", 400)
+    return (int(digits) or 1e-9) * _SECONDS[timeout[-1]]
+
+
+def _length(length: bytes) -> int:
+    if not (length.isdigit() and len(length) < 20):
+        raise Malformed
+    return int(length)
+
+
+class _Refused(Exception):
+    """Headers that HTTP/2 allows and gRPC does not."""
+
+    def __init__(self, status: Status, message: str, http_status: int = 200) -> None:
+        def refuse(stream: Stream) -> NoReturn:
+            raise Refusal(status, message)
+
+        self.head = Head(refuse, refusal(http_status))
+
+
+def _reject(stream: Stream) -> NoReturn:
+    raise Malformed
+
+
+_MALFORMED = Head(_reject)
+_NO_FIELDS = Layout((), b":method", b":path")

@@ -1,0 +1,195 @@
+"""Cuts a connection's bytes into frames. DATA is passed on as it comes; any other frame waits until it is whole."""
+
+import re
+from struct import Struct
+
+from despina.builtin.http2 import bounds, frames
+from despina.builtin.http2.content import CREDIT_AT, Bytes, Content, read_header
+from despina.builtin.http2.control import Control
+from despina.builtin.http2.frames import Code, Violation
+from despina.builtin.http2.session import Phase, Session
+from despina.builtin.http2.watch import ConnectionTimeouts
+
+_prefix = frames.PREFIX.unpack_from
+_increment = Struct(">i").unpack_from
+_OPENING = frames.HEADERS << 8 | frames.END_HEADERS
+_WIDENING = frames.WINDOW_UPDATE << 8
+
+_HTTP1 = re.compile(rb"(GET|HEAD|POST|PUT|DELETE|OPTIONS) ")
+_WRONG_PORT_TEXT = b'{"error":"this is the gRPC port, which speaks only HTTP/2; send HTTP requests to --http-port"}'
+_WRONG_PORT = (
+    b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%b"
+) % (len(_WRONG_PORT_TEXT), _WRONG_PORT_TEXT)
+
+
+class FrameReader:
+    def __init__(self, session: Session, watch: ConnectionTimeouts) -> None:
+        self._session = session
+        self._watch = watch
+        self._control = Control(session, watch)
+        self._content = Content(session, self._control)
+        self.midway = True
+        """Whether the next byte is anything but the start of an ordinary frame."""
+        self._settled = False
+        """Whether the client's first SETTINGS have begun."""
+        self._rest = b""
+
+    def receive(self, data: Bytes, end: int) -> None:
+        """Read `data[:end]`. The frames of an ordinary call are handled here, and all else in `_step`."""
+        session = self._session
+        writer = session.writer
+        calls = session.calls
+        content = self._content
+        self._watch.heard = writer.due = True
+        at = 0
+        try:
+            if self.midway:
+                if self._rest:
+                    data = self._rest + data[:end]
+                    end, self._rest = len(data), b""
+                at = self._step(data, 0, end)
+            view = memoryview(data)
+            while (start := at + 9) <= end:
+                high, length, kind, id = read_header(data, at)
+                stop = start + length
+                if high or stop > end:
+                    pass
+                elif kind == _OPENING:
+                    if id > session.last_id and id & 1 and len(calls) < session.capacity:
+                        session.open(id, data[start:stop])
+                        at = stop
+                        continue
+                elif kind <= 1 and (call := calls.get(id)) is not None and call.sending:
+                    if (inbox := call.inbox) is not None:
+                        # DATA from the middle of a large message. Those of several calls may take turns.
+                        if not kind and call.received + length <= call.allowed and inbox.extend(view[start:stop]):
+                            content.uncredited += length
+                            call.received += length
+                            call.caught_up()
+                            at = stop
+                            continue
+                    elif (
+                        # DATA that is exactly one message, and may end the stream.
+                        (handler := call.handler) is not None
+                        and 0 <= (size := length - 5) <= session.max_input
+                        and _prefix(data, start) == (0, size)
+                    ):
+                        content.uncredited += length
+                        call.received += length
+                        if not kind:
+                            handler.message(data[start + 5 : stop])
+                            if call.inbox is None:
+                                call.caught_up()
+                        elif (expected := call.content_length) < 0 or expected == call.received:
+                            call.sending = False
+                            handler.message(data[start + 5 : stop])
+                            if call.live:
+                                handler.half_closed()
+                        else:
+                            session.reject(call, Code.PROTOCOL_ERROR)
+                        at = stop
+                        continue
+                elif kind == _WIDENING and length == 4 and (increment := _increment(data, start)[0]) > 0:
+                    # gRPC's C core sends one of each with every call.
+                    if not id:
+                        writer.widen(increment)
+                        at = stop
+                        continue
+                    if (call := calls.get(id)) is not None:
+                        session.widen(call, increment)
+                        at = stop
+                        continue
+                at = self._step(data, at, end)
+            if at < end:
+                self._step(data, at, end)
+            if content.uncredited > CREDIT_AT:
+                content.credit()
+        except Violation as violation:
+            session.fail(violation.code, str(violation))
+        if writer.out or writer.ready:
+            writer.flush()
+        else:
+            writer.due = False
+
+    def forecast(self) -> list[memoryview]:
+        """Return places in a large message for the caller to read straight into, and then to pass to `arrived`."""
+        return [] if self._rest or self._control.continued else self._content.forecast()
+
+    def arrived(self, places: list[memoryview], size: int) -> bool:
+        """Return whether the forecast was right."""
+        content = self._content
+        self._watch.stuck_since = None
+        rest = b""
+        try:
+            rest = content.arrived(places, size)
+        except Violation as violation:
+            self._session.fail(violation.code, str(violation))
+        self.midway = bool(content.left or content.skip or self._session.ended)
+        self.receive(rest, len(rest))
+        return len(rest) < frames.HEADER.size
+
+    def _step(self, data: Bytes, at: int, end: int) -> int:
+        """Read on to the next place where an ordinary frame may start, or to the end."""
+        session, content = self._session, self._content
+        self.midway = True
+        while at < end and not session.ended:
+            if content.left:
+                self._watch.stuck_since = None
+                at = content.read(data, at, end)
+            elif content.skip:
+                size = min(content.skip, end - at)
+                content.skip -= size
+                at += size
+            else:
+                after = self._preface(data, at, end) if session.phase is Phase.NEW else self._frame(data, at, end)
+                if after == at:
+                    self._rest = data[at:end]
+                    break
+                at = after
+            if self._settled and not (content.left or content.skip or self._control.continued or session.ended):
+                self.midway = False
+                self._watch.stuck_since = None
+                return at
+        return end
+
+    def _preface(self, data: Bytes, at: int, end: int) -> int:
+        start = data[at : min(end, at + len(frames.PREFACE))]
+        if start == frames.PREFACE:
+            self._session.greet()
+            return at + len(start)
+        if frames.PREFACE.startswith(start):
+            return at
+        if not _HTTP1.match(start):
+            raise Violation("the connection does not begin with HTTP/2's preface")
+        self._session.turn_away(_WRONG_PORT)
+        return end
+
+    def _frame(self, data: Bytes, at: int, end: int) -> int:
+        """Return where to go on, which is `at` if more bytes are needed."""
+        start = at + frames.HEADER.size
+        if start > end:
+            return at
+        word, flags, id = frames.HEADER.unpack_from(data, at)
+        length: int = word >> 8
+        kind, id = word & 255, id & frames.INT31
+        control = self._control
+        if not self._settled and (kind != frames.SETTINGS or flags & frames.ACK):
+            raise Violation("the first frame is not SETTINGS")
+        if control.continued and (kind != frames.CONTINUATION or id != control.continued):
+            raise Violation(f"the header block of stream {control.continued} is interrupted")
+        if length > bounds.MAX_FRAME:
+            raise Violation(f"a frame has {length} bytes; the limit is {bounds.MAX_FRAME}", Code.FRAME_SIZE_ERROR)
+        if kind == frames.DATA:
+            return self._content.begin(data, at, end, length, flags, id)
+        if (handler := control.handlers.get(kind)) is None:
+            self._session.charge("unknown frames")
+            self._content.skip = length
+            return start
+        if length > bounds.MAX_BLOCK:
+            code = Code.ENHANCE_YOUR_CALM if kind in (frames.HEADERS, frames.CONTINUATION) else Code.FRAME_SIZE_ERROR
+            raise Violation(f"a frame of type {kind} has {length} bytes; the limit is {bounds.MAX_BLOCK}", code)
+        if start + length > end:
+            return at
+        self._settled = True
+        handler(flags, id, data[start : start + length])
+        return start + length

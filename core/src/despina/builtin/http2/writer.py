@@ -1,0 +1,164 @@
+"""Gathers a connection's frames into one write, and shares the socket and the connection's window among its calls."""
+
+from typing import Protocol
+
+from despina.builtin.http2 import frames
+from despina.builtin.http2.fields import EMPTY_TABLE
+from despina.builtin.http2.link import LoopAccess, Socket
+from despina.plugins.grpc import Buffer
+
+# The bytes that one call may send before the next has its go, and that all may send in a turn of the loop.
+_PER_CALL = 256 << 10
+_PER_TURN = 1 << 20
+# Up to here, joining costs less than a write of many parts.
+_JOIN = 32 << 10
+_MOST_GATHERED = 256
+
+
+class Unsent(Protocol):
+    """What the writer uses of a call's `Outbox`."""
+
+    ready: int
+
+    def drain(self, quota: int) -> int: ...
+
+
+class Sender(Protocol):
+    """What the writer uses of a `Call`."""
+
+    id: int
+    window: int
+
+    @property
+    def outbox(self) -> Unsent | None: ...
+
+
+class Writer:
+    def __init__(self, socket: Socket, link: LoopAccess) -> None:
+        self._socket = socket
+        self._link = link
+        self.out: list[Buffer] = []
+        self.due = False
+        """Whether a flush is coming anyway. Always so while `out` has something."""
+        self.ready: dict[int, Sender] = {}
+        """Calls whose outboxes may be able to send, in the order of their turns."""
+        self._starved: dict[int, Sender] = {}
+        """Calls that wait for the connection's window."""
+        self.window = frames.DEFAULT_WINDOW
+        self.frame_size = frames.DEFAULT_FRAME
+        self.shortcut = frames.DEFAULT_FRAME
+        """The largest frame that a call may `put` or `write` by itself."""
+        self.responses = 0
+        """A count of the times that headers or data were sent."""
+        self.wrote_much = False
+        """Set at each large write, for the watch to clear."""
+        self.paused = False
+        self.unread_control = 0
+        self._table_notice = b""
+        self._table_emptied = False
+        self._draining = False
+
+    def write(self, data: bytes) -> None:
+        try:
+            self._socket.write(data)
+        except RuntimeError:
+            # uvloop closes a broken socket at once, and reports the lost connection a turn later.
+            self.pause()
+
+    def put(self, data: bytes) -> None:
+        self.out.append(data)
+        if not self.due:
+            self.schedule()
+        elif len(self.out) >= _MOST_GATHERED:
+            self._write_out(0)
+
+    def control(self, frame: bytes) -> None:
+        """Send a frame that cannot wait for the client to read."""
+        if self.paused:
+            self.unread_control += len(frame)
+        self.put(frame)
+
+    def headers(self, stream: int, block: bytes, flags: int) -> None:
+        if self._table_notice:
+            block, self._table_notice = self._table_notice + block, b""
+            self._review()
+        self.responses += 1
+        self.out.append(frames.frame(frames.HEADERS, flags | frames.END_HEADERS, stream, block))
+
+    def empty_table(self) -> None:
+        """Answer a client that shrinks the table for our headers, which we never use."""
+        if not self._table_emptied:
+            self._table_emptied = True
+            self._table_notice = EMPTY_TABLE
+            self._review()
+
+    def wake(self, call: Sender) -> None:
+        self.ready[call.id] = call
+        self.schedule()
+
+    def forget(self, call: Sender) -> None:
+        self.ready.pop(call.id, None)
+        self._starved.pop(call.id, None)
+
+    def widen(self, increment: int) -> None:
+        self.window += increment
+        if self.window > frames.INT31:
+            raise frames.Violation("the connection's window has overflowed", frames.Code.FLOW_CONTROL_ERROR)
+        if self._starved:
+            self.ready = self._starved | self.ready
+            self._starved = {}
+
+    def pause(self) -> None:
+        self.paused = True
+        self._review()
+
+    def resume(self) -> None:
+        self.paused = False
+        self.unread_control = 0
+        self._review()
+        if self.ready:
+            self.schedule()
+
+    def forbid_shortcuts(self) -> None:
+        """Make every call end through its outbox, so that the session sees the last one go."""
+        self._draining = True
+        self._review()
+
+    def schedule(self) -> None:
+        if not self.due:
+            self.due = True
+            self._link.soon(self.flush)
+
+    def flush(self) -> None:
+        self.due = True
+        sent = 0
+        while self.ready and sent < _PER_TURN and not self.paused:
+            call = self.ready.pop(next(iter(self.ready)))
+            if (outbox := call.outbox) is None:
+                continue
+            size = outbox.drain(_PER_CALL)
+            sent += size
+            if outbox.ready and size:
+                self.ready[call.id] = call
+            elif outbox.ready and self.window <= 0:
+                self._starved[call.id] = call
+        if self.out:
+            self._write_out(sent)
+        self.due = False
+        if self.ready and not self.paused:
+            self.schedule()
+
+    def _write_out(self, size: int) -> None:
+        parts, self.out = self.out, []
+        if size <= _JOIN:
+            self.write(b"".join(parts))
+            return
+        self.wrote_much = True
+        try:
+            self._socket.writelines(parts)
+        except RuntimeError:
+            self.pause()
+
+    def _review(self) -> None:
+        unusual = self.paused or self._table_notice or self._draining
+        self.shortcut = 0 if unusual else frames.DEFAULT_FRAME

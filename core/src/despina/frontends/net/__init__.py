@@ -1,0 +1,1 @@
+"""What every port needs, whatever its protocol: a listener, TLS, access checks and admission."""
