@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
-        from despina.engine.gpus import discover_gpus
+        from despina.builtin.cuda.nvml import discover_gpus
 
         if not discover_gpus():
             pytest.skip("needs an NVIDIA GPU")

@@ -20,7 +20,7 @@ from benchmarks.generator import Clients
 from benchmarks.gpu_runtimes import MAX_ROWS, RUNTIMES, Direct, Subject
 from benchmarks.method import BenchmarkError, Options, alternate, ratios
 from benchmarks.servers import DESPINA, Server, serve
-from despina.engine.gpus import discover_gpus
+from despina.builtin.cuda.nvml import discover_gpus
 from despina.testing import write_model
 
 # (rows in a batch, instances)

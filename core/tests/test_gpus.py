@@ -7,7 +7,7 @@ import pytest
 from support.gpu_doubles.install import installed
 from support.gpu_doubles.machine import Board, Machine
 
-from despina.engine.gpus import Gpu, discover_gpus, gpu_metrics
+from despina.builtin.cuda.nvml import NvidiaGpu, discover_gpus, gpu_metrics
 
 A, B, C = Board(0x17), Board(0x1A), Board(0xB1)
 
@@ -28,7 +28,7 @@ def found(machine):
 def test_no_driver_is_quiet_and_imports_nothing():
     script = """if True:
         import ctypes, sys
-        from despina.engine.gpus import discover_gpus, gpu_metrics
+        from despina.builtin.cuda.nvml import discover_gpus, gpu_metrics
         def absent(name): raise OSError(name)
         ctypes.CDLL = absent
         print(discover_gpus(), gpu_metrics(()), "pynvml" in sys.modules)"""
@@ -44,7 +44,10 @@ def test_a_library_without_its_driver_is_quiet(caplog):
 def test_gpus_are_described_in_bus_order_without_starting_cuda():
     machine = Machine([B, Board(0x17, unsupported={"mig", "energy"})])
     with installed(machine):
-        assert discover_gpus() == (Gpu(0, A.uuid, "NVIDIA H100", "9.0"), Gpu(1, B.uuid, "NVIDIA H100", "9.0"))
+        assert discover_gpus() == (
+            NvidiaGpu(0, A.uuid, "NVIDIA H100", "9.0"),
+            NvidiaGpu(1, B.uuid, "NVIDIA H100", "9.0"),
+        )
         assert discover_gpus() is discover_gpus()
     assert not machine.initialised
 
@@ -85,8 +88,8 @@ def partitioned():
 def test_a_mig_device_has_its_own_uuid_and_only_memory_metrics():
     machine = partitioned()
     with installed(machine):
-        assert discover_gpus() == (Gpu(0, machine.shown[0].uuid, "NVIDIA A100 MIG 1g.10gb", "8.0"),)
-        values = {name: value for name, *_, value in gpu_metrics(discover_gpus())}
+        assert discover_gpus() == (NvidiaGpu(0, machine.shown[0].uuid, "NVIDIA A100 MIG 1g.10gb", "8.0"),)
+        values = {each.name: each.value for each in gpu_metrics(discover_gpus())}
     assert values == {"nv_gpu_memory_total_bytes": 10 << 30, "nv_gpu_memory_used_bytes": 4096}
 
 
@@ -111,9 +114,9 @@ def test_metrics_are_read_at_each_scrape_in_tritons_units():
     with installed(Machine([full, limited])):
         gpus = discover_gpus()
         full.millijoules += 2500
-        rows = [(name, kind, labels["gpu_uuid"], value) for name, kind, _, labels, value in gpu_metrics(gpus)]
+        rows = [(name, kind, labels["gpu_uuid"], value) for name, kind, _, value, labels in gpu_metrics(gpus)]
         full.lost = True
-        after_loss = {labels["gpu_uuid"] for *_, labels, _ in gpu_metrics(gpus)}
+        after_loss = {labels["gpu_uuid"] for *_, labels in gpu_metrics(gpus)}
     assert rows == [
         ("nv_gpu_utilization", "gauge", full.uuid, 0.25),
         ("nv_gpu_utilization", "gauge", limited.uuid, 0.25),

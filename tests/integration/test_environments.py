@@ -2,7 +2,9 @@
 
 import io
 import logging
+import os
 import shutil
+import subprocess
 import sys
 import tarfile
 import venv
@@ -17,7 +19,7 @@ from support.programs import conda_environment
 from support.python_models import DECOUPLED, TENSORS, infer, outputs, parameter, post, stream, tell, write_puppet
 
 from despina.base.errors import Error
-from despina.hosting.environments import find_environment
+from despina.builtin.environments.environments import find_environment
 from despina.testing import ServerProcess
 from despina.testing.protocols import ask
 
@@ -64,11 +66,11 @@ def load(server, repository, name, path=None, config=TENSORS, files=None):
     return None if reply.status_code == 200 else reply.json()["error"]
 
 
-def wheel(version):
+def wheel(version, name="greeting", code=None):
     with zipfile.ZipFile(content := io.BytesIO(), "w") as members:
-        members.writestr("greeting.py", f"VERSION = {version}")
-        info = f"greeting-{version}.dist-info"
-        members.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: greeting\nVersion: {version}\n")
+        members.writestr(f"{name}.py", f"VERSION = {code or version}")
+        info = f"{name}-{version}.dist-info"
+        members.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
         members.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         members.writestr(f"{info}/RECORD", "")
     return content.getvalue()
@@ -117,13 +119,77 @@ def test_requirements_are_installed_once_however_the_file_was_saved(server, repo
         assert load(server, repository, "required", files={"requirements.txt": saved}) is None
     assert server.log.count("installing ") == 1
     error = load(server, repository, "required", files={"requirements.txt": "./missing-1-py3-none-any.whl"})
-    assert "pip failed" in error
+    assert "uv failed" in error
     assert "missing-1-py3-none-any.whl" in error
     assert outputs(infer(server, "required")) == {"Y": [1]}
 
 
+def test_without_the_plugin_a_model_with_an_environment_is_refused(tmp_path):
+    write_puppet(tmp_path, "plain")
+    with ServerProcess(tmp_path, "--disable-plugin=environments", "--model-control-mode=explicit") as server:
+        error = load(server, tmp_path, "own", sys.prefix)
+        assert "config.pbtxt:4: EXECUTION_ENV_PATH cannot be used" in error
+        assert "disabled plugins: environments" in error
+        assert load(server, tmp_path, "plain") is None
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    """Builds requirements offline, with an empty `numpy` on offer, and returns the version of `greeting`."""
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("DESPINA_CACHE", str(tmp_path / "the cache"))
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    monkeypatch.setenv("UV_NO_CONFIG", "1")
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
+    (tmp_path / "pip.conf").touch()
+    for index, name, version in (("one", "greeting", 1), ("two", "greeting", 2), ("wheels", "numpy", 2)):
+        (folder := tmp_path / index / name).mkdir(parents=True)
+        (folder / (file := f"{name}-{version}-py3-none-any.whl")).write_bytes(wheel(version, name))
+        (folder / "index.html").write_text(f'<a href="{file}">{file}</a>')
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "wheels/numpy"))
+    (model := tmp_path / "the model").mkdir()
+
+    def build(requirements):
+        (model / "requirements.txt").write_text(requirements)
+        environment = find_environment({}, model, model / "1", allow_requirements=True, numpy="2")
+        return int(subprocess.check_output([environment.python, "-c", "import greeting; print(greeting.VERSION)"]))
+
+    return build
+
+
+def test_packages_come_from_where_pip_would_get_them(build, tmp_path, monkeypatch):
+    one, two = (tmp_path / "one").as_uri(), (tmp_path / "two").as_uri()
+    (tmp_path / "pip.conf").write_text(f"[global]\nindex-url = {one}")
+    assert build("greeting") == 1
+    assert build(f"--index-url {two}\ngreeting") == 2
+    monkeypatch.setenv("PIP_INDEX_URL", two)
+    assert build("greeting>0") == 2
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", one)
+    assert build("greeting>=0") == 2
+    (tmp_path / "the model/pins.txt").write_text("greeting==1")
+    assert build("-c pins.txt\ngreeting") == 1
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    with pytest.raises(Error, match=r"(?s)uv failed.*greeting"):
+        build("greeting<9")
+
+
+def test_a_local_project_is_built_again_when_its_code_changes(build, tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    (project := tmp_path / "the model/project").mkdir()
+    (project / "pyproject.toml").write_text('[build-system]\nrequires = []\nbuild-backend = "b"\nbackend-path = ["."]')
+    (project / "b.py").write_text(
+        "import shutil\ndef build_wheel(folder, *_, **__):\n"
+        "    shutil.copy('content', f'{folder}/greeting-1-py3-none-any.whl')\n"
+        "    return 'greeting-1-py3-none-any.whl'"
+    )
+    for code in (5, 6):
+        (project / "content").write_bytes(wheel(1, code=code))
+        assert build("./project") == code
+
+
 def find(folder, **parameters):
-    return find_environment(parameters, folder, folder / "1", allow_requirements=False, log=logging.getLogger("test"))
+    return find_environment(parameters, folder, folder / "1", allow_requirements=False)
 
 
 def test_requirements_are_left_alone_unless_the_operator_allows_them(tmp_path, caplog):

@@ -393,6 +393,23 @@ def test_workers_and_frontends_that_have_gone_leave_no_shared_memory_behind(repo
         assert arenas() == 4
 
 
+def test_connections_that_the_frontends_have_no_room_for_are_served_once_they_catch_up(repository):
+    with serving(repository, *MODES["frontends"]) as server, contextlib.ExitStack() as stack:
+        engine = psutil.Process(server.process.pid)
+        before, wires = engine.num_fds(), []
+        try:
+            for frontend in engine.children():
+                frontend.suspend()
+            # The engine keeps a connection only when no frontend's socket has room for it.
+            while engine.num_fds() < before + 50:
+                wires += [stack.enter_context(Wire(server.http)) for _ in range(20)]
+        finally:
+            for frontend in engine.children():
+                frontend.resume()
+        wires[-1].send(b"GET /v2/health/live HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert wires[-1].reply().status == 200
+
+
 def test_a_frontend_that_dies_is_replaced_and_none_outlives_the_server(repository, tmp_path):
     with serving(repository, *MODES["frontends"]) as server, Wire(server.http) as wire:
         frontends = psutil.Process(server.process.pid).children()

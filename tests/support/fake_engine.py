@@ -24,6 +24,7 @@ from despina.discovery.manager import BUILT_IN, PluginManager
 from despina.engine.engine import Engine
 from despina.engine.settings import HostingSettings, RepositorySettings
 from despina.hosting.host import Host
+from despina.hosting.runner import Described, Started
 from despina.plugins import BackendSpec, hookimpl
 from despina.server import hookspecs
 from despina.server.options import Options
@@ -137,7 +138,7 @@ class FakeHost(Host):
         world.hosts.append(self)
 
     async def describe(self, spec):
-        return {"config": spec.config, "gpu": False, "names": {}}
+        return Described(spec.config, gpu=False, names={})
 
     async def start(self, spec):
         words = Path(spec.file).read_text().split()
@@ -147,7 +148,7 @@ class FakeHost(Host):
             await self.world.slow[self.name].wait()
         if "broken" in words:
             raise Error("its weights are broken")
-        return {"probes": False, "device_tensors": False, "metadata": {}}
+        return Started(metadata={})
 
     async def probe_rows(self):
         return None

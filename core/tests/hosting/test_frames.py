@@ -9,7 +9,7 @@ from despina.base.datatypes import DATATYPES
 from despina.base.errors import Code, ConfigError, NotFound
 from despina.base.records import Request, Response
 from despina.ipc import arena
-from despina.ipc.frames import Codec, Splitter
+from despina.ipc.frames import Codec, Splitter, json_data, plain
 
 
 def codecs(shared=True):
@@ -23,9 +23,9 @@ def codecs(shared=True):
 def carry(sender, receiver, message, piece=1 << 30):
     kind = type(message).__name__.lower()
     body = bytearray()
-    frame = sender.quick_frame(kind, getattr(sender, f"pack_{kind}")(message, body), body=body)
+    frame = sender.frame([(kind, getattr(sender, f"pack_{kind}")(message, body))], body)
     splitter = Splitter()
-    [((released, _, packed), body)] = [
+    [((released, [(_, packed)]), body)] = [
         each for at in range(0, len(frame), piece) for each in splitter.feed(frame[at : at + piece])
     ]
     receiver.release(released)
@@ -82,7 +82,13 @@ def test_numpy_strings_arrive_as_text():
 @pytest.mark.parametrize("value", [np.int64(1), {1}, object()])
 def test_what_is_not_plain_data_is_refused(value):
     with pytest.raises(TypeError, match="not plain data"):
-        codecs()[0].frame("reply", {"key": value})
+        plain({"key": value})
+
+
+def test_bytes_are_plain_data_but_not_json():
+    assert plain({"key": (b"\xff",)}) == {"key": [b"\xff"]}
+    with pytest.raises(TypeError, match="type bytes is not plain data"):
+        json_data({"key": [b"a"]})
 
 
 def test_errors_keep_their_kind():

@@ -15,7 +15,11 @@ class ManyModels(ModelRegistry):
 
     def __iter__(registry):
         class Model(SimpleNamespace):
-            version, metric_labels, decoupled = "1", {}, False
+            version, decoupled = "1", False
+
+            @property
+            def metric_labels(self):
+                return {"model": self.name, "version": self.version}
 
             @property
             def pending(self):

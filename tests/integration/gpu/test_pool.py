@@ -18,9 +18,10 @@ from despina.backend import CudaTensor, InvalidArgument
 from despina.backend.batching import BatchLayout
 from despina.base.cuda import device
 from despina.base.records import Request
-from despina.engine.settings import HostingSettings
-from despina.hosting.borrower import CudaIpcImporter
-from despina.hosting.lender import CudaIpcExporter
+from despina.builtin.cuda.exporter import CudaIpcExporter
+from despina.builtin.cuda.importer import CudaIpcImporter
+from despina.builtin.cuda.plugin import CudaSettings
+from despina.plugins.gateway import Reply
 
 MIB = 1 << 20
 FLOAT = np.dtype(np.float32)
@@ -153,11 +154,13 @@ def test_a_worker_that_cannot_open_the_pool_sends_a_host_copy(machine):
     sharer, routes = lender()
 
     class Server:
-        def ask(self, kind, *fields):
-            return asyncio.run(sharer.grant(*fields))
+        def call(self, kind, *fields):
+            reply = Reply()
+            reply.resolve(asyncio.run(sharer.grant(*fields)))
+            return reply
 
         def send(self, kind, *fields):
-            {"fell_back": sharer.fell_back, "returned": sharer.take_back}[kind](*fields)
+            {"cuda.fell_back": sharer.fell_back, "cuda.returned": sharer.take_back}[kind](*fields)
 
     tensors = {"y": foreign(rows(2))}
     CudaIpcImporter(Server()).stage([tensors])
@@ -168,4 +171,4 @@ def test_a_worker_that_cannot_open_the_pool_sends_a_host_copy(machine):
 @pytest.mark.parametrize("text", ["1024", "0:", "0:-1", "first:1", "0:1GB"])
 def test_a_pool_size_that_is_not_a_gpu_and_bytes_is_refused(text):
     with pytest.raises(InvalidArgument, match="takes GPU:BYTES"):
-        HostingSettings(cuda_memory_pool_byte_size=(text,))
+        CudaSettings(cuda_memory_pool_byte_size=(text,))

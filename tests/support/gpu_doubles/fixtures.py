@@ -7,7 +7,7 @@ import pytest
 from support.gpu_doubles.install import VERSIONS, environment, installed, two_gpus
 from support.gpu_doubles.machine import MISUSE
 
-from despina.engine.gpus import discover_gpus
+from despina.builtin.cuda.nvml import discover_gpus
 from despina.testing import ServerProcess
 
 HARDWARE = ("doubles", pytest.param("real", marks=pytest.mark.gpu))

@@ -15,7 +15,7 @@ from support.gpu_doubles.machine import Board, Machine
 VERSIONS = ("10.16.1.11", "11.4.0.106")
 # What the product remembers about the machine.
 _CACHES = (
-    ("despina.engine.gpus", "discover_gpus"),
+    ("despina.builtin.cuda.nvml", "discover_gpus"),
     ("despina.base.cuda.libcuda", "driver"),
     ("despina.base.cuda.device", "uuids"),
     ("despina_tensorrt.cuda", "driver"),

@@ -1,76 +1,43 @@
 """DLPack in both directions, including what numpy cannot do alone: BF16, bare capsules and device memory."""
 
 import contextlib
-import ctypes
 import sys
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from despina.backend import BFLOAT16, Array, CudaTensor, DeviceTensor, Error, Tensor, Unsupported
+from despina.backend import Array, CudaTensor, DeviceTensor, DLTensor, Error, Tensor, Unsupported
 from despina_python.errors import TritonModelException
 
 CPU = 1
 _HOST_DEVICES = (CPU, 3, 11)  # Plain memory, and memory pinned by CUDA or ROCm.
 _CUDA_DEVICES = (2, 13)  # Device memory, and managed memory.
 _DEFAULT_STREAM = 1
-_UNSIGNED = 1
-# DLPack's type code and bit count for each dtype.
-_TYPES: dict[tuple[int, int], np.dtype[Any]] = {
-    **{(0, bits): np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{(_UNSIGNED, bits): np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{(2, bits): np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    (4, 16): BFLOAT16,
-    (6, 8): np.dtype(np.bool_),
-}
-_CODES = {dtype: code for (code, _), dtype in _TYPES.items()}
-# Where the DLTensor starts in what each kind of capsule points to.
-_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 16 + 2 * ctypes.sizeof(ctypes.c_void_p)}
-
-# Private prototypes: setting `argtypes` on `ctypes.pythonapi` would change them for every library.
-_is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
-_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
-class _Header(ctypes.Structure):
-    """The start of a `DLTensor`."""
-
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-    )
-
-    @classmethod
-    def of(cls, capsule: object) -> "_Header":
-        for name, offset in _OFFSETS.items():
-            if _is_valid(capsule, name):
-                return cls.from_address(_pointer(capsule, name) + offset)
+def _header(capsule: object) -> DLTensor:
+    try:
+        return DLTensor.of(capsule)
+    except Error:
         raise TritonModelException(
             "Provided tensor is not supported. Tensor must be a DLPack capsule that has not been used yet, or have "
             f"`__dlpack__` and `__dlpack_device__` attributes; got {type(capsule).__name__}"
-        )
+        ) from None
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        if self.lanes != 1 or (self.code, self.bits) not in _TYPES:
-            raise TritonModelException(f"DLPack type code {self.code} of {self.bits} bits is not supported.")
-        return _TYPES[self.code, self.bits]
+
+def _dtype(header: DLTensor) -> np.dtype[Any]:
+    try:
+        return header.dtype
+    except Error as error:
+        raise TritonModelException(error.message) from None
 
 
 class _Exporter:
     """Offers a bare capsule to a consumer that takes only objects."""
 
     def __init__(self, capsule: object) -> None:
-        header = _Header.of(capsule)
+        header = _header(capsule)
         self._capsule = capsule
         self._device = (header.device_type, header.device_id)
 
@@ -88,9 +55,9 @@ class ForeignTensor(DeviceTensor):
         self._owner = owner
         # The default stream, on which it will be read, now waits for the stream that the model is using.
         capsule = self.__dlpack__(stream=None)
-        header = _Header.of(capsule)
+        header = _header(capsule)
         self.shape = tuple(header.shape[: header.ndim])
-        self.dtype = header.dtype
+        self.dtype = _dtype(header)
 
     def __dlpack__(self, **options: Any) -> Any:
         torch = sys.modules.get("torch")
@@ -141,7 +108,7 @@ def export(array: Array) -> Any:
     """A capsule that shares a writable array's memory."""
     # numpy knows neither BF16 nor, before 1.25, bool. It exports the bits, and the header then gets the real type.
     capsule = array.view(f"uint{8 * array.itemsize}").__dlpack__()
-    _Header.of(capsule).code = _CODES[array.dtype]
+    DLTensor.of(capsule).dtype = array.dtype
     return capsule
 
 
@@ -162,9 +129,9 @@ def consume(source: Any) -> Tensor:
 
 
 def _to_numpy(capsule: object) -> Array:
-    header = _Header.of(capsule)
-    dtype = header.dtype
-    header.code = _UNSIGNED
+    header = _header(capsule)
+    dtype = _dtype(header)
+    header.dtype = np.dtype(f"uint{header.bits}")
     exporter: Any = _Exporter(capsule)
     array = np.from_dlpack(exporter)
     # numpy takes every such capsule as read-only, though a producer refuses to export what really is.

@@ -12,6 +12,7 @@ from despina.backend.tensor_model import TensorModel
 from despina.base.client import Call, Client
 from despina.base.cuda.tensor import CudaTensor
 from despina.base.datatypes import BFLOAT16, Array, datatype_of, from_bfloat16, numpy_dtype, to_bfloat16
+from despina.base.dlpack import DLTensor
 from despina.base.errors import (
     Cancelled,
     Code,
@@ -37,6 +38,7 @@ __all__ = [
     "ConfigError",
     "Context",
     "CudaTensor",
+    "DLTensor",
     "Device",
     "DeviceTensor",
     "Error",

@@ -55,6 +55,12 @@ def scoped_pairs(flag: str, items: Iterable[str], form: str) -> dict[str, dict[s
     return scopes
 
 
+def for_model(items: Iterable[str], model: str) -> str:
+    """Among values of the form `[MODEL=]VALUE`, this model's own, or else the one for all models, or else nothing."""
+    choices = dict(item.rpartition("=")[::2] for item in items)
+    return choices.get(model) or choices.get("", "")
+
+
 def refuse_unknown(flag: str, given: Iterable[str], known: Iterable[str]) -> None:
     known = list(known)
     for key in given:

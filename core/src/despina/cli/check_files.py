@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from google.protobuf import text_format
 
 from despina.base.errors import ConfigError, Error
+from despina.base.settings import for_model
 from despina.cli.check_numpy import numpy_warning
 from despina.cli.check_scripts import Scripts, read_scripts
 from despina.config import ConfigFile, fill_defaults, normalise, validate
@@ -24,11 +26,11 @@ from despina.engine.models.names import label_file, read_output_labels
 from despina.engine.models.parameters import ModelParameters
 from despina.engine.models.placement import on_device
 from despina.engine.models.snapshot import take_snapshot
-from despina.hosting.environments import SERVERS_NUMPY
 from despina.repository import ModelSource, Resolved, resolve
 from despina.repository.foreign import named_backend, never_loads
 from despina.repository.local import LocalModel
 from despina.schema import message_class
+from despina.server.options import Options
 
 Config = dict[str, Any]
 
@@ -60,7 +62,7 @@ class Inspection:
             self.faults.append(self.file.explain(error) if isinstance(error, ConfigError) else error.message)
 
 
-def inspect_files(source: ModelSource, engine: Engine) -> Inspection:
+def inspect_files(source: ModelSource, engine: Engine, options: Options) -> Inspection:
     path = source.config_path(engine.repository.model_config_name)
     found, doubtful = Inspection(source, ConfigFile(normalise({}), str(path))), set[str]()
     try:
@@ -100,18 +102,18 @@ def inspect_files(source: ModelSource, engine: Engine) -> Inspection:
     settled = on_device(settled, engine.hosting.device)
     faults = _certain_faults(settled, [gpu.index for gpu in engine.gpus], doubtful)
     found.faults += map(found.file.explain, [*faults, *check_with_plugins(settled, engine.plugins, completed=False)[0]])
-    _read_scripts(found, engine)
+    _read_scripts(found, options)
     return found
 
 
-def _read_scripts(found: Inspection, engine: Engine) -> None:
+def _read_scripts(found: Inspection, options: Options) -> None:
     files, config = [resolved.file for resolved in found.resolved], found.file.config
     found.scripts = read_scripts(found.source.folder, files)
     folders = [found.source.folder, *(file.parent for file in files)]
     requirements = any((folder / "requirements.txt").exists() for folder in folders)
-    if "EXECUTION_ENV_PATH" in config["parameters"] or (requirements and engine.hosting.allow_requirements):
+    if "EXECUTION_ENV_PATH" in config["parameters"] or (requirements and options.get("allow_requirements", False)):
         return
-    found.numpy = engine.hosting.numpy_of(found.source.name) or SERVERS_NUMPY
+    found.numpy = for_model(options.get("numpy", ()), found.source.name) or np.__version__.partition(".")[0]
     if found.numpy == "2" and (warning := numpy_warning(found.scripts.trees, config)):
         found.warnings.append(warning)
 

@@ -81,7 +81,7 @@ async def _examine(
         models = [Checked(key, faults=[error.message]) for key, error in failures.items() if key not in entries]
         for key, entry in sorted(entries.items()):
             if source := _source(entry, listing, engine.repository.model_namespacing):
-                inspections[key] = await asyncio.to_thread(inspect_files, source, engine)
+                inspections[key] = await asyncio.to_thread(inspect_files, source, engine, options)
             models.append(await _check(engine, entry, inspections.get(key)))
         report = Report(models, needs_of(inspections, engine), [])
     finally:

@@ -127,6 +127,14 @@ class PluginManager:
         """The items of every plugin's result, for a hook that returns an iterable."""
         return [item for _, items in self._call(hook, arguments) for item in items]
 
+    async def gather_items(self, hook: str, /, **arguments: Any) -> list[Any]:
+        """`collect_items` for a hook whose functions may be async."""
+        items: list[Any] = []
+        for plugin, result in self._call(hook, arguments):
+            with blame(plugin, hook):
+                items += await result if inspect.isawaitable(result) else result
+        return items
+
     def first(self, hook: str, /, **arguments: Any) -> Any:
         """The first result, or None. The plugins after that one are not called."""
         return self.first_by_plugin(hook, **arguments)[1]

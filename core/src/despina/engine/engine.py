@@ -30,7 +30,7 @@ from despina.engine.execution.inner_calls import InnerCalls
 from despina.engine.execution.instance import Instance
 from despina.engine.execution.model_version import ModelVersion, Readiness
 from despina.engine.execution.pending import PendingRequests
-from despina.engine.gpus import discover_gpus
+from despina.engine.gpus import Gpu
 from despina.engine.models.load_deadlocks import check_loads
 from despina.engine.models.loader import LoaderContext
 from despina.engine.models.manager import ModelManager
@@ -75,7 +75,7 @@ class Engine(LocalGateway):
         self.plugins = plugins
         self.clock = clock or FineClock()
         self.backends = find_backends(plugins)
-        self.gpus = () if hosting.device == "cpu" else discover_gpus()
+        self.gpus: list[Gpu] = [] if hosting.device == "cpu" else plugins.collect_items("despina_gpus")
         self.registry = ModelRegistry(self.refresh_interceptors)
         self._context = LoaderContext(
             repository,
@@ -158,10 +158,9 @@ class Engine(LocalGateway):
         return failures
 
     def _warn_of_unknown_names(self, listing: Listing) -> None:
-        for flag, items in (("--hosting", self.hosting.hosting), ("--numpy", self.hosting.numpy)):
-            for item in items:
-                if (name := item.rpartition("=")[0]) and name not in listing.models:
-                    log.warning("%s names model %s, which no repository has", flag, quote(name))
+        for item in self.hosting.hosting:
+            if (name := item.rpartition("=")[0]) and name not in listing.models:
+                log.warning("--hosting names model %s, which no repository has", quote(name))
         for name in scoped_pairs("--backend-config", self.hosting.backend_config, "[BACKEND,]KEY=VALUE"):
             if name and name not in self.backends.found and not Path(self.hosting.backend_directory, name).is_dir():
                 hint = "" if name in FIRST_PARTY else suggest(name, self.backends.found)

@@ -55,46 +55,17 @@ class HostingSettings:
     inline_below_us: int = setting(
         200, "run a fixed-shape model on the event loop while its batches take less; 0 is never"
     )
-    allow_requirements: bool = setting(False, "build an environment from a model's requirements.txt")
-    numpy: tuple[str, ...] = setting(
-        (),
-        "the numpy that Python models run on: all of them, or one. pip installs it into the cache if need be",
-        value="[MODEL=]1|2",
-    )
-    cuda_memory_pool_byte_size: tuple[str, ...] = setting(
-        (),
-        "how much of a GPU may hold tensors between processes, 1 GiB unless set; 0 sends them through host memory",
-        value="GPU:BYTES",
-    )
 
     def __post_init__(self) -> None:
         self.for_backend("")
-        self.gpu_pools()
         for item in self.hosting:
             if item.rpartition("=")[2] not in ("thread", "process"):
                 raise InvalidArgument(f"--hosting is {quote(item)} but takes [MODEL=]thread or [MODEL=]process")
-        for item in self.numpy:
-            if item.rpartition("=")[2] not in ("1", "2"):
-                raise InvalidArgument(f"--numpy is {quote(item)} but takes [MODEL=]1 or [MODEL=]2")
 
     def for_backend(self, name: str) -> dict[str, str]:
         scopes = scoped_pairs("--backend-config", self.backend_config, "[BACKEND,]KEY=VALUE")
         return scopes.get("", {}) | scopes.get(name, {})
 
-    def gpu_pools(self) -> dict[int, int]:
-        pools = {}
-        for item in self.cuda_memory_pool_byte_size:
-            gpu, _, size = item.partition(":")
-            if not (gpu.isdecimal() and size.isdecimal()):
-                raise InvalidArgument(f"--cuda-memory-pool-byte-size is {quote(item)} but takes GPU:BYTES")
-            pools[int(gpu)] = int(size)
-        return pools
-
     def hosting_of(self, model: str) -> str:
         """The choice for one model or, with an empty name, for all."""
         return dict(item.rpartition("=")[::2] for item in self.hosting).get(model, "")
-
-    def numpy_of(self, model: str) -> str:
-        """The major version that was asked for, or nothing."""
-        choices = dict(item.rpartition("=")[::2] for item in self.numpy)
-        return choices.get(model) or choices.get("", "")

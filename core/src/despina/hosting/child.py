@@ -12,31 +12,50 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from despina.base.errors import Error
-from despina.hosting.environments import Environment
 from despina.ipc import arena
 from despina.ipc.frames import Codec
 
 
+@dataclass(frozen=True)
+class Environment:
+    """A Python other than the server's, for a model's workers. It needs numpy, and nothing of Despina."""
+
+    python: str
+    variables: dict[str, str]
+    """The environment variables that a worker needs on top of the server's."""
+
+
 class Child:
+    """Owns a worker's process group, and the server's ends of its sockets and arenas. A `ProcessHost` makes one."""
+
     def __init__(
-        self, name: str, modules: Iterable[str], environment: Environment | None, on_exit: Callable[[str], None]
+        self,
+        name: str,
+        modules: Iterable[str],
+        environment: Environment | None,
+        importer: str,
+        on_exit: Callable[[str], None],
     ) -> None:
+        """The worker can import `modules` in any environment. `importer` is a `DeviceExporter`'s, or empty."""
+        if importer:
+            modules = (*modules, importer.partition(":")[0].partition(".")[0])
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self.work, work = _pair(ours, theirs)
             self.control, control = _pair(ours, theirs)
             lifeline, self._lifeline = os.pipe()
             ours.callback(os.close, self._lifeline)
-            incoming, outgoing = arena.create(), arena.create()
-            for descriptor in {lifeline, incoming, outgoing} - {-1}:
-                theirs.callback(os.close, descriptor)
+            theirs.callback(os.close, lifeline)
+            incoming, outgoing = arena.create_arenas(theirs)
             self.codec = Codec(outgoing=incoming, incoming=outgoing)
             inherited = {"work": work, "control": control, "lifeline": lifeline}
             inherited |= {"incoming": incoming, "outgoing": outgoing}
             orders = {
                 **inherited,
+                "importer": importer,
                 "folders": {module: _folder(module) for module in ("despina", *modules)},
                 "log_level": logging.getLogger("despina").getEffectiveLevel(),
             }

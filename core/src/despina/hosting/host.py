@@ -2,13 +2,16 @@
 
 import abc
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
+from despina.backend.rows import RowFinding
 from despina.base.records import Request, Response
-from despina.hosting.runner import InstanceSpec, Times
+from despina.hosting.runner import Described, InstanceSpec, Started, Times
 
 
 class Listener(Protocol):
+    """Hears what a host's model does. The engine's `Instance` is one."""
+
     def batch_done(self, responses: Sequence[Response | None], times: Times) -> None:
         """The instance is free. `responses` has a place for each request of the batch."""
 
@@ -19,29 +22,28 @@ class Listener(Protocol):
 
     def rescheduled(self, request: Request) -> None: ...
 
-    def crossed(self, route: str) -> None:
-        """A device tensor has passed to or from a worker: by `ipc`, or through the host for one of `FALLBACKS`."""
-
     def died(self, reason: str) -> None:
         """The host ended unasked. Nothing more will come from it."""
 
 
 class Host(abc.ABC):
+    """Where one instance runs: a thread or a worker process. Its `Instance` is its only caller."""
+
     queues = False
     """Whether it has `execute_ahead`."""
     pid: int | None = None
     """Its worker's, if it has one."""
 
     @abc.abstractmethod
-    async def describe(self, spec: InstanceSpec) -> dict[str, Any]:
+    async def describe(self, spec: InstanceSpec) -> Described:
         """See `Runner.describe`."""
 
     @abc.abstractmethod
-    async def start(self, spec: InstanceSpec) -> dict[str, Any]:
+    async def start(self, spec: InstanceSpec) -> Started:
         """See `Runner.start`."""
 
     @abc.abstractmethod
-    async def probe_rows(self) -> dict[str, Any] | None:
+    async def probe_rows(self) -> RowFinding | None:
         """See `Runner.probe_rows`."""
 
     @abc.abstractmethod

@@ -6,14 +6,14 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from despina.backend import Context, Device, Metrics, Model, TensorModel
 from despina.backend.context import SharedObjects
 from despina.backend.names import as_properties
-from despina.backend.rows import examine_rows
+from despina.backend.rows import RowFinding, examine_rows
 from despina.base.client import Client
 from despina.base.cuda import device as gpus
 from despina.base.errors import Error, as_error
@@ -65,7 +65,27 @@ class InstanceSpec:
     gpu_optional: bool = False
 
 
-class Link(Protocol):
+class Described(NamedTuple):
+    """What a backend reads from a model's file."""
+
+    config: dict[str, Any]
+    """As the backend has completed it."""
+    gpu: bool
+    """Whether `KIND_AUTO` may mean a GPU."""
+    names: dict[str, Any]
+    """The names of features and classes, in the form of a model's metadata."""
+
+
+class Started(NamedTuple):
+    """What the engine needs to know of a model that has been built."""
+
+    metadata: dict[str, Any]
+    has_readiness_check: bool = False
+    takes_device_tensors: bool = False
+    runs_on_any_thread: bool = False
+
+
+class Responder(Protocol):
     """The way back to the engine, from any thread."""
 
     def respond(self, request: Request, response: Response) -> None: ...
@@ -77,8 +97,14 @@ class Link(Protocol):
 
 
 class Runner:
-    def __init__(self, link: Link, gateway: Gateway, shared: SharedObjects, *, isolated: bool = False) -> None:
-        self._link = link
+    """Owns one instance's backend object, checks its outputs, and holds back a stream whose reader is slow.
+
+    A `ThreadHost` or a `Worker` calls it, on the instance's one thread. `ready`, `confirm` and the methods that a
+    model reaches through its requests may be called on any.
+    """
+
+    def __init__(self, responder: Responder, gateway: Gateway, shared: SharedObjects, isolated: bool = False) -> None:
+        self._responder = responder
         self._isolated = isolated
         self._client = Client(gateway)
         self._metrics = Metrics(gateway)
@@ -88,45 +114,43 @@ class Runner:
         self._model: Model | None = None
         self._adapter: TensorModel | None = None
 
-    def describe(self, spec: InstanceSpec) -> dict[str, Any]:
-        """The config as the backend completes it, whether `KIND_AUTO` may mean a GPU, and the names in the file."""
+    def describe(self, spec: InstanceSpec) -> Described:
         model_class = load_target(spec.target)
         gpu = not spec.gpu_optional or model_class.can_use_gpu()
         context = self._context(spec, Device(spec.kind, spec.device) if gpu else Device())
         config = model_class.describe(context)
-        return {"config": config, "gpu": gpu, "names": as_properties(model_class.describe_names(context))}
+        return Described(config, bool(gpu), as_properties(model_class.describe_names(context)))
 
-    def start(self, spec: InstanceSpec) -> dict[str, Any]:
-        """Build the model. Returns its metadata, and whether it wants readiness probes and device tensors."""
+    def start(self, spec: InstanceSpec) -> Started:
+        """Build the model."""
         config = spec.config
         self._rules = OutputRules(config)
         self._decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
         self._iterative = config.get("sequence_batching", {}).get("iterative_sequence", False)
         self._model = model = load_target(spec.target)(self._context(spec, Device(spec.kind, spec.device)))
         self._adapter = model if isinstance(model, TensorModel) else None
-        # For a worker, the server makes that copy.
+        # A worker's inputs are copied to the host by the server, before they are sent.
         self._copy_to_host = not model.accepts_device_tensors and not self._isolated
         if model.accepts_device_tensors:
             states = frozenset(state["output_name"] for state in config.get("sequence_batching", {}).get("state", ()))
             self._rules.states_on_device = states
             if self._adapter is not None:
                 self._adapter._layout.states_on_device = states
-        probes = getattr(model.ready, "__func__", None) is not Model.ready
-        return {
-            "probes": probes,
-            "device_tensors": bool(model.accepts_device_tensors),
-            "metadata": model.metadata(),
-            "any_thread": getattr(model, "runs_on_any_thread", False),
-        }
+        return Started(
+            metadata=model.metadata(),
+            has_readiness_check=getattr(model.ready, "__func__", None) is not Model.ready,
+            takes_device_tensors=bool(model.accepts_device_tensors),
+            runs_on_any_thread=bool(getattr(model, "runs_on_any_thread", False)),
+        )
 
-    def probe_rows(self) -> dict[str, Any] | None:
-        """The fields of the started model's `RowFinding`, or None if it gets each request of a batch apart."""
+    def probe_rows(self) -> RowFinding | None:
+        """Whether the started model's rows are independent, or None if it gets each request of a batch apart."""
         if (model := self._adapter) is None:
             return None
         finding = examine_rows(model.context.config, model.run, model.row_hints())
         if not model.ready():
             raise Error("it is no longer ready afterwards")
-        return asdict(finding)
+        return finding
 
     def _context(self, spec: InstanceSpec, device: Device) -> Context:
         logger = logging.getLogger("despina.models").getChild(spec.name)
@@ -180,10 +204,10 @@ class Runner:
         responses: list[Response | None] = []
         for request in batch:
             response = results[len(responses)] if results else None
-            responses.append(response and self._settle(request, response))
+            responses.append(response and self._final_response(request, response))
         return responses, (0, executed - started, time.monotonic_ns() - executed)
 
-    def _settle(self, request: Request, response: Response) -> Response | None:
+    def _final_response(self, request: Request, response: Response) -> Response | None:
         try:
             response = self._rules.apply(request, response)
         except Exception as error:
@@ -199,7 +223,7 @@ class Runner:
         response = self._rules.apply(request, response)
         response.final = response.final or not self._decoupled
         if DeviceTensor._ever:
-            self._link.stage((response,))
+            self._responder.stage((response,))
         with self._changed:
             while not response.final and self.congested(request):
                 self._changed.wait()
@@ -210,13 +234,13 @@ class Runner:
                 request.watcher = None
             else:
                 request.unconfirmed += cost(response)
-            self._link.respond(request, response)
+            self._responder.respond(request, response)
 
     def reschedule(self, request: Request) -> None:
         if not self._iterative:
             raise Error("a request can be rescheduled only if the config sets sequence_batching.iterative_sequence")
         if not request.answered:
-            self._link.reschedule(request)
+            self._responder.reschedule(request)
 
     def congested(self, request: Request) -> bool:
         return request.unconfirmed >= WINDOW and not request.cancelled and not request.answered

@@ -6,20 +6,25 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from despina.backend.context import SharedObjects
+from despina.backend.rows import RowFinding
 from despina.base.errors import Error
-from despina.base.gateway import Gateway, ThreadsafeGateway
+from despina.base.gateway import Gateway, Reply, ThreadsafeGateway
 from despina.base.records import Request, Response
 from despina.hosting.host import Host, Listener
 from despina.hosting.inline import Pace, has_steady_cost
-from despina.hosting.runner import InstanceSpec, Runner, Times, guarded
+from despina.hosting.runner import Described, InstanceSpec, Runner, Started, Times, guarded
 
 log = logging.getLogger("despina")
 
+R = TypeVar("R")
+
 
 class ThreadHost(Host):
+    """Owns the instance's thread and its `Runner`. A model that proves quick runs on the event loop instead."""
+
     def __init__(
         self, name: str, listener: Listener, gateway: Gateway, shared: SharedObjects, inline_below_us: int = 0
     ) -> None:
@@ -54,32 +59,30 @@ class ThreadHost(Host):
         pace.observe(min(times[1], total), total)
         return responses, times
 
-    async def _ask(self, start: Callable[[Callable[[], Any]], None], *call: Any) -> Any:
-        future = self._loop.create_future()
+    async def _call(self, function: Callable[..., R], *arguments: Any, own_thread: bool = False) -> R:
+        """Call the backend after the batches that are queued or, on a thread of its own, at once."""
+        reply: Reply[R] = Reply()
 
-        def settle(result: Any, error: Error | None) -> None:
-            if future.done():
-                return
-            if error is None:
-                future.set_result(result)
-            else:
-                future.set_exception(error)
+        def job() -> None:
+            self._gateway.post(reply.resolve, *guarded(function, *arguments))
 
-        start(lambda: self._gateway.post(settle, *guarded(*call)))
-        return await future
+        if own_thread:
+            threading.Thread(target=job, daemon=True).start()
+        else:
+            self._work.put(job)
+        return await reply
 
-    async def describe(self, spec: InstanceSpec) -> dict[str, Any]:
-        return dict(await self._ask(self._work.put, self._runner.describe, spec))
+    async def describe(self, spec: InstanceSpec) -> Described:
+        return await self._call(self._runner.describe, spec)
 
-    async def start(self, spec: InstanceSpec) -> dict[str, Any]:
-        started = dict(await self._ask(self._work.put, self._runner.start, spec))
-        if self._inline_below and started.get("any_thread") and spec.kind == "CPU" and has_steady_cost(spec.config):
+    async def start(self, spec: InstanceSpec) -> Started:
+        started = await self._call(self._runner.start, spec)
+        if self._inline_below and started.runs_on_any_thread and spec.kind == "CPU" and has_steady_cost(spec.config):
             self._pace = Pace(self._inline_below)
         return started
 
-    async def probe_rows(self) -> dict[str, Any] | None:
-        found: dict[str, Any] | None = await self._ask(self._work.put, self._runner.probe_rows)
-        return found
+    async def probe_rows(self) -> RowFinding | None:
+        return await self._call(self._runner.probe_rows)
 
     def execute(self, batch: list[Request]) -> None:
         if self._pace is not None and self._pace.quick:
@@ -96,11 +99,11 @@ class ThreadHost(Host):
         self._runner.confirm(request, cost)
 
     async def ready(self) -> bool:
-        return bool(await self._ask(lambda job: threading.Thread(target=job, daemon=True).start(), self._runner.ready))
+        return await self._call(self._runner.ready, own_thread=True)
 
     async def stop(self, timeout: float) -> None:
         try:
-            await asyncio.wait_for(self._ask(self._work.put, self._runner.close), timeout)
+            await asyncio.wait_for(self._call(self._runner.close), timeout)
         except asyncio.TimeoutError:
             log.warning("instance '%s' is still busy, and a thread cannot be stopped; leaving it behind", self._name)
         except Error as error:

@@ -1,6 +1,7 @@
 """Anonymous shared memory for large tensors. It has no name, so /dev/shm is not involved and nothing is left behind."""
 
 import collections
+import contextlib
 import mmap
 import os
 import weakref
@@ -30,7 +31,16 @@ def create() -> int:
     return descriptor
 
 
-class Writer:
+def create_arenas(closing: contextlib.ExitStack) -> tuple[int, int]:
+    """An arena for each direction. `closing` closes the descriptors, which a mapping does not need."""
+    pair = create(), create()
+    for descriptor in pair:
+        if descriptor >= 0:
+            closing.callback(os.close, descriptor)
+    return pair
+
+
+class ArenaWriter:
     """Fills blocks and reuses them, since touching fresh pages costs twenty times the copy."""
 
     def __init__(self, descriptor: int) -> None:
@@ -66,7 +76,7 @@ class Writer:
         self._memory = None
 
 
-class Reader:
+class ArenaReader:
     """Lends out the other side's blocks. One is reported as released when the last array that views it has gone."""
 
     def __init__(self, descriptor: int) -> None:

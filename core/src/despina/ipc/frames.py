@@ -1,14 +1,14 @@
-"""The protocol between the server and a worker. Both ends run this file, so it needs no version.
+"""The bytes that pass between the server and its child processes. Both ends run this file, so it needs no version.
 
-A frame is two lengths, a list `[released blocks, kind, field, ...]`, and a body that holds small tensors. The list has
-only JSON's values, and bytes. It is written by `marshal`, which runs no code and takes a quarter of the time of `json`.
+A frame is two lengths, a header `(released blocks, messages)`, and a body that holds small tensors. The header has only
+JSON's values, and bytes. It is written by `marshal`, which runs no code and takes a quarter of the time of `json`.
 """
 
 import json
 import marshal
 import struct
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +17,10 @@ from despina.base.errors import Code, ConfigError, Error, error_for
 from despina.base.records import NO_PARAMETERS, Request, Response
 from despina.base.tensors import DeviceTensor, from_raw, on_host, to_raw
 from despina.ipc import arena
+from despina.ipc.devices import DeviceCodec
+
+Message = tuple[Any, ...] | list[Any]
+"""A kind, and then its fields."""
 
 _PREFIX = struct.Struct("<IQ")
 _PREFIX_SIZE, _read_prefix, _write_prefix = _PREFIX.size, _PREFIX.unpack_from, _PREFIX.pack
@@ -44,7 +48,7 @@ class Splitter:
     def __init__(self) -> None:
         self._buffer = bytearray()
 
-    def feed(self, data: bytes) -> list[tuple[list[Any], bytearray]]:
+    def feed(self, data: bytes) -> list[tuple[Any, bytearray]]:
         buffer, frames = self._buffer, []
         buffer += data
         start, size = 0, len(buffer)
@@ -61,33 +65,21 @@ class Splitter:
         return frames
 
 
-class Devices(Protocol):
-    """One end of the exchange of device tensors. A frame holds only a tensor's place in GPU memory."""
-
-    def pack(self, tensor: DeviceTensor) -> list[Any] | None:
-        """None if it has to go through the host."""
-
-    def unpack(self, place: list[Any], dtype: np.dtype[Any], shape: Sequence[int]) -> Any: ...
-
-
 class Codec:
     """One end's encoder and decoder. `pack_*` add to the body of the frame that `frame` then completes."""
 
-    devices: Devices | None = None
+    devices: DeviceCodec | None = None
 
-    def __init__(self, outgoing: int, incoming: int) -> None:
-        self._writer = arena.Writer(outgoing)
-        self._reader = arena.Reader(incoming)
+    def __init__(self, outgoing: int = -1, incoming: int = -1) -> None:
+        """Each is the descriptor of an arena. Without one, large tensors travel in the frame's body too."""
+        self._writer = arena.ArenaWriter(outgoing)
+        self._reader = arena.ArenaReader(incoming)
 
-    def frame(self, kind: str, *fields: Any, body: bytearray | bytes = b"") -> bytes:
-        """Raises `TypeError` unless the fields are plain data."""
-        return self.quick_frame(kind, *_plain(fields), body=body)
-
-    def quick_frame(self, kind: str, *fields: Any, body: bytearray | bytes = b"") -> bytes:
-        """For what `pack_*` return and the engine's own values. Unchecked, a numpy scalar would arrive as bytes."""
+    def frame(self, messages: list[Message], body: bytearray | bytes = b"") -> bytes:
+        """The messages are not checked: a numpy scalar would arrive as bytes. Pass others' values through `plain`."""
         reader = self._reader
         released = reader.take_released() if reader.released else ()
-        header = marshal.dumps([released, kind, *fields], _MARSHAL_VERSION)
+        header = marshal.dumps((released, messages), _MARSHAL_VERSION)
         return _write_prefix(len(header), len(body)) + header + body
 
     def release(self, offsets: list[int]) -> None:
@@ -115,7 +107,7 @@ class Codec:
             or request.sequence_end
             or request.cancelled
         ):
-            rare = _plain_dict(
+            rare = _json_dict(
                 {name: it for name in _RARE_FIELDS if (it := getattr(request, name)) != getattr(_PLAIN_REQUEST, name)}
             )
         # The tensors come last, so that a refusal leaves no block lent.
@@ -124,7 +116,7 @@ class Codec:
             str(request.version),
             str(request.id),
             str(request.trace),
-            _plain_dict(request.parameters) if request.parameters else None,
+            _json_dict(request.parameters) if request.parameters else None,
             tuple(map(str, request.outputs)),
             request.rows,
             bool(request.streaming),
@@ -148,7 +140,7 @@ class Codec:
         return request
 
     def pack_response(self, response: Response, body: bytearray) -> list[Any]:
-        parameters = _plain_dict(response.parameters) if response.parameters else None
+        parameters = _json_dict(response.parameters) if response.parameters else None
         error = response.error and pack_error(response.error)
         return [self._pack(response.outputs, body), parameters, bool(response.final), error]
 
@@ -198,41 +190,46 @@ class Codec:
         return tensors
 
 
-def _plain_dict(values: Mapping[str, Any]) -> Any:
-    """The same as `_plain`, but quick for the usual mapping of names to scalars."""
+def _json_dict(values: Mapping[str, Any]) -> Any:
+    """The same as `json_data`, but quick for the usual mapping of names to scalars."""
     if _SCALARS.issuperset(map(type, values.values())) and _TEXT.issuperset(map(type, values)):
         return dict(values)
-    return _plain(values)
+    return json_data(values)
 
 
-def _plain(value: Any) -> Any:
-    """The value in exactly the built-in types. Raises `TypeError` if it is not plain data."""
+def plain(value: Any, scalars: frozenset[type] = _SCALARS | {bytes}) -> Any:
+    """The value in exactly the built-in types: JSON's, and bytes. Raises `TypeError` if it holds anything else."""
     try:
-        return _converted(value)
+        return _converted(value, scalars)
     except RecursionError:
         raise TypeError("it contains itself, or is nested too deeply") from None
 
 
-def _converted(value: Any) -> Any:
-    if value is None or type(value) in _SCALARS or type(value) is bytes:
+def json_data(value: Any) -> Any:
+    """`plain` for a value that clients may get as JSON, so it refuses bytes too."""
+    return plain(value, _SCALARS)
+
+
+def _converted(value: Any, scalars: frozenset[type]) -> Any:
+    if value is None or type(value) in scalars:
         return value
     if isinstance(value, Mapping):
-        return {_converted_key(key): _converted(item) for key, item in value.items()}
+        return {_converted_key(key): _converted(item, scalars) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_converted(item) for item in value]
+        return [_converted(item, scalars) for item in value]
     if isinstance(value, str):
         return str.__str__(value)  # `str()` of an enum's member would be its name.
     for kind in (int, float):
         if isinstance(value, kind):
             return kind(value)
-    raise TypeError(f"a {type(value).__name__} is not plain data")
+    raise TypeError(f"a value of type {type(value).__name__} is not plain data")
 
 
 def _converted_key(key: Any) -> str:
     """As in JSON, a key that is a number becomes text."""
-    key = _converted(key)
-    if isinstance(key, (bytes, list)):
-        raise TypeError(f"a key cannot be {type(key).__name__}")
+    key = _converted(key, _SCALARS)
+    if isinstance(key, list):
+        raise TypeError("a key cannot be a tuple")
     return key if isinstance(key, str) else json.dumps(key)
 
 

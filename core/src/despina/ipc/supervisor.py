@@ -53,6 +53,11 @@ class Supervisor:
         """Make no more attempts. Returns whether one was under way or due."""
         return self._restarting is not None and self._restarting.cancel()
 
+    async def wait_stopped(self) -> None:
+        """After `stop`: until a restart that was under way has ended."""
+        if self._restarting is not None:
+            await asyncio.wait([self._restarting])
+
     def _count_failure(self, reason: str) -> None:
         self.failures += 1
         self.in_crash_loop = self._max_restarts is not None and self.failures > self._max_restarts

@@ -5,18 +5,22 @@ from despina.engine.execution.cache_store import CacheStore
 from despina.engine.execution.limiter import InstanceLimiter, LimitedInstance
 from despina.engine.execution.model_version import ModelVersion
 from despina.engine.execution.pending import PendingRequests
+from despina.engine.gpus import Gpu
 from despina.engine.models.names import renaming
 from despina.engine.models.observer import Load, LoadObserver
 from despina.engine.models.registry import NO_VERSION, ModelRegistry
 from despina.engine.models.selection import VersionQuestion, VersionSelection
 from despina.engine.models.states import ModelRecord
 from despina.engine.statistics.custom_metrics import Sample
+from despina.hosting.child import Environment
 from despina.hosting.runner import Times
 
 __all__ = [
     "NO_VERSION",
     "CacheStore",
     "Engine",
+    "Environment",
+    "Gpu",
     "InstanceLimiter",
     "LimitedInstance",
     "Load",

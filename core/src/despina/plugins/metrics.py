@@ -1,24 +1,18 @@
 """For reading a version's statistics, and writing a page for Prometheus."""
 
 from despina.base.control import CountRefusals, MetricsPage
-from despina.engine.gpus import Gpu, gpu_metrics
 from despina.engine.statistics.counters import BOUNDS, PHASES
 from despina.engine.statistics.distribution import Distribution
-from despina.hosting.lender import FALLBACKS, IPC
 from despina.protocol.prometheus import CONTENT_TYPE, Family, Page, label_text
 
 __all__ = [
     "BOUNDS",
     "CONTENT_TYPE",
-    "FALLBACKS",
-    "IPC",
     "PHASES",
     "CountRefusals",
     "Distribution",
     "Family",
-    "Gpu",
     "MetricsPage",
     "Page",
-    "gpu_metrics",
     "label_text",
 ]

@@ -1,7 +1,7 @@
 """Model repositories and the files in them."""
 
 from despina.backend.context import cache_root
-from despina.base.text import read_text, without_surrogates
+from despina.base.text import is_lfs_pointer, read_text, without_surrogates
 from despina.repository.claims import claim_folder, first_free_folder
 from despina.repository.files import Fingerprint, Stamp, fingerprint, stamp
 from despina.repository.source import ROLLOUT, SETTINGS, ModelSource, is_version, is_visible
@@ -20,6 +20,7 @@ __all__ = [
     "claim_folder",
     "fingerprint",
     "first_free_folder",
+    "is_lfs_pointer",
     "is_version",
     "is_visible",
     "read_text",

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from despina.engine.execution.cache_store import CacheStore
     from despina.engine.execution.limiter import InstanceLimiter
     from despina.engine.execution.model_version import ModelVersion
+    from despina.engine.gpus import Gpu
     from despina.engine.models.observer import Load, LoadObserver
     from despina.engine.models.selection import VersionQuestion, VersionSelection
     from despina.engine.statistics.custom_metrics import Sample
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
     from despina.frontends.http.routing import Routes
     from despina.frontends.net.access import Authenticator
     from despina.frontends.net.port import PortSpec
+    from despina.hosting.child import Environment
+    from despina.ipc.channel import DeviceExporter
+    from despina.repository.source import ModelSource
     from despina.repository.stored import Repository
     from despina.scheduling.scheduler import Scheduler
     from despina.server.options import Options
@@ -66,6 +70,11 @@ def despina_endpoints() -> Iterable[Endpoint]:
 @hookspec
 def despina_repository(url: str) -> Repository | None:
     """Open a model repository, if the URL's scheme is one of this plugin's. It may block. The first answer counts."""
+
+
+@hookspec
+def despina_gpus() -> Iterable[Gpu]:
+    """Return the GPUs that instances can be placed on. It is not called with `--device=cpu`."""
 
 
 # The frontends. These are called at start, on the loop of each process that serves a port.
@@ -117,8 +126,11 @@ def despina_close() -> Awaitable[None] | None:
 
 
 @hookspec
-def despina_metrics() -> Iterable[Sample]:
-    """Return the present values of this plugin's series. It is called at each scrape, and must not block."""
+def despina_metrics(max_age: float) -> Iterable[Sample] | Awaitable[Iterable[Sample]]:
+    """Return the present values of this plugin's series. It is called at each scrape, and must not block.
+
+    For a slow reading, make it async and use a thread. Such a reading may be reused for `max_age` seconds.
+    """
 
 
 @hookspec
@@ -154,6 +166,24 @@ def despina_select_versions(question: VersionQuestion) -> VersionSelection | Non
 @hookspec
 def despina_load(load: Load) -> LoadObserver | None:
     """Take part in one load of a model: supply or check its files, wait for room, or refuse it."""
+
+
+@hookspec
+def despina_worker_environment(
+    source: ModelSource, folder: Path, config: dict[str, Any], backend: BackendSpec
+) -> Environment | None:
+    """Give the version in `folder` a Python of its own, and so worker processes.
+
+    It runs in a thread, before the backend has completed the config. The first answer counts.
+    """
+
+
+@hookspec
+def despina_device_exporter(instance: str, count: Callable[[str], None]) -> DeviceExporter | None:
+    """Pass device tensors to and from a new worker. Without an answer, they go through host memory.
+
+    `count(route)` adds a tensor to the version's `statistics.crossings`. The first answer counts.
+    """
 
 
 @hookspec

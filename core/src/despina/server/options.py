@@ -69,6 +69,10 @@ class Options:
         settings: S = self._groups[group]
         return settings
 
+    def get(self, name: str, default: Any) -> Any:
+        """A setting by its name, for one that belongs to another plugin. `default` if no plugin has it."""
+        return next((vars(group)[name] for group in self._groups.values() if name in vars(group)), default)
+
     def warnings(self) -> list[str]:
         """The flags that do nothing beside the others. Triton starts with them, so they are not refused."""
         found = []

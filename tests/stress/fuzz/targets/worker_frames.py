@@ -26,11 +26,11 @@ seeds, mutate = protobuf_tensors.seeds, protobuf_tensors.mutate
 
 def carry(sender, receiver, kind, record, size):
     body = bytearray()
-    frame = sender.quick_frame(kind, getattr(sender, f"pack_{kind}")(record, body), body=body)
+    frame = sender.frame([(kind, getattr(sender, f"pack_{kind}")(record, body))], body)
     splitter, stream = Splitter(), frame * 2 + frame[: size % len(frame)]
     first, second = [each for at in range(0, len(stream), size) for each in splitter.feed(stream[at : at + size])]
     assert repr(first) == repr(second)
-    (released, _, packed), body = first
+    (released, [(_, packed)]), body = first
     receiver.release(released)
     return getattr(receiver, f"unpack_{kind}")(packed, body)
 

@@ -14,7 +14,7 @@ Copy = tuple[int, int, int]
 """A target, a source and a size. Either address may be in host memory or on any GPU."""
 
 
-class Gpu:
+class CudaDevice:
     """A device's primary context, which the runtimes in this process use too. Making one takes up to a second."""
 
     def __init__(self, index: int) -> None:
@@ -57,15 +57,16 @@ class Gpu:
         return int(self.cuda.get("cuStreamCreate", STREAM_NON_BLOCKING))
 
 
-_gpus: dict[int, Gpu] = {}
+_gpus: dict[int, CudaDevice] = {}
 _starting = threading.Lock()
 
 
-def gpu(index: int) -> Gpu:
+def gpu(index: int) -> CudaDevice:
+    """The GPU with this CUDA ordinal. The first call for it makes its context."""
     if index not in _gpus:
         with _starting:
             if index not in _gpus:
-                _gpus[index] = Gpu(index)
+                _gpus[index] = CudaDevice(index)
     return _gpus[index]
 
 
@@ -77,13 +78,15 @@ def uuids() -> tuple[str, ...]:
     return tuple(str(uuid.UUID(bytes=bytes(cuda.get("cuDeviceGetUuid_v2", device)))) for device in devices)
 
 
-def gpu_named(name: str) -> Gpu:
+def gpu_named(name: str) -> CudaDevice:
+    """The GPU with one of the `uuids`."""
     if name not in uuids():
         raise Unsupported(f"CUDA does not show GPU {name} to this process")
     return gpu(uuids().index(name))
 
 
-def in_use() -> list[Gpu]:
+def in_use() -> list[CudaDevice]:
+    """The GPUs on which this process has a context already."""
     return list(_gpus.values())
 
 

@@ -9,12 +9,9 @@ import contextlib
 import functools
 import itertools
 import threading
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from despina.base.cuda.libcuda import DriverError
-
-if TYPE_CHECKING:
-    from despina.base.cuda.device import Gpu
+from despina.base.cuda.libcuda import Driver, DriverError
 
 ALIGNMENT = 256
 """What `cuMemAlloc` gives, and so what kernels may assume."""
@@ -26,8 +23,20 @@ _SEGMENT = 16 << 20
 _serials = itertools.count()
 
 
+class DeviceContext(Protocol):
+    """What a pool needs of its GPU."""
+
+    cuda: Driver
+    index: int
+    uuid: str
+
+    def current(self) -> contextlib.AbstractContextManager[None]: ...
+
+
 class Segment:
-    def __init__(self, gpu: "Gpu", size: int) -> None:
+    """One allocation from the driver, and the holes in it that are not leased."""
+
+    def __init__(self, gpu: DeviceContext, size: int) -> None:
         with gpu.current():
             self.address = int(gpu.cuda.get("cuMemAlloc_v2", size))
         self.gpu = gpu
@@ -74,6 +83,7 @@ class Lease:
     private = False
     """Whether it belongs to code that may let go of it while its own kernels are still queued."""
     exposed = False
+    """Whether a framework has been given it through DLPack, and so may have queued kernels on it."""
 
     def __init__(self, pool: "Pool", segment: Segment, offset: int, size: int) -> None:
         self._pool = pool
@@ -89,9 +99,9 @@ class Lease:
 
 
 class Pool:
-    """The lock is never held across a call of the driver, so the event loop can take it."""
+    """Owns one GPU's segments. The lock is never held across a call of the driver, so the event loop can take it."""
 
-    def __init__(self, gpu: "Gpu") -> None:
+    def __init__(self, gpu: DeviceContext) -> None:
         self._gpu = gpu
         self._lock = threading.Lock()
         self._segments: list[Segment] = []

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from despina.base.cuda import device, dlpack
+from despina.base import dlpack
+from despina.base.cuda import device
 from despina.base.cuda.pool import Lease
 from despina.base.datatypes import Array
 from despina.base.errors import InvalidArgument
@@ -64,7 +65,7 @@ class CudaTensor(DeviceTensor):
             raise BufferError("this tensor is exported only where it lies; to_host() makes a copy")
         if isinstance(self._owner, Lease):
             self._owner.exposed = True
-        return dlpack.export(self, self.address, self.gpu)
+        return dlpack.export_cuda(self, self.address, self.gpu)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self.gpu
@@ -94,6 +95,7 @@ class CudaTensor(DeviceTensor):
 
 
 def view(tensor: Tensor, *, finished: bool) -> CudaTensor | None:
+    """`CudaTensor.view`. Unless the values are `finished`, their producer makes the default stream wait for them."""
     if isinstance(tensor, CudaTensor):
         return tensor
     if not isinstance(tensor, DeviceTensor) or (index := dlpack.gpu_of(tensor)) is None:
@@ -116,6 +118,7 @@ def join(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def owner_of(tensor: CudaTensor) -> object:
+    """What keeps the tensor's memory in place, such as a `Lease`."""
     return tensor._owner
 
 

@@ -10,7 +10,7 @@ from despina.builtin.metrics.machine import Machine, Reading
 from despina.builtin.metrics.models import prepare, time_first_responses, write_model
 from despina.builtin.metrics.settings import MetricsSettings, read_config
 from despina.plugins import hookimpl
-from despina.plugins.engine import Engine, ModelVersion
+from despina.plugins.engine import Engine, ModelVersion, Sample
 from despina.plugins.gateway import Request
 from despina.plugins.metrics import Family, Page, label_text
 
@@ -23,7 +23,7 @@ class Exporter:
     def __init__(self, engine: Engine, settings: MetricsSettings) -> None:
         self._engine = engine
         self._options = read_config(settings.metrics_config)
-        self._machine = Machine(settings.allow_cpu_metrics, engine.gpus if settings.allow_gpu_metrics else ())
+        self._machine = Machine(settings.allow_cpu_metrics)
         self._interval = settings.metrics_interval_ms / 1000
         self._readings: list[Reading] = []
         self._read_at = -math.inf
@@ -47,21 +47,22 @@ class Exporter:
             if monotonic() - self._read_at >= self._interval:
                 self._readings = await asyncio.to_thread(self._machine.read)
                 self._read_at = monotonic()
+            samples = await self._engine.plugins.gather_items("despina_metrics", max_age=self._interval)
             page = Page()
             due = monotonic() + _SLICE
-            for _ in self._write(page):
+            for _ in self._write(page, samples):
                 if monotonic() > due:
                     await asyncio.sleep(0)
                     due = monotonic() + _SLICE
             return page.text()
 
-    def _write(self, page: Page) -> Iterator[None]:
+    def _write(self, page: Page, samples: list[Sample]) -> Iterator[None]:
         """Yields wherever it may be interrupted."""
         engine = self._engine
         for model in list(engine.registry):
             write_model(page, model, self._options)
             yield
-        for sample in engine.plugins.collect_items("despina_metrics"):
+        for sample in samples:
             page.sample(Family(sample.name, sample.kind, sample.help), label_text(sample.labels), sample.value)
         for reading in self._readings:
             page.sample(*reading)

@@ -1,9 +1,8 @@
-"""Readings of the machine's CPUs, memory and GPUs. They can block, so they are taken off the event loop."""
+"""Readings of the machine's CPUs and memory. They can block, so they are taken off the event loop."""
 
 import time
-from collections.abc import Sequence
 
-from despina.plugins.metrics import Family, Gpu, gpu_metrics, label_text
+from despina.plugins.metrics import Family
 
 Reading = tuple[Family, str, float]
 
@@ -19,9 +18,8 @@ _FIRST_SAMPLE = 0.05  # Seconds.
 
 
 class Machine:
-    def __init__(self, cpu: bool, gpus: Sequence[Gpu]) -> None:
+    def __init__(self, cpu: bool) -> None:
         self._cpu = cpu
-        self._gpus = gpus
         self._before: tuple[float, float] | None = None
         self._utilization = 0.0
 
@@ -29,7 +27,6 @@ class Machine:
         return [
             *((family, "", 0) for family in _PINNED),
             *(self._read_cpu() if self._cpu else ()),
-            *((Family(*row[:3]), label_text(row[3]), row[4]) for row in gpu_metrics(self._gpus)),
         ]
 
     def _read_cpu(self) -> list[Reading]:

@@ -10,7 +10,7 @@ from despina.builtin.metrics.settings import MetricsConfig
 from despina.plugins.engine import ModelVersion
 from despina.plugins.errors import quote
 from despina.plugins.gateway import Request, Response
-from despina.plugins.metrics import BOUNDS, FALLBACKS, IPC, PHASES, Distribution, Family, Page, label_text
+from despina.plugins.metrics import BOUNDS, PHASES, Distribution, Family, Page, label_text
 
 log = logging.getLogger("despina")
 
@@ -27,8 +27,6 @@ _QUEUE = Family("despina_queue_duration_seconds", "histogram", "Time from admiss
 _SIZE = Family("despina_batch_size", "histogram", "Rows in an executed batch")
 _CUTS = Family("despina_batch_cuts_total", "counter", "Batches, by why they took no more requests")
 _RESTARTS = Family("despina_worker_restarts_total", "counter", "Attempts to restart a worker that died or was killed")
-_SHARED = Family("despina_cuda_ipc_tensors_total", "counter", "Device tensors that passed to or from a worker by IPC")
-_COPIED = Family("despina_cuda_ipc_fallbacks_total", "counter", "Device tensors that went through host memory instead")
 
 _SPENT = {
     "request": "from admission to the final response",
@@ -98,8 +96,7 @@ def time_first_responses(model: ModelVersion, enqueue: Callable[[Request], None]
 
 def write_model(page: Page, model: ModelVersion, options: MetricsConfig) -> None:
     statistics, config = model.statistics, model.config
-    tags = {f"_{key}": value for key, value in config["metric_tags"].items()}
-    names = {"model": model.name, "version": model.version, **tags, **model.metric_labels}
+    names = model.metric_labels
     labels = label_text(names)
     # `reason` is sorted in among the others.
     head = label_text({name: value for name, value in names.items() if name < "reason"})
@@ -136,10 +133,6 @@ def write_model(page: Page, model: ModelVersion, options: MetricsConfig) -> None
         page.sample(_CUTS, f'{head},reason="{reason}"{tail}', statistics.cuts[reason])
     if "ensemble_scheduling" not in config:
         page.sample(_RESTARTS, labels, statistics.restarts)
-    if statistics.crossings or any(group["kind"] == "KIND_GPU" for group in config["instance_group"]):
-        page.sample(_SHARED, labels, statistics.crossings[IPC])
-        for reason in FALLBACKS:
-            page.sample(_COPIED, f'{head},reason="{reason}"{tail}', statistics.crossings[reason])
 
 
 def _write_sizes(page: Page, labels: str, sizes: dict[int, int], largest: int) -> None:

@@ -17,7 +17,6 @@ class MetricsSettings:
     metrics_address: str = setting("", "their address, in place of the HTTP address", value="ADDRESS")
     metrics_port: int = setting(8002, "their port; 0 picks a free one", most=65535)
     allow_cpu_metrics: bool = setting(True, "report the machine's CPU and memory use")
-    allow_gpu_metrics: bool = setting(True, "report each GPU's use, memory and power")
     metrics_interval_ms: int = setting(2000, "how long a reading of the CPUs and GPUs is reused", least=1)
     metrics_config: tuple[str, ...] = setting(
         (),

@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 
-from despina.plugins.cuda import STREAM_NON_BLOCKING, DriverError, IpcHandle, driver, gpu
+from despina.backend.cuda import STREAM_NON_BLOCKING, DriverError, IpcHandle, driver, gpu
 from despina.plugins.errors import InvalidArgument, Unsupported
 
 

@@ -129,8 +129,8 @@ class Instance:
     async def start(self) -> dict[str, Any]:
         """Build the model in the host and warm it up. Returns its metadata."""
         started = await self.host.start(self.spec)
-        self.has_readiness_check = started["probes"]
-        self.model.takes_device_tensors |= started["device_tensors"]
+        self.has_readiness_check = started.has_readiness_check
+        self.model.takes_device_tensors |= started.takes_device_tensors
         for name, batch in await asyncio.to_thread(self._warm_up_batches):
             self._check_alive()
             await self._warm_up(name, batch)
@@ -138,7 +138,7 @@ class Instance:
         self.working, self.trouble = True, ""
         self._supervisor.started()
         self.model.instance_up(self)
-        return dict(started["metadata"])
+        return dict(started.metadata)
 
     def _check_alive(self) -> None:
         """A worker can die between two steps of its start, when nothing is waiting for it."""

@@ -86,7 +86,9 @@ class ModelVersion(abc.ABC):
         """The name and version of each model that its answers depend on."""
         self.properties: dict[str, Any] = {}
         """What its backend adds to its metadata."""
-        self.metric_labels: dict[str, str] = {}
+        tags = {f"_{key}": value for key, value in config["metric_tags"].items()}
+        self.metric_labels: dict[str, str] = {"model": self.name, "version": self.version, **tags}
+        """The labels of each of its series."""
         self.notice = ""
         """A warning that the index shows beside READY."""
         self.instance_listeners: list[Callable[[str], None]] = []

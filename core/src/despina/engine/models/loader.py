@@ -31,7 +31,7 @@ from despina.engine.models.placement import Config, Place, count_active, gpus_of
 from despina.engine.models.row_probe import joins_unasked, kept_apart, probe_rows
 from despina.engine.settings import HostingSettings, RepositorySettings
 from despina.engine.statistics.counters import Statistics
-from despina.hosting.environments import find_environment
+from despina.hosting.child import Environment
 from despina.hosting.host import Host
 from despina.hosting.process import ProcessHost
 from despina.hosting.runner import InstanceSpec
@@ -167,11 +167,11 @@ class VersionLoader:
         spec = await self._instance_spec(config, first, gpu_optional=automatic and first.kind == "GPU")
         self._instances.append(self.new_instance(first.name))
         described = await self._instances[0].host.describe(spec)
-        if not described["gpu"]:
+        if not described.gpu:
             log.info("model '%s' runs on the CPU: the installed runtime of its backend has no GPU support", spec.name)
-        self._names = from_properties(described["names"])
-        self._auto_gpu = described["gpu"] if spec.gpu_optional else None
-        return self._fill_defaults(normalise(described["config"]), described["gpu"])
+        self._names = from_properties(described.names)
+        self._auto_gpu = described.gpu if spec.gpu_optional else None
+        return self._fill_defaults(normalise(described.config), described.gpu)
 
     def _fill_defaults(self, config: Config, auto_gpu: bool = True) -> Config:
         config, cpu_instances = on_device(config, self._context.hosting.device), self._backend.cpu_instances
@@ -179,8 +179,11 @@ class VersionLoader:
 
     def _check_groups(self, config: Config) -> None:
         for fault in validate(config, gpus=list(self._gpus), acted_on=self._backend.fields):
-            if fault.field.startswith("instance_group"):
-                raise fault
+            if not fault.field.startswith("instance_group"):
+                continue
+            if not self._gpus and "GPU" in fault.message:
+                raise ConfigError(fault.message + self._context.plugins.absent(), fault.field)
+            raise fault
 
     async def _description(self, config: Config, acted_on: tuple[str, ...]) -> VersionDescription:
         plugins, namespacing = self._context.plugins, self._context.repository.model_namespacing
@@ -212,22 +215,16 @@ class VersionLoader:
 
     async def _choose_hosting(self, config: Config) -> None:
         context, backend, settings = self._context, self._backend, self._context.hosting
-        parameters = {key: entry["string_value"] for key, entry in config["parameters"].items()}
-        environment = await asyncio.to_thread(
-            find_environment,
-            parameters,
-            self._source.in_repository(self._source.folder),
-            self._source.in_repository(self._folder),
-            allow_requirements=settings.allow_requirements,
-            numpy=settings.numpy_of(self._source.name) if backend.script else "",
-            log=log,
-        )
+        environment = await self._find_environment(config)
         self._isolated = self._needs_process(config, own_environment=environment is not None)
         modules = (backend.target.partition(":")[0].partition(".")[0], *backend.modules)
 
         def make_host(instance: Instance) -> Host:
             if self._isolated:
-                return ProcessHost(instance.name, instance, instance.calls, modules, environment, settings.gpu_pools())
+                exporter = context.plugins.first(
+                    "despina_device_exporter", instance=instance.name, count=instance.crossed
+                )
+                return ProcessHost(instance.name, instance, instance.calls, modules, environment, exporter)
             return ThreadHost(instance.name, instance, instance.calls, self._shared, settings.inline_below_us)
 
         deadline_ms = self._parameters.execution_deadline_ms or settings.execution_deadline_ms
@@ -240,6 +237,21 @@ class VersionLoader:
             max_restarts=settings.max_worker_restarts,
             deadline=deadline_ms / 1000 if self._isolated else 0,
         )
+
+    async def _find_environment(self, config: Config) -> Environment | None:
+        plugins = self._context.plugins
+        environment: Environment | None = await asyncio.to_thread(
+            plugins.first,
+            "despina_worker_environment",
+            source=self._source,
+            folder=self._folder,
+            config=config,
+            backend=self._backend,
+        )
+        if environment is None and "EXECUTION_ENV_PATH" in config["parameters"]:
+            message = f"EXECUTION_ENV_PATH cannot be used, since no plugin provides environments{plugins.absent()}"
+            raise ConfigError(message, "parameters[EXECUTION_ENV_PATH]")
+        return environment
 
     def _needs_process(self, config: Config, *, own_environment: bool) -> bool:
         settings = self._context.hosting

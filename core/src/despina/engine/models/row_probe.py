@@ -20,12 +20,11 @@ def joins_unasked(written: Config, completed: Config) -> bool:
 async def probe_rows(instance: Instance) -> RowFinding | None:
     """Ask an idle instance. None if its backend gets each request apart, so that the server joins nothing."""
     try:
-        found = await asyncio.wait_for(instance.host.probe_rows(), _PROBE_SECONDS)
+        return await asyncio.wait_for(instance.host.probe_rows(), _PROBE_SECONDS)
     except TimeoutError:
         return RowFinding("unknown", f"it did not answer made-up inputs in {_PROBE_SECONDS:g} s")
     except Error as error:
         return RowFinding("unknown", f"it fails on made-up inputs: {error.message}")
-    return None if found is None else RowFinding(**found)
 
 
 def kept_apart(written: Config, completed: Config, finding: RowFinding) -> Config:

@@ -9,21 +9,21 @@ import contextlib
 import dataclasses
 import logging
 import socket
-import time
 from collections.abc import Callable
 
 from despina.base.errors import Error
 from despina.base.gateway import Gateway
+from despina.base.tasks import Tasks
 from despina.frontends.ports import PortsState
 from despina.frontends.remote.member import FrontendProcess
+from despina.ipc.supervisor import Supervisor
 
 log = logging.getLogger("despina")
 
-# In seconds.
-_FIRST_PAUSE, _LONGEST_PAUSE, _STABLE, _RETRY = 0.05, 5.0, 30.0, 0.01
-
 
 class FrontendPool:
+    """Owns the frontend processes, and the connections that none has taken yet. The `FrontendManager` calls it."""
+
     def __init__(self, gateway: Gateway, spec: Callable[[], PortsState], wires: list[str], size: int) -> None:
         """`spec` is asked again for each frontend."""
         limits = spec().limits
@@ -36,88 +36,88 @@ class FrontendPool:
         self._most_waiting = limits.max_connections
         self._serving: collections.deque[FrontendProcess] = collections.deque()
         self._waiting: collections.deque[tuple[str, socket.socket]] = collections.deque()
-        self._keepers: list[asyncio.Task[None]] = []
-        self._discouraged = self._draining = False
+        self._supervisors = [self._new_supervisor() for _ in range(size)]
+        self._watching = Tasks()
+        self._keepalive = True
+        self._stopping = False
+
+    def _new_supervisor(self) -> Supervisor:
+        async def restart() -> None:
+            member = await self._start_member(supervisor)
+            log.info("frontend process %d has taken over", member.process.pid)
+
+        supervisor = Supervisor(restart, lambda reason: log.error("%s; starting another", reason))
+        return supervisor
 
     async def start(self) -> None:
-        firsts = [asyncio.get_running_loop().create_future() for _ in range(self._size)]
-        self._keepers = [asyncio.create_task(self._keep(first)) for first in firsts]
-        for fault in await asyncio.gather(*firsts):
-            if fault is not None:
-                raise fault
+        for outcome in await asyncio.gather(*map(self._start_member, self._supervisors), return_exceptions=True):
+            if isinstance(outcome, OSError):
+                raise Error(f"a frontend process failed to start: {outcome}")
+            if isinstance(outcome, BaseException):
+                raise outcome
 
-    async def _keep(self, first: asyncio.Future[Error | None]) -> None:
-        pause = _FIRST_PAUSE
-        while not self._draining:
-            began = time.monotonic()
-            try:
-                ending = await self._run(first)
-            except (Error, OSError) as error:
-                if not first.done():
-                    first.set_result(Error(str(error)))
-                    return
-                ending = str(error)
-            pause = _FIRST_PAUSE if time.monotonic() - began > _STABLE else min(pause * 2, _LONGEST_PAUSE)
-            log.error("%s; starting another", ending)
-            await asyncio.sleep(pause)
-
-    async def _run(self, first: asyncio.Future[Error | None]) -> str:
-        member = FrontendProcess(self._gateway)
+    async def _start_member(self, supervisor: Supervisor) -> FrontendProcess:
+        member = FrontendProcess(self._gateway, self._deal)
         try:
             await member.start(dataclasses.replace(self._spec(), limits=self._share), self._wires)
-            if self._discouraged:
-                member.send("disable_keepalive")
-            self._serving.append(member)
-            if first.done():
-                log.info("frontend process %d has taken over", member.process.pid)
-            else:
-                first.set_result(None)
-            await member.gone.wait()
-        finally:
-            with contextlib.suppress(ValueError):
-                self._serving.remove(member)
-            status = await member.stop()
-            member.codec.close()
-        return f"frontend process {member.process.pid} ended with status {status}, and its connections with it"
+        except BaseException:
+            self._watching.spawn(member.stop())
+            raise
+        if not self._keepalive:
+            member.channel.send("disable_keepalive")
+        supervisor.started()
+        self._serving.append(member)
+        self._watching.spawn(self._watch(member, supervisor))
+        self._deal()
+        return member
+
+    async def _watch(self, member: FrontendProcess, supervisor: Supervisor) -> None:
+        await member.gone.wait()
+        self._serving.remove(member)
+        status = await member.stop()
+        if not self._stopping:
+            pid = member.process.pid
+            supervisor.died(f"frontend process {pid} ended with status {status}, and its connections with it")
 
     def adopt(self, wire: str, accepted: socket.socket) -> None:
         if len(self._waiting) >= self._most_waiting:
             accepted.close()
-            return
-        self._waiting.append((wire, accepted))
-        if len(self._waiting) == 1:
-            self._deal()
+        else:
+            self._waiting.append((wire, accepted))
+        self._deal()
 
     def _deal(self) -> None:
-        serving = self._serving
-        while self._waiting:
-            for _ in range(len(serving)):
-                serving.rotate()
-                if serving[0].hand_over(*self._waiting[0]):
-                    self._waiting.popleft()
-                    break
-            else:
-                asyncio.get_running_loop().call_later(_RETRY, self._deal)
-                return
+        """What is left waits until a process has room again, or a new one has started."""
+        while self._waiting and self._hand_over(*self._waiting[0]):
+            self._waiting.popleft()
+
+    def _hand_over(self, wire: str, accepted: socket.socket) -> bool:
+        for _ in range(len(self._serving)):
+            self._serving.rotate()
+            if self._serving[0].hand_over(wire, accepted):
+                return True
+        return False
 
     def disable_keepalive(self) -> None:
-        self._discouraged = True
+        self._keepalive = False
         for member in self._serving:
-            member.send("disable_keepalive")
+            member.channel.send("disable_keepalive")
 
     async def drain(self, timeout: float) -> None:
-        self._draining = True
-        members = list(self._serving)
-        for member in members:
-            member.send("drain", timeout)
+        self._stop_restarting()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout + 1):
-                for member in members:
-                    await member.drained.wait()
+                await asyncio.gather(*(member.drain(timeout) for member in self._serving))
 
     async def close(self) -> None:
+        self._stop_restarting()
         while self._waiting:
             self._waiting.pop()[1].close()
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        await asyncio.gather(*(member.stop() for member in self._serving))
+        await asyncio.gather(*(supervisor.wait_stopped() for supervisor in self._supervisors))
+        await self._watching.wait()
+
+    def _stop_restarting(self) -> None:
+        self._stopping = True
+        for supervisor in self._supervisors:
+            supervisor.stop()

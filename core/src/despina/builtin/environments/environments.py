@@ -13,18 +13,19 @@ import sys
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import uv
 
-from despina.backend.context import cache_root
-from despina.base.errors import ConfigError, Error
-from despina.base.text import is_lfs_pointer, read_text
+from despina.builtin.environments.pip_settings import settings_for_uv
+from despina.plugins.engine import Environment
+from despina.plugins.errors import ConfigError, Error
+from despina.plugins.repository import cache_root, is_lfs_pointer, read_text
 
-SERVERS_NUMPY = np.__version__.partition(".")[0]
-"""The major version."""
+log = logging.getLogger("despina")
 
+_SERVERS_NUMPY = np.__version__.partition(".")[0]
 _NUMPY = {"": "numpy", "1": "numpy>=1.26,<2", "2": "numpy>=2,<3"}
 _PARAMETER = "EXECUTION_ENV_PATH"
 # Written last, so a folder without it is what an interrupted server left.
@@ -53,13 +54,6 @@ print("\\0" + json.dumps([list(sys.version_info[:2]), fault, variables]))
 """
 
 
-@dataclass(frozen=True)
-class Environment:
-    python: str
-    variables: dict[str, str]
-    """What the worker's variables need on top of the server's."""
-
-
 def find_environment(
     parameters: Mapping[str, str],
     model_folder: Path,
@@ -67,7 +61,6 @@ def find_environment(
     *,
     allow_requirements: bool,
     numpy: str = "",
-    log: logging.Logger,
 ) -> Environment | None:
     """The model's own environment, or None if it runs in the server's.
 
@@ -82,7 +75,7 @@ def find_environment(
                 return _inspect(path)
             if is_lfs_pointer(path):
                 raise Error("it is a Git LFS pointer, not the archive; run `git lfs pull`")
-            return _inspect(_cached(_digest(path), functools.partial(_unpack, path, log)))
+            return _inspect(_cached(_digest(path), functools.partial(_unpack, path)))
         except (Error, OSError) as error:
             raise ConfigError(
                 f"cannot use {_PARAMETER} '{setting and path}': {error}", f"parameters[{_PARAMETER}]"
@@ -96,14 +89,14 @@ def find_environment(
         try:
             lines = list(_requirements(file, ()))
             key = repr((lines, _local_files(lines, file.parent), sys.base_prefix, sys.version)) + numpy
-            build = functools.partial(_install, file, lines, numpy, log)
+            build = functools.partial(_install, file, lines, numpy)
             return _inspect(_cached(hashlib.sha256(key.encode()).hexdigest(), build))
         except (Error, OSError) as error:
             raise Error(f"cannot build the environment of {file}: {error}") from None
-    return None if numpy in ("", SERVERS_NUMPY) else _with_numpy(numpy, log)
+    return None if numpy in ("", _SERVERS_NUMPY) else _with_numpy(numpy)
 
 
-def _with_numpy(major: str, log: logging.Logger) -> Environment:
+def _with_numpy(major: str) -> Environment:
     """The server's own environment, with another numpy ahead of its packages."""
     if major == "1" and sys.version_info >= (3, 13):
         raise Error(
@@ -112,10 +105,10 @@ def _with_numpy(major: str, log: logging.Logger) -> Environment:
         )
     key = hashlib.sha256(repr((_NUMPY[major], sys.base_prefix, sys.version)).encode()).hexdigest()
     try:
-        folder = _cached(key, functools.partial(_install_numpy, _NUMPY[major], log))
+        folder = _cached(key, functools.partial(_install_numpy, _NUMPY[major]))
     except (Error, OSError) as error:
         raise Error(
-            f"--numpy={major} needs pip to reach an index once, or '{_NUMPY[major]}' in the server's own environment: "
+            f"--numpy={major} needs to reach an index once, or '{_NUMPY[major]}' in the server's own environment: "
             f"{error}"
         ) from None
     # Whatever else decides where the server finds its packages holds for the worker too. Empty means unset.
@@ -183,7 +176,7 @@ def _digest_once(file: Path, *identity: int) -> str:
         return hashlib.file_digest(content, "sha256").hexdigest()
 
 
-def _unpack(archive: Path, log: logging.Logger, folder: Path, lock: int) -> None:
+def _unpack(archive: Path, folder: Path, lock: int) -> None:
     log.info("unpacking %s into %s", archive, folder)
     root = folder.resolve()
     try:
@@ -212,7 +205,10 @@ def _unpack(archive: Path, log: logging.Logger, folder: Path, lock: int) -> None
 
 
 def _requirements(file: Path, parents: tuple[Path, ...]) -> Iterator[str]:
-    """The file's lines with those that it includes, and without comments."""
+    """The file's lines with those that it includes, and without comments.
+
+    They identify its environment, which a server must be able to find again with no index to resolve them against.
+    """
     if file.resolve() in parents:
         raise Error(f"{file} includes itself")
     for raw in read_text(file, comments=True).splitlines():
@@ -234,39 +230,45 @@ def _local_files(lines: Sequence[str], folder: Path) -> list[str]:
         if ("/" in name or "." in name) and os.path.exists(path := folder / name):
             for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
                 parts = file.relative_to(path).parts
-                # pip leaves these behind in a project that it builds.
+                # Building a project leaves these behind in it.
                 if file.is_file() and not any(p in ("build", "__pycache__") or p.endswith(".egg-info") for p in parts):
                     digests.append(f"{file} {_digest(file)}")
     return digests
 
 
-def _install(file: Path, lines: Sequence[str], numpy: str, log: logging.Logger, folder: Path, lock: int) -> None:
+def _install(file: Path, lines: Sequence[str], numpy: str, folder: Path, lock: int) -> None:
     log.info("installing %s into %s", file, folder)
-    install = _make_venv(folder, lock, file.parent)
-    (folder / "requirements.txt").write_text("\n".join(lines), encoding="utf-8-sig")
-    constraints: list[str | Path] = []
+    _uv(["venv", "--no-project", "--python", sys.executable, folder], folder, lock)
+    python: list[str | Path] = ["--python", folder / "bin/python"]
     if numpy:
         (folder / "constraints.txt").write_text(_NUMPY[numpy])
-        constraints = ["--constraint", folder / "constraints.txt"]
-    install("--requirement", folder / "requirements.txt", *constraints)
-    # On its own, since one line with a hash makes pip want hashes for all. It keeps a numpy that is there.
-    install(_NUMPY[numpy])
+        lines = [*lines, f'-c "{folder / "constraints.txt"}"']
+    # Without --reinstall, uv would reuse its build of a local project whose code has changed.
+    _uv_install(lines, [*python, "--reinstall"], file.parent, lock)
+    # On its own, since the file may name an index that lacks numpy. This keeps a numpy that is there.
+    _uv_install([_NUMPY[numpy]], python, folder, lock)
 
 
-def _install_numpy(requirement: str, log: logging.Logger, folder: Path, lock: int) -> None:
+def _install_numpy(requirement: str, folder: Path, lock: int) -> None:
     log.info("installing %s into %s", requirement, folder)
-    # The venv is only there for its pip, which the server's environment may lack.
-    install = _make_venv(folder / "venv", lock, folder)
-    install("--only-binary=:all:", "--target", folder / "packages", requirement)
-    shutil.rmtree(folder / "venv")
+    options: list[str | Path] = ["--python", sys.executable, "--only-binary=:all:", "--target", folder / "packages"]
+    _uv_install([requirement], options, folder, lock)
 
 
-def _make_venv(folder: Path, lock: int, working_folder: Path) -> Callable[..., str]:
-    """Returns a function that runs the venv's `pip install` with its arguments."""
-    run = functools.partial(_run, variables={}, folder=working_folder, lock=lock)
-    run("venv", [sys.executable, "-I", "-m", "venv", str(folder)])
-    pip = [f"{folder}/bin/python", "-I", "-m", "pip", "install", "--no-input", "--disable-pip-version-check"]
-    return lambda *arguments: run("pip", [*pip, *arguments])
+def _uv_install(lines: Sequence[str], options: Sequence[str | Path], folder: Path, lock: int) -> None:
+    """Paths in the lines are relative to `folder`. They go through a pipe, since an index's URL may hold a password."""
+    index_lines, variables = settings_for_uv(lines)
+    arguments = ["pip", "install", "--compile-bytecode", "--requirement", "-", *options]
+    _uv(arguments, folder, lock, variables, "\n".join([*index_lines, *lines]))
+
+
+def _uv(
+    arguments: Sequence[str | Path], folder: Path, lock: int, variables: Mapping[str, str] = {}, stdin: str = ""
+) -> None:
+    """`variables` are only defaults: those of the server come first."""
+    defaults = {"UV_CACHE_DIR": str(cache_root().absolute() / "uv"), **variables}
+    unset = {name: value for name, value in defaults.items() if name not in os.environ}
+    _run("uv", [uv.find_uv_bin(), "--no-python-downloads", "--color=never", *arguments], unset, folder, lock, stdin)
 
 
 def _run(
@@ -275,6 +277,7 @@ def _run(
     variables: Mapping[str, str],
     folder: Path | None = None,
     lock: int | None = None,
+    stdin: str = "",
 ) -> str:
     inherited = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "PYTHONHOME")}
     result = subprocess.run(
@@ -282,9 +285,9 @@ def _run(
         cwd=folder,
         env={**inherited, **variables},
         pass_fds=() if lock is None else (lock,),
-        stdin=subprocess.DEVNULL,
+        input=stdin,
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         errors="replace",
     )
     if result.returncode:

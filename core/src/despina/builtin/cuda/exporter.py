@@ -16,43 +16,26 @@ from typing import Any
 
 import numpy as np
 
-from despina.base.cuda import device
-from despina.base.cuda.libcuda import DriverError
-from despina.base.cuda.pool import Lease, Segment
-from despina.base.cuda.tensor import CudaTensor, owner_of
-from despina.base.errors import Error
-from despina.base.tensors import DeviceTensor
+from despina.backend import CudaTensor, DeviceTensor, Error, cuda
+from despina.backend.cuda import CudaDevice, DriverError, Lease, Segment, owner_of
+from despina.builtin.cuda.fallback import FALLBACKS, Fallback, reach
+from despina.plugins.ipc import Channel
 
 log = logging.getLogger("despina")
 
 DEFAULT_POOL_BYTES = 1 << 30
 
 IPC = "ipc"
-FALLBACKS = {
-    "driver": "the driver refused to share the memory",
-    "layout": "it is not row-major in CUDA memory",
-    "pool": "the GPU's pool has no room; see --cuda-memory-pool-byte-size",
-    "visibility": "the two processes do not both see its GPU",
-}
-"""Why a tensor goes through host memory instead."""
-
-
-class Fallback(Exception):
-    def __init__(self, reason: str, detail: object = "") -> None:
-        super().__init__(reason, str(detail))
-
-
-def reach(uuid: str) -> device.Gpu:
-    try:
-        return device.gpu_named(uuid)
-    except Error as error:
-        raise Fallback("driver" if isinstance(error, DriverError) else "visibility", error) from None
+"""What is counted for a tensor that has crossed without a copy to the host."""
 
 
 class CudaIpcExporter:
-    """What one worker has of the pool. Used on the engine's loop."""
+    """A `DeviceExporter`. It owns the pieces of the pool that one worker has on loan, and answers its importer."""
+
+    importer = "despina.builtin.cuda.importer:CudaIpcImporter"
 
     def __init__(self, name: str, limits: Mapping[int, int], count: Callable[[str], None]) -> None:
+        """`limits` has the size of each GPU's pool. `count` hears of each tensor: `IPC`, or a key of `FALLBACKS`."""
         self._name = name
         self._limits = limits
         self._count = count
@@ -63,6 +46,14 @@ class CudaIpcExporter:
         """The GPUs whose memory the worker has failed to open, and why."""
         self._explained: set[str] = set()
         self._closed = False
+
+    def attach(self, channel: Channel) -> None:
+        channel.on_call("cuda.borrow", self.grant)
+        channel.on_call("cuda.fetch", self.fetch)
+        channel.on("cuda.returned", self.take_back)
+        channel.on("cuda.opened", self.opened)
+        channel.on("cuda.unreachable", self.unreachable)
+        channel.on("cuda.fell_back", self.fell_back)
 
     def pack(self, tensor: DeviceTensor) -> list[Any] | None:
         """Its place for the worker, or None if it has to go through the host."""
@@ -89,7 +80,7 @@ class CudaIpcExporter:
 
     async def grant(self, uuid: str, sizes: Sequence[int]) -> list[Any]:
         """Memory for the worker to fill: for each size a place, or the reason why there is none."""
-        gpu = next((each for each in device.in_use() if each.uuid == uuid), None)
+        gpu = next((each for each in cuda.in_use() if each.uuid == uuid), None)
         places: list[Any] = []
         for size in sizes:
             try:
@@ -99,6 +90,11 @@ class CudaIpcExporter:
             except Fallback as fallback:
                 places.append({"fallback": fallback.args})
         return places
+
+    async def fetch(self, number: int, offset: int, size: int) -> bytes:
+        """Bytes of a loan that the worker cannot open."""
+        tensor = self.find([number, offset], np.dtype(np.uint8), (size,))
+        return (await asyncio.to_thread(tensor.to_host)).tobytes()
 
     def take_back(self, numbers: Sequence[int]) -> None:
         for number in numbers:
@@ -127,12 +123,12 @@ class CudaIpcExporter:
             segment.importers.discard(self)
         if self._segments:
             self._segments.clear()
-            threading.Thread(target=device.trim, name="trim", daemon=True).start()
+            threading.Thread(target=cuda.trim, name="trim", daemon=True).start()
 
     def _share(self, tensor: DeviceTensor) -> list[Any]:
         if (source := CudaTensor.view(tensor)) is None:
             raise Fallback("layout")
-        gpu = device.gpu(source.gpu)
+        gpu = cuda.gpu(source.gpu)
         if gpu.uuid in self._unreachable:
             raise Fallback(self._unreachable[gpu.uuid])
         if isinstance(lease := owner_of(source), Lease) and self._limit(gpu.index):
@@ -146,11 +142,11 @@ class CudaIpcExporter:
 
     def _take_on(self, uuid: str, size: int) -> Lease:
         with contextlib.suppress(Error, ValueError):
-            if not self._limit(device.uuids().index(uuid)):
+            if not self._limit(cuda.uuids().index(uuid)):
                 raise Fallback("pool")  # Before a context is made for nothing.
         return self._take(reach(uuid), size)
 
-    def _take(self, gpu: device.Gpu, size: int) -> Lease:
+    def _take(self, gpu: CudaDevice, size: int) -> Lease:
         limit = self._limit(gpu.index)
         try:
             lease = gpu.pool.take_within(size, limit) if limit else None

@@ -1,27 +1,23 @@
-"""Device tensors between processes: the worker's end. `lender.py` has the other, and the reasons."""
+"""Device tensors between processes: the worker's end. `exporter.py` has the other, and explains the scheme."""
 
 import collections
 import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from despina.base.cuda import device
-from despina.base.cuda.tensor import CudaTensor, owner_of, view
-from despina.base.datatypes import NAME_OF, Array
-from despina.base.errors import Error
-from despina.base.tensors import DeviceTensor
-from despina.hosting.lender import Fallback, reach
+from despina.backend import Array, CudaTensor, DeviceTensor, Error, cuda
+from despina.backend.cuda import CudaDevice, owner_of, view
+from despina.builtin.cuda.fallback import Fallback, reach
+
+if TYPE_CHECKING:  # A worker's environment may lack what `despina.plugins` imports.
+    from despina.plugins.ipc import Channel
 
 Tensors = dict[str, Any]
 
-
-class Server(Protocol):
-    def send(self, kind: str, *fields: Any) -> None: ...
-
-    def ask(self, kind: str, *fields: Any) -> Any: ...
+_FETCH_BYTES = 64 << 20
 
 
 class _Loan:
@@ -45,19 +41,24 @@ class _Unopened:
 
 
 class CudaIpcImporter:
-    """`open` and `stage` wait for the server, so neither the thread that reads its replies nor a lock may be theirs."""
+    """A `DeviceImporter`. It owns the worker's mappings of the server's pool.
+
+    `open` and `stage` wait for the server. So they must not run on the thread that reads its replies, or under the
+    channel's lock.
+    """
 
     active = False
     """Whether anything has been lent to this worker."""
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, channel: "Channel") -> None:
+        self._channel = channel
         self._lock = threading.Lock()
         # The server frees no segment while a worker that it was shown to lives, so none is ever closed or stale.
         self._mappings: dict[int, int] = {}
         self._returned: collections.deque[int] = collections.deque()
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._first = threading.Lock()
+        """Taken for good by whoever starts the thread that runs the jobs."""
 
     def unpack(self, place: list[Any], dtype: np.dtype[Any], shape: Sequence[int]) -> _Unopened:
         return _Unopened(self._loan(place), dtype, shape)
@@ -83,7 +84,7 @@ class CudaIpcImporter:
                     except Fallback as fallback:
                         tensors[name] = self._fetch(waiting, fallback)
         if opened:
-            self._server.send("opened", opened)
+            self._channel.send("cuda.opened", opened)
 
     def stage(self, groups: Iterable[Tensors]) -> None:
         """Replace each device tensor by a finished copy in the server's pool or, failing that, on the host."""
@@ -98,10 +99,10 @@ class CudaIpcImporter:
                     else:
                         by_gpu[source.gpu].append((tensors, name, source))
         for index, entries in by_gpu.items():
-            self._stage_on(device.gpu(index), entries)
+            self._stage_on(cuda.gpu(index), entries)
 
-    def _stage_on(self, gpu: device.Gpu, entries: list[tuple[Tensors, str, CudaTensor]]) -> None:
-        places = self._server.ask("borrow", gpu.uuid, [source.nbytes for _, _, source in entries])
+    def _stage_on(self, gpu: CudaDevice, entries: list[tuple[Tensors, str, CudaTensor]]) -> None:
+        places = self._channel.call("cuda.borrow", gpu.uuid, [source.nbytes for _, _, source in entries]).result()
         # All of them first, so that a failure below leaves none that is never given back.
         loans = [Fallback(*place["fallback"]) if isinstance(place, dict) else self._loan(place) for place in places]
         copies = []
@@ -117,11 +118,18 @@ class CudaIpcImporter:
 
     def _fall_back(self, tensors: Tensors, name: str, fallback: Fallback) -> None:
         tensors[name] = tensors[name].to_host()
-        self._server.send("fell_back", *fallback.args)
+        self._channel.send("cuda.fell_back", *fallback.args)
 
     def _fetch(self, waiting: _Unopened, fallback: Fallback) -> Array:
-        place = [waiting.loan.number, waiting.loan.offset]
-        array: Array = self._server.ask("fetch", place, NAME_OF[waiting.dtype], waiting.shape, *fallback.args)
+        """Have the server copy a tensor that this process cannot open."""
+        loan = waiting.loan
+        self._channel.send("cuda.unreachable", loan.number, *fallback.args)
+        array = np.empty(waiting.shape, waiting.dtype)
+        raw = array.reshape(-1).view(np.uint8)
+        for start in range(0, raw.size, _FETCH_BYTES):
+            piece = raw[start : start + _FETCH_BYTES]
+            fetched = self._channel.call("cuda.fetch", loan.number, loan.offset + start, piece.size).result()
+            piece[:] = np.frombuffer(fetched, np.uint8)
         return array
 
     def _tensor(self, loan: _Loan, dtype: np.dtype[Any], shape: Sequence[int]) -> CudaTensor:
@@ -137,7 +145,7 @@ class CudaIpcImporter:
 
     def _loan(self, place: list[Any]) -> _Loan:
         if self._first.acquire(blocking=False):
-            threading.Thread(target=self._work, name="borrower", daemon=True).start()
+            threading.Thread(target=self._work, name="cuda-importer", daemon=True).start()
         self.active = True
         return _Loan(place, self._give_back)
 
@@ -148,7 +156,7 @@ class CudaIpcImporter:
 
     def _report(self) -> None:
         if numbers := [self._returned.popleft() for _ in range(len(self._returned))]:
-            self._server.send("returned", numbers)
+            self._channel.send("cuda.returned", numbers)
 
     def _work(self) -> None:
         while True:
@@ -159,7 +167,7 @@ def _source(tensor: DeviceTensor) -> CudaTensor:
     try:
         source = view(tensor, finished=False)
         if source is not None:
-            device.gpu(source.gpu)
+            cuda.gpu(source.gpu)
     except Error as error:
         raise Fallback("driver", error) from None
     if source is None:
