@@ -55,7 +55,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy core/src $(PACKAGES:%=%/src) examples/skops-backend/src benchmarks
-	$(BIN)/lint-imports
+	PYTHONPATH=extensions/ray/src $(BIN)/lint-imports
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu

@@ -2,8 +2,10 @@
 
 import ast
 import dataclasses
+import importlib
 import inspect
 import json
+import pkgutil
 import re
 import subprocess
 import sys
@@ -108,12 +110,15 @@ def test_the_reference_has_every_public_name(module):
     assert names - mentioned == set()
 
 
-def test_our_own_backends_use_only_the_public_api():
+@pytest.mark.parametrize("packages", ["backends/*", "extensions/openai", "extensions/tools"])
+def test_our_own_packages_use_only_the_public_api(packages):
     public = {
         module.__name__: module.__all__ for module in (despina, despina.backend, despina.plugins, despina.testing)
     }
+    for module in pkgutil.iter_modules(despina.plugins.__path__, "despina.plugins."):
+        public[module.name] = importlib.import_module(module.name).__all__
     public["despina"] = [*despina.__all__, "backend", "plugins"]
-    files = list(ROOT.glob("backends/*/src/**/*.py"))
+    files = list(ROOT.glob(f"{packages}/src/**/*.py"))
     assert files
     for file in files:
         for node in ast.walk(ast.parse(file.read_bytes())):

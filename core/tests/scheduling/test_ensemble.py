@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from despina.scheduling.ensemble import Flow, Plan
+from despina.scheduling.ensemble import EnsemblePlan, Flow
 from despina.scheduling.wiring import Wiring
 
 
@@ -43,7 +43,7 @@ def compute(tensor, values):
 def test_any_order_of_answers_gives_the_same_stream(graph, length, data, random):
     wanted = tuple(data.draw(st.lists(st.sampled_from(list(graph)), min_size=1, unique=True)))
     flow = Flow(
-        Plan(wire(graph, data.draw(st.permutations(list(graph)))), wanted), {"x": np.ones(1)}, (0, False, False)
+        EnsemblePlan(wire(graph, data.draw(st.permutations(list(graph)))), wanted), {"x": np.ones(1)}, (0, False, False)
     )
     ran, streamed = [], 0
     while flow.firings:
@@ -74,7 +74,7 @@ def test_any_order_of_answers_gives_the_same_stream(graph, length, data, random)
 def test_a_tensor_is_passed_without_a_copy_and_is_read_only_if_it_is_shared():
     graph = {"stream": ["x"], "t0": ["stream"], "t1": ["stream"]}
     for wanted, writable in ((("t0",), True), (("t0", "t1"), False), (("t0", "stream"), False)):
-        flow = Flow(Plan(wire(graph, graph), wanted), {"x": np.ones(1)}, (0, False, False))
+        flow = Flow(EnsemblePlan(wire(graph, graph), wanted), {"x": np.ones(1)}, (0, False, False))
         flow.deliver(flow.firings.pop(), {"out": (array := np.ones(1))}, {})
         for firing in flow.firings:
             assert np.shares_memory(firing.inputs["in0"], array)
@@ -84,7 +84,7 @@ def test_a_tensor_is_passed_without_a_copy_and_is_read_only_if_it_is_shared():
 def test_one_array_under_two_names_is_shared():
     step = {"model_name": "m", "model_version": -1, "input_map": {}, "output_map": {name: name for name in "abc"}}
     wiring = Wiring(config([], "abc", ensemble_scheduling={"step": [step]}), [config([], "abc")])
-    flow = Flow(Plan(wiring, tuple("abc")), {}, (0, False, False))
+    flow = Flow(EnsemblePlan(wiring, tuple("abc")), {}, (0, False, False))
     array = np.ones(3)
     flow.deliver(flow.firings.pop(), {"a": array[:1], "b": array[:1], "c": array[2:]}, {})
     [(outputs, _)] = flow.results

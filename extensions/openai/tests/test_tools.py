@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from despina_openai.calls import FORMATS, REQUIRED, CallReader
+from despina_openai.calls import FORMATS, REQUIRED, ToolCallParser
 from despina_openai.markers import Scanner
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -143,7 +143,7 @@ def pieces(text, cuts):
 )
 @given(cuts=st.lists(st.integers(0, 200), max_size=12))
 def test_a_reader_loses_nothing_wherever_the_text_is_cut(style, text, content, calls, cuts):
-    reader = CallReader(FORMATS.get(style, REQUIRED), {"weather", "time"}, None)
+    reader = ToolCallParser(FORMATS.get(style, REQUIRED), {"weather", "time"}, None)
     deltas = [*(reader.feed(piece, False) for piece in pieces(text, cuts)), reader.feed("", True)]
     assert "".join(delta.get("content", "") for delta in deltas) == (text if content is None else content)
     functions = [call["function"] for delta in deltas for call in delta.get("tool_calls", ())]

@@ -229,7 +229,8 @@ class _Probe:
         free = [name for name, pattern in patterns.items() if -1 in pattern]
         discrete = any(dtype.kind in "iuO" for dtype in dtypes.values())
         count = min(3, self._config["max_batch_size"])
-        for size in _FREE_SIZES if free else _FREE_SIZES[:1]:
+        sizes = _FREE_SIZES if free else _FREE_SIZES[:1]
+        for size in sizes:
             shapes = {name: (1, *(size if each < 0 else each for each in dims)) for name, dims in patterns.items()}
             elements = {name: math.prod(shape) for name, shape in shapes.items()}
             if sum(elements.values()) > _MOST_ELEMENTS or any(elements[name] > _MOST_FREE_ELEMENTS for name in free):

@@ -18,7 +18,7 @@ from despina.config import ConfigFile, fill_defaults, normalise, validate
 from despina.config.convert import to_dict
 from despina.config.diagnose import field_faults, syntax_fault
 from despina.config.file import config_text, parse_text
-from despina.config.outline import Node, outline
+from despina.config.outline import Node, drop_trailing_commas, outline
 from despina.config.vocabulary import CONFIG
 from despina.engine.engine import Engine
 from despina.engine.models.config_checks import check_with_plugins
@@ -152,7 +152,7 @@ def _certain_faults(config: Config, gpus: list[int], doubtful: set[str]) -> Iter
 
 def _salvage(found: Inspection, path: Path) -> set[str]:
     """Note each fault in the text, and read the fields that have none. Returns the names of the others."""
-    text = config_text(path)
+    text = drop_trailing_commas(config_text(path))
     tree = outline(text)
     faults = list(field_faults(tree.root, CONFIG))
     if tree.stop is not None and not tree.root.children:

@@ -44,7 +44,9 @@ def _check_shape(entry: Config, title: str, field: str) -> Faults:
         if dims.count(-1) != shape.count(-1):
             reason = "they have different numbers of variable dimensions"
         else:
-            reason = "they hold different numbers of elements" + " around the variable dimensions" * (-1 in dims)
+            reason = "they hold different numbers of elements"
+            if -1 in dims:
+                reason += " around the variable dimensions"
         yield ConfigError(
             f"{title} cannot be reshaped from {show_shape(dims)} to {show_shape(shape)}: {reason}", f"{field}.reshape"
         )

@@ -46,6 +46,7 @@ def _fill_groups(config: Config, gpus: Sequence[int], cpu_instances: int, auto_g
         if group["kind"] == "KIND_AUTO":
             on_gpu = auto_gpu and len(gpus) > 0 and set(group["gpus"]) <= set(gpus)
             group["kind"] = "KIND_GPU" if on_gpu else "KIND_CPU"
-        group["count"] = group["count"] if group["count"] > 0 else cpu_instances if group["kind"] == "KIND_CPU" else 1
+        if group["count"] <= 0:
+            group["count"] = cpu_instances if group["kind"] == "KIND_CPU" else 1
         if group["kind"] == "KIND_GPU":
             group["gpus"] = group["gpus"] or list(gpus)

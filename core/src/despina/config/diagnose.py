@@ -34,7 +34,8 @@ def syntax_fault(stop: Stop, text: str) -> str:
     token = stop.token
     if token.kind == "placeholder":
         names = list(dict.fromkeys(each.text for each in tokens(text) if each.kind == "placeholder"))
-        others = f" (also unfilled: {', '.join(names[1:9])}{', ...' * (len(names) > 9)})" if names[1:] else ""
+        more = ", ..." if len(names) > 9 else ""
+        others = f" (also unfilled: {', '.join(names[1:9])}{more})" if names[1:] else ""
         return _unfilled(token) + others
     if token.kind == "stray":
         if token.text in _CURLY_QUOTES:

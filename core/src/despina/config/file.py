@@ -39,10 +39,10 @@ def _at(origin: str, line: int, message: str) -> str:
 
 
 def config_text(path: Path) -> str:
-    """A config.pbtxt's text, as protobuf's parser takes it. A file that does not exist is empty."""
+    """A config.pbtxt's text, whatever its encoding. A file that does not exist is empty."""
     if not os.path.lexists(path):
         return ""
-    return drop_trailing_commas(without_surrogates(read_text(path, limit=SIZE_LIMIT, comments=True)))
+    return without_surrogates(read_text(path, limit=SIZE_LIMIT, comments=True))
 
 
 def read_config(path: Path) -> ConfigFile:
@@ -51,7 +51,8 @@ def read_config(path: Path) -> ConfigFile:
 
 
 def parse_text(text: str, origin: str) -> ConfigFile:
-    """Parse a result of `config_text`."""
+    """Parse the text of a config.pbtxt. A fault is an `InvalidArgument` that starts with `origin` and its line."""
+    text = drop_trailing_commas(text)
     try:
         return ConfigFile(to_dict(text_format.Parse(text, message_class("ModelConfig")())), origin, text)
     except ConfigError as error:

@@ -1,6 +1,8 @@
 """For reading and checking a model's config."""
 
+from despina.config.convert import normalise
+from despina.config.file import parse_text, read_config
 from despina.config.parameters import number_parameter
-from despina.config.rules import check_file_name
+from despina.config.rules import check_file_name, check_file_names
 
-__all__ = ["check_file_name", "number_parameter"]
+__all__ = ["check_file_name", "check_file_names", "normalise", "number_parameter", "parse_text", "read_config"]

@@ -1,12 +1,13 @@
 """The engine, its models, and the ways to take part in loading and running them."""
 
+from despina.backend.names import from_properties
 from despina.engine.engine import Engine
 from despina.engine.execution.cache_store import CacheStore
 from despina.engine.execution.limiter import InstanceLimiter, LimitedInstance
 from despina.engine.execution.model_version import ModelVersion
 from despina.engine.execution.pending import PendingRequests
 from despina.engine.gpus import Gpu
-from despina.engine.models.names import renaming
+from despina.engine.models.names import names_difference, renaming
 from despina.engine.models.observer import Load, LoadObserver
 from despina.engine.models.registry import NO_VERSION, ModelRegistry
 from despina.engine.models.selection import VersionQuestion, VersionSelection
@@ -33,5 +34,7 @@ __all__ = [
     "Times",
     "VersionQuestion",
     "VersionSelection",
+    "from_properties",
+    "names_difference",
     "renaming",
 ]

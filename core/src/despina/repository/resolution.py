@@ -63,8 +63,8 @@ def resolve(
 
 
 def _check_names(source: ModelSource, config: Config) -> None:
-    for fault in check_file_names(config):
-        raise fault
+    if faults := list(check_file_names(config)):
+        raise faults[0]
     for field in ("name", "backend", "platform", "default_model_filename"):
         if config[field] != source.name and re.search(r"\$\{.*\}|\{\{.*\}\}", config[field]):
             message = f"{field} is {quote(config[field])}, a template's placeholder that was never filled in"

@@ -17,7 +17,9 @@ def stand_ins(folder: Path, files: Fingerprint) -> str:
     pointers = [name for name, size, _ in files if 0 < size < _POINTER_SIZE and is_lfs_pointer(folder / name)]
     links = [name for name, size, _ in files if size < 0 and os.path.islink(folder / name)]
     clauses = [f"{_named(pointers, 'Git LFS pointer')}; run `git lfs pull`"] if pointers else []
-    return "; ".join(clauses + [_named(links, "broken link")] * bool(links))
+    if links:
+        clauses.append(_named(links, "broken link"))
+    return "; ".join(clauses)
 
 
 def unread_config(source: ModelSource, version_folder: Path) -> str:
@@ -44,4 +46,5 @@ def with_stand_ins(error: Error, clause: str) -> Error:
 def _named(names: list[str], kind: str) -> str:
     if len(names) == 1:
         return f"{names[0]} is a {kind}"
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3) + f" are {kind}s"
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return f"{', '.join(names[:3])}{more} are {kind}s"

@@ -24,7 +24,7 @@ class Firing(NamedTuple):
     sequencing: Sequencing
 
 
-class Plan:
+class EnsemblePlan:
     """The part of an ensemble that one set of outputs needs."""
 
     def __init__(self, wiring: Wiring, outputs: tuple[str, ...]) -> None:
@@ -55,7 +55,7 @@ class Plan:
 class Flow:
     """After each call, start the steps in `firings` and send what is in `results`."""
 
-    def __init__(self, plan: Plan, inputs: Tensors, sequencing: Sequencing) -> None:
+    def __init__(self, plan: EnsemblePlan, inputs: Tensors, sequencing: Sequencing) -> None:
         self._plan = plan
         self._sequencing = sequencing
         self._entries: dict[Step | None, dict[str, collections.deque[tuple[Any, Sequencing]]]] = {}

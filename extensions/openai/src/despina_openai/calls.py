@@ -31,7 +31,7 @@ _LLAMA_STARTS = ("{", "<|python_tag|>")
 _DECODER = json.JSONDecoder()
 
 
-class Reader:
+class ContentParser:
     """For an answer that is all content."""
 
     called = False
@@ -40,7 +40,7 @@ class Reader:
         return {"content": text} if text else {}
 
 
-class NamedCall(Reader):
+class NamedCallParser(ContentParser):
     """For an answer that is all arguments."""
 
     def __init__(self, name: str) -> None:
@@ -52,7 +52,7 @@ class NamedCall(Reader):
         return {"tool_calls": [call]}
 
 
-class CallReader(Reader):
+class ToolCallParser(ContentParser):
     """Content passes at once. Calls wait for the end, since text that proves not to be one must still be content."""
 
     def __init__(self, style: Format, names: Collection[str], most: int | None) -> None:

@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator
 from despina import Client
 from despina_openai import logprobs
 from despina_openai.errors import Refusal
-from despina_openai.generation import Job, Piece
-from despina_openai.sampling import Options, constraint
+from despina_openai.generation import GenerationJob, Piece
+from despina_openai.sampling import SamplingOptions, constraint
 from despina_openai.schema import MAX_CHOICES, CompletionRequest, Object, parse
 from despina_openai.target import Target
 
@@ -15,6 +15,8 @@ _KIND = "text_completion"
 
 
 class Completion:
+    """One request, checked when it is made. The route then calls `chunks` if it is to `stream`, or else `whole`."""
+
     def __init__(self, client: Client, body: bytes, trace: str) -> None:
         self._request = request = parse(body, CompletionRequest)
         self.stream = request.stream
@@ -28,12 +30,12 @@ class Completion:
         if request.echo and request.logprobs is not None:
             raise Refusal("'echo' cannot go with 'logprobs', since models report none for the prompt", "echo")
         target = Target(client, request.model, trace)
-        options = Options(target, request, default_length=16)
+        options = SamplingOptions(target, request, default_length=16)
         if request.logprobs is not None:
             options.ask_logprobs(request.logprobs)
         if (shape := constraint(request.response_format)) is not None:
             options.demand("structured_outputs", shape, "response_format")
-        self._job = Job(target, request, options, self._prompts, "cmpl")
+        self._job = GenerationJob(target, request, options, self._prompts, "cmpl")
         self._offsets: dict[int, int] = {}
 
     async def whole(self) -> Object:

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from despina import Client, Error
-from despina.base.datatypes import BFLOAT16, Array, from_bfloat16
+from despina.backend import BFLOAT16, Array, from_bfloat16
 from despina_openai.errors import Refusal
 from despina_openai.schema import MAX_EMBEDDINGS, EmbeddingRequest, Object, parse
 from despina_openai.target import Target
@@ -18,6 +18,8 @@ _AT_ONCE = 32
 
 
 class Embeddings:
+    """One request, checked and split into batches when it is made. The route then calls `whole`."""
+
     stream = False
 
     def __init__(self, client: Client, body: bytes, trace: str) -> None:

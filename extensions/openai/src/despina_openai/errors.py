@@ -6,7 +6,7 @@ from despina import Code, Error
 
 _STATUSES = {Code.INVALID_ARG: 400, Code.UNSUPPORTED: 400, Code.NOT_FOUND: 404, Code.UNAVAILABLE: 503}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-# How vLLM words it. Clients shorten a conversation when they see the code.
+# How vLLM words a prompt that is too long. Clients shorten a conversation when they see the code.
 _TOO_LONG = ("maximum context length", "maximum model length")
 
 

@@ -12,10 +12,10 @@ from typing import Any
 import msgspec
 
 from despina import Call, Error, Response
-from despina.base.datatypes import Array
+from despina.backend import Array
 from despina_openai.logprobs import Position, read_logprobs
 from despina_openai.markers import Scanner
-from despina_openai.sampling import Options
+from despina_openai.sampling import SamplingOptions
 from despina_openai.schema import Generation, Object
 from despina_openai.target import Target
 
@@ -33,12 +33,14 @@ class Piece:
     reason: str | None = None
 
 
-class Job:
+class GenerationJob:
+    """Owns the model calls of one `Chat` or `Completion`, turns their responses into pieces, and counts tokens."""
+
     def __init__(
         self,
         target: Target,
         request: Generation,
-        options: Options,
+        options: SamplingOptions,
         prompts: Sequence[str],
         prefix: str,
         images: Sequence[str] = (),
@@ -59,13 +61,13 @@ class Job:
             common["image"] = target.tensor("image", list(images))
         self._inputs = [common | self._own_inputs(prompt, turn) for prompt in prompts for turn in range(request.n)]
         self.choices = len(self._inputs)
-        self._read = [0] * len(prompts)
-        self._written = 0
+        self._prompt_tokens = [0] * len(prompts)
+        self._completion_tokens = 0
 
     def _own_inputs(self, prompt: str, turn: int) -> dict[str, Array]:
         target, values = self._target, dict(self._options.values)
         if turn and values.get("seed", -1) != -1:
-            # Or every choice would be the same. To vLLM, -1 means no seed.
+            # Each choice gets its own seed, or all would be the same. To vLLM, -1 means no seed.
             values["seed"] = (values["seed"] + turn) % 2**63
         inputs = {"text_input": target.tensor("text_input", [prompt])}
         for name in [name for name in values if target.has_number_input(name)]:
@@ -87,8 +89,12 @@ class Job:
         return [self.whole(kind, [])] if self._report_usage else []
 
     def _usage(self) -> Object:
-        read = sum(self._read)
-        return {"prompt_tokens": read, "completion_tokens": self._written, "total_tokens": read + self._written}
+        read = sum(self._prompt_tokens)
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": read + self._completion_tokens,
+        }
 
     async def pieces(self) -> AsyncGenerator[Piece, None]:
         """Closing it cancels the calls that are still open."""
@@ -137,8 +143,8 @@ class Job:
 
     def _count(self, index: int, response: Response) -> None:
         prompt = index // self._n
-        self._read[prompt] = int(_first(response, "num_input_tokens", 0)) or self._read[prompt]
-        self._written += int(_first(response, "num_output_tokens", 0))
+        self._prompt_tokens[prompt] = int(_first(response, "num_input_tokens", 0)) or self._prompt_tokens[prompt]
+        self._completion_tokens += int(_first(response, "num_output_tokens", 0))
 
     def _reason(self, response: Response) -> str | None:
         reason = _first(response, "finish_reason", b"")

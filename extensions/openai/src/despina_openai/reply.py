@@ -21,7 +21,7 @@ Answer = Object | AsyncGenerator[Object, None]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    # Or nginx would hold the events back.
+    # Without this header, nginx would hold the events back.
     (b"x-accel-buffering", b"no"),
 ]
 
@@ -36,7 +36,7 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.create_task(self._answer(send))
-        listening = asyncio.create_task(_hang_up(receive))
+        listening = asyncio.create_task(_wait_for_disconnect(receive))
         try:
             await asyncio.wait([answering, listening], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -92,6 +92,6 @@ async def _send_whole(send: Send, status: int, document: Object) -> None:
     await send({"type": "http.response.body", "body": data})
 
 
-async def _hang_up(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

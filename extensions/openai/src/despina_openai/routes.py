@@ -10,11 +10,11 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from despina import Client
-from despina.base.errors import NotFound
+from despina.plugins.errors import NotFound
 from despina_openai.reply import Answer, Object, Reply
 from despina_openai.target import Target
 
-# By name, since a server that is never asked should not pay for importing them.
+# Each path's class, summary and example. Classes are given by name, so that they are imported only at first use.
 _JOBS = {
     "/chat/completions": (
         "despina_openai.chat:Chat",
@@ -33,7 +33,7 @@ def router(client: Client) -> APIRouter:
     # There are many, since a look-up may last as long as a load on demand.
     threads = ThreadPoolExecutor(64, "openai")
 
-    def aside(function: Any, *arguments: Any) -> "asyncio.Future[Any]":
+    def in_thread(function: Any, *arguments: Any) -> "asyncio.Future[Any]":
         return asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
 
     def card(name: str) -> Object:
@@ -54,11 +54,11 @@ def router(client: Client) -> APIRouter:
 
     @routes.get("/models", summary="List the models that make text or embeddings")
     async def list_models() -> Response:
-        return Reply(lambda: aside(cards))
+        return Reply(lambda: in_thread(cards))
 
     @routes.get("/models/{name:path}", summary="Describe one of them")
     async def get_model(name: str) -> Response:
-        return Reply(lambda: aside(one_card, name))
+        return Reply(lambda: in_thread(one_card, name))
 
     def add_job(path: str, kind: str, summary: str, example: object) -> None:
         content = {"application/json": {"schema": {"type": "object"}, "example": example}}
@@ -68,7 +68,7 @@ def router(client: Client) -> APIRouter:
             body, trace = await request.body(), request.headers.get("traceparent", "")
 
             async def work() -> Answer:
-                job = await aside(lambda: pkgutil.resolve_name(kind)(client, body, trace))
+                job = await in_thread(lambda: pkgutil.resolve_name(kind)(client, body, trace))
                 answer: Answer = job.chunks() if job.stream else await job.whole()
                 return answer
 

@@ -18,7 +18,7 @@ _NEUTRAL: Object = {
 _LEAST_TOP_P = 1e-6
 
 
-class Options:
+class SamplingOptions:
     """What one request asks of its model. `stops` are left over for a model that cannot stop by itself."""
 
     def __init__(self, target: Target, request: Generation, default_length: int | None) -> None:
@@ -49,10 +49,12 @@ class Options:
                 raise Refusal("'stream_options' needs 'stream' to be true", "stream_options")
             if request.stream_options.include_obfuscation:
                 raise Refusal("chunks are never obfuscated", "stream_options.include_obfuscation")
-            for name in ("num_input_tokens", "num_output_tokens") if request.stream_options.include_usage else ():
-                target.need_output(name, "stream_options.include_usage")
+            if request.stream_options.include_usage:
+                for name in ("num_input_tokens", "num_output_tokens"):
+                    target.need_output(name, "stream_options.include_usage")
 
     def demand(self, name: str, value: Any, field: str) -> None:
+        """Set an option that the request's `field` asks for, or refuse the request if the model cannot take it."""
         if not self._target.takes(name):
             raise Refusal(f"model '{self._target.name}' cannot honour '{field}': it takes no option '{name}'", field)
         self.values[name] = value

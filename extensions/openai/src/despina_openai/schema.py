@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
-from despina.base.errors import quote, suggest
+from despina.plugins.errors import quote, suggest
 from despina_openai.errors import Refusal
 
 MAX_CHOICES = 128

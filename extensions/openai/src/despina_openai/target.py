@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 
 from despina import Call, Client
-from despina.base.datatypes import Array, numpy_dtype
-from despina.base.errors import NotFound, quote, suggest
+from despina.backend import Array, numpy_dtype
+from despina.plugins.errors import NotFound, quote, suggest
 from despina_openai.errors import Refusal
 
 _FLOATS = ("FP16", "BF16", "FP32", "FP64")
 
 
 class Target:
-    """Building one blocks. It is built for each request, so it is never stale after a reload."""
+    """The model that a request names: it says what that model can do, and calls it.
+
+    Making one blocks. Each request makes its own, so it is never stale after a reload.
+    """
 
     def __init__(self, client: Client, name: str, trace: str = "") -> None:
         self._client = client
@@ -54,7 +57,7 @@ class Target:
 
     @property
     def vector_output(self) -> str | None:
-        """If the model maps one text to one vector, the name of that."""
+        """If the model maps one text to one vector, the name of the output that holds the vector."""
         if len(self.required) != 1 or not _is_text(self.inputs[self.required[0]]):
             return None
         names = ["embedding"] if "embedding" in self.outputs else list(self.outputs.keys() - {"num_input_tokens"})

@@ -22,6 +22,8 @@ _DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,")
 
 
 class Template:
+    """A model's chat template, with which `Chat` renders one request. It refuses fields that it would drop."""
+
     def __init__(self, target: Target, with_tools: bool) -> None:
         self._target = target
         properties = target.properties

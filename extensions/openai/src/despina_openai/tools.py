@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from despina import Error
-from despina.base.errors import quote, suggest
-from despina_openai.calls import FORMATS, REQUIRED, CallReader, NamedCall, Reader
+from despina.plugins.errors import quote, suggest
+from despina_openai.calls import FORMATS, REQUIRED, ContentParser, NamedCallParser, ToolCallParser
 from despina_openai.errors import Refusal
-from despina_openai.sampling import Options, constraint
+from despina_openai.sampling import SamplingOptions, constraint
 from despina_openai.schema import AllowedChoice, ChatRequest, ChosenTool, Function, Object
 from despina_openai.target import Target
 from despina_openai.template import Template
@@ -18,8 +18,10 @@ from despina_openai.template import Template
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def arrange(request: ChatRequest, target: Target, template: Template, options: Options) -> Callable[[], Reader]:
-    """Constrain the model's output as the request needs, and return what makes a reader for each choice."""
+def arrange(
+    request: ChatRequest, target: Target, template: Template, options: SamplingOptions
+) -> Callable[[], ContentParser]:
+    """Constrain the model's output as the request needs, and return what makes a parser for each choice."""
     functions = {tool.function.name: tool.function for tool in request.tools or ()}
     if len(functions) < len(request.tools or ()):
         raise Refusal("two tools have the same name", "tools")
@@ -27,7 +29,7 @@ def arrange(request: ChatRequest, target: Target, template: Template, options: O
     if isinstance(choice, ChosenTool):
         function = _chosen(choice.function.name, functions)
         options.demand("structured_outputs", {"json": _parameters(function)}, "tool_choice")
-        return functools.partial(NamedCall, function.name)
+        return functools.partial(NamedCallParser, function.name)
     if isinstance(choice, AllowedChoice):
         functions = {tool.function.name: _chosen(tool.function.name, functions) for tool in choice.allowed_tools.tools}
         choice = choice.allowed_tools.mode
@@ -36,11 +38,11 @@ def arrange(request: ChatRequest, target: Target, template: Template, options: O
         if not functions:
             raise Refusal("'tool_choice' is 'required', but there are no tools", "tool_choice")
         options.demand("structured_outputs", {"json": _calls(list(functions.values()), most)}, "tool_choice")
-        return functools.partial(CallReader, REQUIRED, functions, most)
+        return functools.partial(ToolCallParser, REQUIRED, functions, most)
     if choice == "none" or not functions:
         if shape is not None:
             options.demand("structured_outputs", shape, "response_format")
-        return Reader
+        return ContentParser
     if shape is not None:
         raise Refusal("'response_format' would leave the model no way to call a tool; send one or the other", "tools")
     style = _format(target, template)
@@ -50,7 +52,7 @@ def arrange(request: ChatRequest, target: Target, template: Template, options: O
         options.demand("structured_outputs", {"structural_tag": _hermes_tags(list(functions.values()))}, "tools")
     if style != "llama":
         options.hint("skip_special_tokens", False)  # The marker may be one.
-    return functools.partial(CallReader, FORMATS[style], functions, most)
+    return functools.partial(ToolCallParser, FORMATS[style], functions, most)
 
 
 def _chosen(name: str, functions: dict[str, Function]) -> Function:

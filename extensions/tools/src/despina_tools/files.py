@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from despina.base.errors import InvalidArgument
+from despina.plugins.errors import InvalidArgument
 
 
 def check_writable(*paths: Path | None, sources: Iterable[str | Path] = ()) -> None:
@@ -25,7 +25,7 @@ def check_writable(*paths: Path | None, sources: Iterable[str | Path] = ()) -> N
             raise InvalidArgument(f"cannot write {path}: this command also uses it for something else")
         else:
             taken.add(real)
-            needed = [Path(real).parent, *[path] * path.exists()]
+            needed = [Path(real).parent, path] if path.exists() else [Path(real).parent]
         if not all(os.access(each, os.W_OK) for each in needed):
             raise InvalidArgument(f"cannot write {path}: permission denied")
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from despina.base.datatypes import Array
-from despina.base.errors import Error, InvalidArgument, quote, suggest
-from despina.base.tensors import show_shape
+from despina.backend import Array
+from despina.plugins.errors import Error, InvalidArgument, quote, suggest
+from despina.plugins.tensors import show_shape
 from despina_tools.client.endpoint import Endpoint
 from despina_tools.client.flags import add_server_flags
 from despina_tools.client.model import Model, Tensors
@@ -83,7 +83,7 @@ def main(arguments: list[str]) -> int:
 def _signature(model: Model) -> list[str]:
     lines = table(
         (
-            (side, slot.name, slot.datatype, show_shape(slot.shape), "optional" * slot.optional)
+            (side, slot.name, slot.datatype, show_shape(slot.shape), "optional" if slot.optional else "")
             for side, slots in (("input", model.inputs), ("output", model.outputs))
             for slot in slots.values()
         ),
@@ -105,8 +105,8 @@ def _outputs(remote: Remote, model: Model, asked: Sequence[str], top: int | None
         raise InvalidArgument(f"--top does not apply to model {quote(model.name)}, which streams its responses")
     labelled = _labelled(remote, model)
     ranked = labelled or {name for name, slot in model.outputs.items() if top and slot.datatype != "BYTES"}
-    count = 0 if model.decoupled else _TOP if top is None else top
-    return {name: count * (name in ranked) for name in asked or model.outputs}
+    count = _TOP if top is None else top
+    return {name: count if name in ranked and not model.decoupled else 0 for name in asked or model.outputs}
 
 
 def _labelled(remote: Remote, model: Model) -> set[str]:
@@ -166,7 +166,8 @@ def _show(name: str, array: Array, top: int) -> list[str]:
     values = [_value(item) for item in widened(array).ravel()[:_SHOWN].tolist()]
     if array.size > _SHOWN:
         values.append(f"... ({array.size - _SHOWN:,} more; --json prints all)")
-    shape = f" {show_shape(array.shape)}" * (array.size > _SHOWN or array.size != max(array.shape, default=1))
+    is_short_row = array.size <= _SHOWN and array.size == max(array.shape, default=1)
+    shape = "" if is_short_row else f" {show_shape(array.shape)}"
     return [f"{name}{shape}: {', '.join(values)}"]
 
 
@@ -205,4 +206,5 @@ def _print_stream(answers: Iterator[Tensors], as_json: bool) -> None:
                 print("\n".join(line for name, array in answer.items() for line in _show(name, array, 0)))
             sys.stdout.flush()
     finally:
-        print(end="\n" * unfinished)
+        if unfinished:
+            print()

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from despina.base.errors import quote
+from despina.plugins.errors import quote
 
 # Control characters, and those that reverse the direction of text.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -71,7 +71,8 @@ def bounded(kind: type[int] | type[float], least: float, most: float = math.inf)
             value = math.nan
         if not (least <= value <= most and math.isfinite(value)):
             span = f"of at least {least:,}" if most == math.inf else f"from {least:,} to {most:,}"
-            raise argparse.ArgumentTypeError(f"{quote(text)} is not a {'whole ' * (kind is int)}number {span}")
+            noun = "whole number" if kind is int else "number"
+            raise argparse.ArgumentTypeError(f"{quote(text)} is not a {noun} {span}")
         return value
 
     return read

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from despina.plugins.gateway import Request
 from despina.plugins.scheduling import BatchPolicy, BatchRule, Queue
@@ -29,11 +29,13 @@ class LengthGrouper(BatchPolicy):
         if not window:
             return []
         first = window[0]
-        others: Iterable[Request] = sorted(window[1:], key=lambda request: abs(request.length - first.length))
-        in_order = any(now - self._passed_over.get(request, now) >= self._patience for request in window[1:])
+        others = window[1:]
+        in_order = any(now - self._passed_over.get(request, now) >= self._patience for request in others)
+        if not in_order:
+            others.sort(key=lambda request: abs(request.length - first.length))
         chosen = {first}
         rows, longest, filled = first.rows, first.length, first.rows * first.length
-        for request in window[1:] if in_order else others:
+        for request in others:
             more_rows, more_filled = rows + request.rows, filled + request.rows * request.length
             length = max(longest, request.length)
             fits = more_rows <= max_rows and more_filled >= (1 - self._waste) * more_rows * length

@@ -102,7 +102,8 @@ class Layout:
         reaches_out = bool(code) or ".." in config
         taken = {*self.files, *self.aliases, *self.folders}
         words: set[str] | None = None
-        for folder in self.folders if reaches_out else self._own_folders:
+        searched = self.folders if reaches_out else self._own_folders
+        for folder in searched:
             names = _names(folder)
             if len(names) > _CROWDED and folder not in self._own_folders:
                 # Else a repository of 1,000 such models would take a million links.

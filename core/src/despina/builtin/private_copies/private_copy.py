@@ -127,9 +127,10 @@ class PrivateCopy:
                     returned.append(path)
             except OSError as error:
                 self._warn(f"what the model removed in {self.model_folder} cannot be removed there: {error.strerror}")
-        for copy in (self, *others) if written or returned else ():
-            with contextlib.suppress(OSError):
-                copy.save()
+        if written or returned:
+            for copy in (self, *others):
+                with contextlib.suppress(OSError):
+                    copy.save()
         return returned
 
     def keep_the_rest(self, parent: Path) -> None:

@@ -99,7 +99,8 @@ class Spans:
 
 
 def _end(span: Span, stamps: Sequence[Stamp], epoch: int, error: str, earliest: int = 0) -> None:
-    for name, moment in stamps if len(stamps) <= 2 * _EVENTS else [*stamps[:_EVENTS], *stamps[-_EVENTS:]]:
+    kept = stamps if len(stamps) <= 2 * _EVENTS else [*stamps[:_EVENTS], *stamps[-_EVENTS:]]
+    for name, moment in kept:
         span.add_event(name, timestamp=epoch + moment)
     if error:
         span.set_status(StatusCode.ERROR, error.encode(errors="replace").decode())

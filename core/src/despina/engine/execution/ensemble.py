@@ -12,7 +12,7 @@ from despina.base.gateway import cancel, pause
 from despina.base.records import Request, Response
 from despina.base.tensors import on_host
 from despina.engine.execution.model_version import Health, ModelLookup, ModelVersion, Readiness, VersionDescription
-from despina.scheduling.ensemble import Firing, Flow, Plan, Sequencing, Tensors
+from despina.scheduling.ensemble import EnsemblePlan, Firing, Flow, Sequencing, Tensors
 from despina.scheduling.precedence import Precedence
 from despina.scheduling.wiring import Step, Wiring
 
@@ -40,7 +40,7 @@ class Ensemble(ModelVersion):
         """For each step, the firings that wait for `limit`, in order. A run withdraws its own by their keys."""
         self.runs: dict[Request, _Run] = {}
         self.precedence: Precedence[_Run] = Precedence()
-        self._plan_for = functools.lru_cache(_PLANS)(functools.partial(Plan, wiring))
+        self._plan_for = functools.lru_cache(_PLANS)(functools.partial(EnsemblePlan, wiring))
         self._call_soon = asyncio.get_running_loop().call_soon
 
     def enqueue(self, request: Request) -> None:
@@ -100,7 +100,9 @@ class _Run:
     _held: dict[object, Step] | None = None
     """Its keys in the ensemble's `held`."""
 
-    def __init__(self, ensemble: Ensemble, request: Request, plan: Plan, members: dict[Step, ModelVersion]) -> None:
+    def __init__(
+        self, ensemble: Ensemble, request: Request, plan: EnsemblePlan, members: dict[Step, ModelVersion]
+    ) -> None:
         self._ensemble = ensemble
         self._request = request
         self._plan = plan

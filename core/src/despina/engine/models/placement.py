@@ -9,6 +9,8 @@ Config = dict[str, Any]
 
 
 class Place(NamedTuple):
+    """Where one instance runs."""
+
     name: str
     kind: str
     device: int
@@ -18,8 +20,9 @@ class Place(NamedTuple):
 def places_of(config: Config) -> Iterator[Place]:
     for group in config["instance_group"]:
         kind = group["kind"].removeprefix("KIND_")
+        devices = group["gpus"] if kind == "GPU" else [0]
         for number in range(group["count"]):
-            for device in group["gpus"] if kind == "GPU" else (0,):
+            for device in devices:
                 yield Place(f"{group['name']}_{number}", kind, device, group)
 
 

@@ -9,15 +9,22 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from despina.base.errors import InvalidArgument, NotFound, quote, suggest
 from despina.cli.check_loading import Checked, examine
-from despina.config import check_file_names, read_config
-from despina.discovery.backends import find_backends
-from despina.engine.models.names import names_difference
-from despina.repository import read_labels, wanted_versions
-from despina.repository.scanning import models_at
-from despina.repository.source import CONFIG, ROLLOUT, entries, is_version, version_folders
-from despina.server.plugins import load_plugins
+from despina.plugins.commands import load_plugins
+from despina.plugins.config import check_file_names, read_config
+from despina.plugins.engine import names_difference
+from despina.plugins.errors import InvalidArgument, NotFound, quote, suggest
+from despina.plugins.repository import (
+    CONFIG,
+    ROLLOUT,
+    entries,
+    find_backends,
+    is_version,
+    models_at,
+    read_labels,
+    version_folders,
+    wanted_versions,
+)
 from despina_tools.add import hub
 from despina_tools.add.configs import LABELS, config_text, tensor_flag
 from despina_tools.add.sources import Parts, from_disk
@@ -71,7 +78,7 @@ def main(arguments: list[str]) -> int:
         raise InvalidArgument(f"{quote(name)} cannot be a folder's name; choose one with --name")
     folder = repository / name
     with staging(repository) as stage:
-        loader = _Loader(stage / name, folder, flags.backend_config)
+        loader = _TrialLoader(stage / name, folder, flags.backend_config)
         if folder.is_dir() and entries(folder):
             version = _add_version(parts, loader, flags)
         else:
@@ -99,7 +106,9 @@ def _parts(flags: argparse.Namespace) -> Parts:
 
 
 @dataclasses.dataclass
-class _Loader:
+class _TrialLoader:
+    """Loads the model in its staging folder, and words its faults as if it were in its final one."""
+
     staged: Path
     final: Path
     backend_config: list[str]
@@ -129,7 +138,7 @@ def _label_text(labels: list[str]) -> str:
     return "".join(f"{label}\n" for label in labels)
 
 
-def _add_model(parts: Parts, loader: _Loader, flags: argparse.Namespace) -> int:
+def _add_model(parts: Parts, loader: _TrialLoader, flags: argparse.Namespace) -> int:
     labels = _labels(parts, flags)
     if parts.backend == "vllm":
         parts.config = 'backend: "vllm"\n'
@@ -150,15 +159,16 @@ def _add_model(parts: Parts, loader: _Loader, flags: argparse.Namespace) -> int:
     return 1
 
 
-def _write_config(parts: Parts, loader: _Loader, flags: argparse.Namespace, labels: list[str]) -> None:
+def _write_config(parts: Parts, loader: _TrialLoader, flags: argparse.Namespace, labels: list[str]) -> None:
     given: dict[str, Any] = {"backend": parts.backend, "input": flags.input, "output": flags.output}
     if flags.max_batch_size is not None:
         given["max_batch_size"] = flags.max_batch_size
-        loader.backend_config += ["default-max-batch-size=0"] * (flags.max_batch_size == 0)
+    if flags.max_batch_size == 0:
+        loader.backend_config.append("default-max-batch-size=0")
     hint = "\nIf the file does not describe its tensors, give each as --input or --output NAME:TYPE:DIMS."
     needs_tensors = parts.backend in ("python", "pytorch") and not (flags.input and flags.output)
     checked = loader.load(config_text(given))
-    config = loader.require(checked, hint * needs_tensors)
+    config = loader.require(checked, hint if needs_tensors else "")
     if checked.rows in ("dependent", "unknown"):
         note(plain(f"Requests will run one by one, and not be joined into batches: {checked.rows_reason}."))
     elif flags.max_batch_size:
@@ -180,7 +190,7 @@ def _write_config(parts: Parts, loader: _Loader, flags: argparse.Namespace, labe
         loader.require(loader.load(config_text(config)))
 
 
-def _add_version(parts: Parts, loader: _Loader, flags: argparse.Namespace) -> int:
+def _add_version(parts: Parts, loader: _TrialLoader, flags: argparse.Namespace) -> int:
     folder = loader.final
     if flags.input or flags.output or flags.max_batch_size is not None:
         raise InvalidArgument(
@@ -195,8 +205,8 @@ def _add_version(parts: Parts, loader: _Loader, flags: argparse.Namespace) -> in
         raise InvalidArgument(f"{folder} is not a vLLM model; choose another --name")
     number = max((int(each.name) for each in entries(folder) if is_version(each.name)), default=0) + 1
     selected = number in wanted_versions(config.get("version_policy"), [*versions, number])
-    for fault in check_file_names(config):
-        raise InvalidArgument(f"{folder / CONFIG}: {fault}")
+    if faults := list(check_file_names(config)):
+        raise InvalidArgument(f"{folder / CONFIG}: {faults[0]}")
     files, first = dict(parts.files), next(iter(parts.files))
     if (
         (wanted := config["default_model_filename"])
@@ -231,7 +241,7 @@ def _add_version(parts: Parts, loader: _Loader, flags: argparse.Namespace) -> in
     return number
 
 
-def _doubt_rows(new: Checked, loader: _Loader) -> None:
+def _doubt_rows(new: Checked, loader: _TrialLoader) -> None:
     """Only where the live version is joined without evidence has the config's author vouched for the rows."""
     doubt = plain(f"nothing shows that this version's rows are independent: {new.rows_reason}")
     if loader.examine(loader.final).rows != "unknown":
@@ -242,7 +252,7 @@ def _doubt_rows(new: Checked, loader: _Loader) -> None:
     note(f"The config joins requests, but {doubt}.")
 
 
-def _compare_names(new: Checked, loader: _Loader, allowed: bool) -> None:
+def _compare_names(new: Checked, loader: _TrialLoader, allowed: bool) -> None:
     """Clients send and read tensors by position, so the live version's names are what they rely on."""
     if new.backend == "python" and not new.names.labels:
         return  # A script has no names to compare, and loading one may have side effects.

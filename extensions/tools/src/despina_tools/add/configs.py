@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from despina.base.datatypes import BY_NAME, numpy_dtype
-from despina.base.datatypes import NAME_OF as PROTOCOL_NAME
-from despina.base.errors import Error, quote
+from despina.backend import numpy_dtype
+from despina.plugins.errors import Error, quote
+from despina.plugins.tensors import BY_NAME, NAME_OF
 
 Entry = Mapping[str, Any]
 
@@ -19,7 +19,7 @@ def tensor_flag(text: str) -> Entry:
     match = re.fullmatch(r"(.+):(\w+):((?:-1|\d{1,9})(?:,(?:-1|\d{1,9}))*)", text, re.ASCII)
     try:
         if match is not None:
-            datatype = BY_NAME[PROTOCOL_NAME[numpy_dtype(match[2].upper().replace("STRING", "BYTES"))]]
+            datatype = BY_NAME[NAME_OF[numpy_dtype(match[2].upper().replace("STRING", "BYTES"))]]
             return {"name": match[1], "data_type": datatype.config_name, "dims": list(map(int, match[3].split(",")))}
     except Error as error:
         raise argparse.ArgumentTypeError(error.message) from None
@@ -39,8 +39,10 @@ def _tensor(side: str, entry: Entry) -> str:
     if "reshape" in entry:
         shape = entry["reshape"]["shape"]
         fields.append(f"reshape {{ shape: {_dims(shape)} }}" if shape else "reshape { }")
-    fields += ["optional: true"] * bool(entry.get("optional"))
-    fields += [f"label_filename: {_text(LABELS)}"] * bool(entry.get("label_filename"))
+    if entry.get("optional"):
+        fields.append("optional: true")
+    if entry.get("label_filename"):
+        fields.append(f"label_filename: {_text(LABELS)}")
     return f"{side} {{ {' '.join(fields)} }}"
 
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from despina.base.errors import Error, InvalidArgument, Unavailable, quote, suggest
-from despina.discovery.backends import Backends
+from despina.plugins.errors import Error, InvalidArgument, Unavailable, quote, suggest
+from despina.plugins.repository import Backends
 from despina_tools.add.sources import Parts, external_data, from_file
 
 ID = re.compile(
@@ -115,7 +115,7 @@ def _with_transformers(repository: _Repository, name: str, weights: list[str]) -
     files["model.py"] = importlib.resources.files(__package__).joinpath("transformers_model.py.in").read_text()
     source, result = _TASKS[repository.task]
     labels = _labels(repository.settings()) if result == "scores" else []
-    labelled = ' label_filename: "labels.txt"' * bool(labels)
+    labelled = ' label_filename: "labels.txt"' if labels else ""
     config = (
         f"# {repository.id} at commit {repository.commit}\n"
         'backend: "python"\nmax_batch_size: 32\ndynamic_batching { }\n\n'

@@ -5,11 +5,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from despina.base.errors import InvalidArgument, quote
-from despina.discovery.backends import Backends
-from despina.repository import ModelSource, resolve
-from despina.repository.scanning import models_at
-from despina.repository.source import CONFIG, entries, version_folders
+from despina.plugins.errors import InvalidArgument, quote
+from despina.plugins.repository import CONFIG, Backends, ModelSource, entries, models_at, resolve, version_folders
 
 _SAVED_MODEL = ("saved_model.pb", "model.savedmodel")
 # An ONNX tensor's `external_data` entry whose key is "location", up to its value.
@@ -18,6 +15,8 @@ _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x07
 
 @dataclass
 class Parts:
+    """What `despina add` puts in a version folder, and what the source says about the model."""
+
     name: str
     files: dict[str, Path | str]
     """By their path in the version folder. Text is the content itself."""

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from despina.base.errors import Code, Error, InvalidArgument
+from despina.plugins.errors import Code, Error, InvalidArgument
 from despina_tools.terminal import progress
 
 _CHUNK = 4 << 20

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from despina.base.errors import InvalidArgument, Unavailable, quote
+from despina.plugins.errors import InvalidArgument, Unavailable, quote
 
 _SCHEMES = {"http": ("http", False), "https": ("http", True), "grpc": ("grpc", False), "grpcs": ("grpc", True)}
 _PORTS = {"http": 8000, "grpc": 8001}
@@ -64,7 +64,8 @@ class Endpoint:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def __str__(self) -> str:
-        return f"{self.protocol}{'s' * self.tls}://{self.authority}{self.prefix}"
+        scheme = f"{self.protocol}s" if self.tls else self.protocol
+        return f"{scheme}://{self.authority}{self.prefix}"
 
     def model_path(self, name: str, version: str = "") -> str:
         segment = urllib.parse.quote

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from despina.backend.names import Feature, Names, from_properties
-from despina.base.datatypes import Array, numpy_dtype
-from despina.base.errors import InvalidArgument, quote, suggest
-from despina.base.tensors import show_shape
+from despina.backend import Array, Feature, Names, numpy_dtype
+from despina.plugins.engine import from_properties
+from despina.plugins.errors import InvalidArgument, quote, suggest
+from despina.plugins.tensors import show_shape
 
 Tensors = dict[str, Array]
 
@@ -43,7 +43,7 @@ class Slot:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (-1,) * self.batched + self.dims
+        return (-1, *self.dims) if self.batched else self.dims
 
     def __str__(self) -> str:
         return f"{quote(self.name)} ({self.datatype} {show_shape(self.shape)})"

@@ -7,9 +7,8 @@ from typing import Any
 
 import grpc
 
-from despina.base.errors import Code, Error, error_for
-from despina.config.convert import to_dict
-from despina.schema import SERVICE, message_class
+from despina.plugins.errors import Code, Error, error_for
+from despina.plugins.schema import SERVICE, message_class, to_dict
 from despina_tools.client import wire
 from despina_tools.client.endpoint import Endpoint
 from despina_tools.client.model import Model, Tensors

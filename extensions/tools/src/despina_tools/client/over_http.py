@@ -8,7 +8,7 @@ import urllib.parse
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from despina.base.errors import Code, Error, error_for
+from despina.plugins.errors import Code, Error, error_for
 from despina_tools.client import wire
 from despina_tools.client.endpoint import Endpoint
 from despina_tools.client.model import Model, Tensors

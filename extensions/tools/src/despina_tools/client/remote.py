@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, Self
 
-from despina.base.errors import Error, Unavailable
+from despina.plugins.errors import Error, Unavailable
 from despina_tools.client.endpoint import Endpoint
 from despina_tools.client.model import Model, Tensors
 from despina_tools.client.wire import Query

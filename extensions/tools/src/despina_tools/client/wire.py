@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from despina.base.datatypes import BFLOAT16, NAME_OF, Array, from_bfloat16, numpy_dtype, to_bfloat16
-from despina.base.errors import InvalidArgument
-from despina.base.tensors import as_tensor, from_raw, on_host, to_raw
-from despina.schema import message_class
+from despina.backend import BFLOAT16, Array, as_tensor, from_bfloat16, numpy_dtype, on_host, to_bfloat16
+from despina.plugins.errors import InvalidArgument
+from despina.plugins.schema import message_class
+from despina.plugins.tensors import NAME_OF, from_raw, to_raw
 from despina_tools.client.model import Model, Tensors
 
 Parameters = Mapping[str, bool | int | float | str]

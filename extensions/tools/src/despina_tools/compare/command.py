@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from despina.base.errors import Error, InvalidArgument, error_for, quote, suggest
+from despina.plugins.errors import Error, InvalidArgument, error_for, quote, suggest
 from despina_tools.client.endpoint import Endpoint
 from despina_tools.client.flags import add_connection_flags
 from despina_tools.client.remote import Remote, connect
@@ -111,9 +111,15 @@ def _lines(result: Comparison) -> Iterator[str]:
             within = f"within the tolerance, apart{largest[1:]}" if largest else "identical"
             rows.append(("output", f"{name}: {found.example or within}"))
     for item in result.config:
-        a, b = ("not set" if side is None else side if side == "set" else json.dumps(side) for side in (item.a, item.b))
-        rows.append(("config", f"{item.field}: {a} on A, {b} on B" + " (this can break clients)" * item.breaking))
+        warning = " (this can break clients)" if item.breaking else ""
+        rows.append(("config", f"{item.field}: {_setting(item.a)} on A, {_setting(item.b)} on B{warning}"))
     if result.median_latency_ms:
         rows.append(("latency", "{} ms on A, {} ms on B".format(*map(number, result.median_latency_ms))))
     rows += [("note", " ".join(note.split())) for note in result.notes]
     yield from (f"      {kind:<8} {text}" for kind, text in rows)
+
+
+def _setting(value: object) -> str:
+    if value is None:
+        return "not set"
+    return "set" if value == "set" else json.dumps(value)

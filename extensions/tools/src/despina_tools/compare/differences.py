@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from despina.base.datatypes import NAME_OF, Array
-from despina.base.errors import Error, quote
-from despina.base.tensors import show_shape
-from despina.config import normalise
+from despina.backend import Array
+from despina.plugins.config import normalise
+from despina.plugins.errors import Error, quote
+from despina.plugins.tensors import NAME_OF, show_shape
 from despina_tools.client.model import Tensors
 from despina_tools.client.wire import widened
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from despina.base.errors import Error
+from despina.plugins.errors import Error
 from despina_tools.client.model import Model, Tensors
 from despina_tools.client.remote import Remote
 from despina_tools.client.wire import Query, sequence_step

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from despina.base.errors import InvalidArgument, quote
+from despina.plugins.errors import InvalidArgument, quote
 from despina_tools.client.model import Model, Tensors
 
 

@@ -8,9 +8,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from despina.base.datatypes import Array
-from despina.base.errors import InvalidArgument, quote, suggest
-from despina.base.tensors import bytes_array, from_raw, show_shape
+from despina.backend import Array
+from despina.plugins.errors import InvalidArgument, quote, suggest
+from despina.plugins.tensors import bytes_array, from_raw, show_shape
 from despina_tools.client.model import Model, Slot, Tensors
 from despina_tools.inputs.features import with_codes
 from despina_tools.inputs.records import Records, as_records
@@ -44,7 +44,7 @@ def read_json(text: str, model: Model, slots: Sequence[Slot], reading: Reading) 
                 return {needed[0].name: one_row(typed(records.row(item), needed[0]), needed[0], reading)}
             return _request(item, model, slots, reading)
         except InvalidArgument as error:
-            raise InvalidArgument(f"request {number}: " * several + error.message) from None
+            raise InvalidArgument(f"request {number}: {error.message}" if several else error.message) from None
 
     return [[request(n, item, len(stream) > 1) for n, item in enumerate(stream, 1)] for stream in streams]
 

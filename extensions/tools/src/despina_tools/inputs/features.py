@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from despina.backend import Feature
-from despina.base.errors import InvalidArgument, quote, suggest
+from despina.plugins.errors import InvalidArgument, quote, suggest
 from despina_tools.client.model import Slot
 from despina_tools.inputs.numbers import is_missing, is_number, read_number
 

@@ -9,15 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from despina.base.datatypes import Array
-from despina.base.errors import InvalidArgument
-from despina.base.tensors import bytes_array
-from despina.base.text import MIB, EncodingError, read_text
+from despina.backend import Array, read_text
+from despina.plugins.errors import InvalidArgument
+from despina.plugins.repository import EncodingError
+from despina.plugins.tensors import bytes_array
 from despina_tools.client.model import Model, Slot, Tensors
 from despina_tools.inputs import images
 from despina_tools.inputs.documents import from_bytes, only_slot, read_json
 from despina_tools.inputs.values import Reading, one_row, shaped, typed
 
+MIB = 1 << 20
 TEXT_LIMIT = 64 * MIB
 BINARY_LIMIT = 1024 * MIB
 

@@ -6,9 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from despina.base.errors import InvalidArgument, quote
-from despina.base.shapes import fits
-from despina.base.tensors import show_shape
+from despina.plugins.errors import InvalidArgument, quote
+from despina.plugins.tensors import fits, show_shape
 from despina_tools.client.model import Model, Tensors
 from despina_tools.client.wire import Parameters
 from despina_tools.inputs.batches import check_complete, rows_of
@@ -93,7 +92,7 @@ def reading_of(flags: argparse.Namespace, model: Model, *, shared: bool = False)
     shapes = {name: dims for name, dims in flags.shape if not shared or name in model.inputs}
     for name, dims in shapes.items():
         if not fits(dims, (slot := model.input(name)).dims):
-            hint = "; leave out the batch dimension" * (slot.batched and fits(dims[1:], slot.dims))
+            hint = "; leave out the batch dimension" if slot.batched and fits(dims[1:], slot.dims) else ""
             raise InvalidArgument(f"--shape {show_shape(dims)} does not fit input {slot}{hint}")
     columns = [name.strip() for name in flags.columns.split(",") if name.strip()]
     return Reading(

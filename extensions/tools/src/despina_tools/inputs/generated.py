@@ -5,12 +5,11 @@ import string
 
 import numpy as np
 
-from despina.base.datatypes import Array
-from despina.base.errors import InvalidArgument
-from despina.base.tensors import bytes_array
-from despina.base.text import MIB
+from despina.backend import Array
+from despina.plugins.errors import InvalidArgument
+from despina.plugins.tensors import bytes_array
 from despina_tools.client.model import Model, Slot, Tensors
-from despina_tools.inputs.files import BINARY_LIMIT
+from despina_tools.inputs.files import BINARY_LIMIT, MIB
 from despina_tools.inputs.values import Reading, dims_of, typed
 
 _LETTERS = np.array(list(string.ascii_lowercase + " " * 5))

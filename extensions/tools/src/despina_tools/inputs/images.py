@@ -5,8 +5,8 @@ import warnings
 
 import numpy as np
 
-from despina.base.datatypes import Array
-from despina.base.errors import InvalidArgument
+from despina.backend import Array
+from despina.plugins.errors import InvalidArgument
 from despina_tools.client.model import Slot
 from despina_tools.inputs.values import Reading, dims_of, typed
 from despina_tools.terminal import note
@@ -51,11 +51,15 @@ def read_image(data: bytes, slot: Slot, reading: Reading) -> Array:
         raise InvalidArgument(f"the image cannot be read: {error}") from None
     size = (image.width if width == -1 else width, image.height if height == -1 else height)
     pixels = np.asarray(ImageOps.fit(image, size, Image.Resampling.BILINEAR), np.float64).reshape(*size[::-1], channels)
-    scale = reading.pixels or ("0..255" if slot.dtype.kind in "iu" else "imagenet" if channels == 3 else "0..1")
+    float_scale = "imagenet" if channels == 3 else "0..1"
+    scale = reading.pixels or ("0..255" if slot.dtype.kind in "iu" else float_scale)
     if scale == "imagenet" and channels != 3:
         raise InvalidArgument(f"--pixels=imagenet needs three channels, and input {slot} has {channels}")
     if not reading.pixels and scale != "0..255":
         note(f"Pixels are scaled as --pixels={scale}. That must be how the model was trained.")
     pixels = (pixels - SCALES[scale][0]) / SCALES[scale][1]
-    pixels = pixels[..., 0] if len(plane) == 2 else pixels.transpose(2, 0, 1) if first else pixels
+    if len(plane) == 2:
+        pixels = pixels[..., 0]
+    elif first:
+        pixels = pixels.transpose(2, 0, 1)
     return typed(pixels.reshape((1,) * (slot.batched + len(leading)) + pixels.shape), slot)

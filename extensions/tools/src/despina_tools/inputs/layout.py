@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from despina.base.errors import InvalidArgument
+from despina.plugins.errors import InvalidArgument
 from despina_tools.inputs.features import fold
 from despina_tools.inputs.numbers import is_missing, is_number
 

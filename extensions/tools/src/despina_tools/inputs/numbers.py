@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 
-from despina.base.errors import InvalidArgument, quote
+from despina.plugins.errors import InvalidArgument, quote
 
 _WORDS = {"true": True, "false": False}
 _SPECIAL = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)

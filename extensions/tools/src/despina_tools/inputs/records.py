@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from despina.base.errors import InvalidArgument, quote, suggest
+from despina.plugins.errors import InvalidArgument, quote, suggest
 from despina_tools.client.model import Model, Slot
 from despina_tools.inputs.features import find_names, match_features, order_chosen, some, with_codes
 from despina_tools.inputs.numbers import read_number

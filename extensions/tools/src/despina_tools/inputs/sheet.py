@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pandas
 
-from despina.base.errors import InvalidArgument, quote
+from despina.plugins.errors import InvalidArgument, quote
 from despina_tools.inputs.layout import ONE_COLUMN, Expected, Layout, find_layout
 from despina_tools.inputs.numbers import is_number
 from despina_tools.terminal import note

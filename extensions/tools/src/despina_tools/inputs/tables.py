@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from despina.backend import Feature
-from despina.base.errors import InvalidArgument, quote, suggest
+from despina.plugins.errors import InvalidArgument, quote, suggest
 from despina_tools.client.model import Slot, Tensors
 from despina_tools.inputs import totals
 from despina_tools.inputs.features import category_code, find_names, fold, match_features, order_chosen, some

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from despina.base.errors import InvalidArgument
+from despina.plugins.errors import InvalidArgument
 from despina_tools.terminal import note
 
 _LABEL = re.compile(

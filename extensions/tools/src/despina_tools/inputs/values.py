@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from despina.base.datatypes import BFLOAT16, Array, to_bfloat16
-from despina.base.errors import InvalidArgument, quote
-from despina.base.shapes import fits
-from despina.base.tensors import bytes_array, show_shape
+from despina.backend import BFLOAT16, Array, to_bfloat16
+from despina.plugins.errors import InvalidArgument, quote
+from despina.plugins.tensors import bytes_array, fits, show_shape
 from despina_tools.client.model import Slot
 
 _NOT_FINITE = (None, "NaN", "Infinity", "-Infinity")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from despina.base.errors import InvalidArgument, quote, suggest
+from despina.plugins.errors import InvalidArgument, quote, suggest
 from despina_tools.client.model import Model, Slot, Tensors
 from despina_tools.inputs.batches import check_complete, rows_of
 from despina_tools.inputs.documents import only_slot, read_json
@@ -25,8 +25,9 @@ def read_words(words: Sequence[str], model: Model, reading: Reading) -> list[Ten
     columns = []
     for name, values in groups.items():
         slots = [model.inputs[name]] if name else unnamed
-        for value in () if name else values:
-            _refuse_unknown_name(value, model, slots)
+        if not name:
+            for value in values:
+                _refuse_unknown_name(value, model, slots)
         if not slots:
             raise InvalidArgument(f"{quote(values[0])} is left over: every input already has a value")
         columns.append(rows_of(model, [each for value in values for each in _read(value, model, slots, reading)]))

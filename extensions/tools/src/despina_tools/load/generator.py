@@ -12,10 +12,10 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from despina.base.errors import Unavailable
-from despina.base.timers import FineClock
+from despina.plugins.errors import Unavailable
+from despina.plugins.tasks import FineClock
 from despina_tools.client.wire import sequence_step
-from despina_tools.load.link import Lane, Link
+from despina_tools.load.link import Lane, LoadLink
 
 MAX_IN_FLIGHT = 4096
 _now = time.monotonic_ns
@@ -64,7 +64,7 @@ class Window:
 class Generator:
     """One level of load. It runs from `start` until `stop`, or until `count` requests have ended."""
 
-    def __init__(self, link: Link, level: Level, scripts: Sequence[Script] = (), text_ids: bool = False) -> None:
+    def __init__(self, link: LoadLink, level: Level, scripts: Sequence[Script] = (), text_ids: bool = False) -> None:
         link.listener = self
         self.window = Window()
         self.in_flight = 0

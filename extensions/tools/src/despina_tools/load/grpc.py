@@ -5,12 +5,12 @@ import struct
 import urllib.parse
 from collections.abc import Sequence
 
-from despina.schema import SERVICE, message_class
+from despina.plugins.schema import SERVICE, message_class
 from despina_tools.client import wire
 from despina_tools.client.endpoint import Endpoint
 from despina_tools.client.model import Model
 from despina_tools.load.http2 import Connection, Stream
-from despina_tools.load.link import Lane, Link
+from despina_tools.load.link import Lane, LoadLink
 
 _PREFIX = struct.Struct(">BI")  # Whether it is compressed, and the length.
 _Request = message_class("ModelInferRequest")
@@ -29,7 +29,7 @@ def _status(headers: dict[str, str]) -> str:
     return urllib.parse.unquote(headers.get("grpc-message", "")) or unexplained
 
 
-class GrpcLink(Link):
+class GrpcLink(LoadLink):
     """One connection, and more only if the server limits the calls on each."""
 
     method = "ModelInfer"

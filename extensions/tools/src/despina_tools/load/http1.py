@@ -10,13 +10,13 @@ import httptools
 from despina_tools.client import wire
 from despina_tools.client.endpoint import Endpoint
 from despina_tools.client.model import Model
-from despina_tools.load.link import Lane, Link
+from despina_tools.load.link import Lane, LoadLink
 
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 _ERROR_EVENT = re.compile(rb'data: ?(\{\s*"error"\s*:.*)', re.DOTALL)
 
 
-class HttpLink(Link):
+class HttpLink(LoadLink):
     def __init__(
         self, endpoint: Endpoint, model: Model, queries: Sequence[wire.Query], *, streaming: bool, binary: bool
     ) -> None:

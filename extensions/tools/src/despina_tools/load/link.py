@@ -5,7 +5,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from despina.base.tasks import Tasks
+from despina.plugins.tasks import Tasks
 from despina_tools.client.endpoint import Endpoint
 from despina_tools.client.wire import Parameters, Query
 
@@ -28,7 +28,7 @@ class Listener(Protocol):
     def finished(self, lane: Lane, error: str) -> None: ...
 
 
-class Link(abc.ABC):
+class LoadLink(abc.ABC):
     """The connections to a server. Nothing here waits: every outcome goes to the listener, and never from `send`."""
 
     listener: Listener

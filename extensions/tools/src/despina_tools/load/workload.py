@@ -15,7 +15,7 @@ from despina_tools.client.wire import Query
 from despina_tools.load.generator import MAX_IN_FLIGHT, Generator, Level, Script
 from despina_tools.load.grpc import GrpcLink, GrpcStreamLink
 from despina_tools.load.http1 import HttpLink
-from despina_tools.load.link import Link
+from despina_tools.load.link import LoadLink
 
 T = TypeVar("T")
 
@@ -38,10 +38,12 @@ class Workload:
                 yield generator
                 await generator.stop()
 
-    def _link(self) -> Link:
+    def _link(self) -> LoadLink:
         if self.endpoint.protocol == "http":
             return HttpLink(self.endpoint, self.model, self.queries, streaming=self.streaming, binary=self.binary)
-        return (GrpcStreamLink if self.streaming else GrpcLink)(self.endpoint, self.model, self.queries)
+        if self.streaming:
+            return GrpcStreamLink(self.endpoint, self.model, self.queries)
+        return GrpcLink(self.endpoint, self.model, self.queries)
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:

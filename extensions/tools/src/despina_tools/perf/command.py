@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from despina.base.errors import InvalidArgument, quote
+from despina.plugins.errors import InvalidArgument, quote
 from despina_tools.client.endpoint import Endpoint
 from despina_tools.client.flags import add_server_flags
 from despina_tools.client.remote import Remote, connect

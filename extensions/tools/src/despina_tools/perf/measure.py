@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from despina.base.errors import Error
+from despina.plugins.errors import Error
 from despina_tools.client.remote import Remote
 from despina_tools.load.generator import Generator, Level, Window
 from despina_tools.load.workload import Workload

@@ -5,7 +5,7 @@ import itertools
 import random
 import secrets
 
-from despina.base.errors import Error, InvalidArgument, error_for, quote
+from despina.plugins.errors import Error, InvalidArgument, error_for, quote
 from despina_tools.client.model import Model
 from despina_tools.client.remote import Remote
 from despina_tools.client.wire import Query, sequence_step
@@ -49,7 +49,7 @@ def plan(
     try:
         _try_once(remote, workload)
     except Error as error:
-        made_up = "; the inputs were made up, so try real ones with --input-data" * (not flags.input_data)
+        made_up = "" if flags.input_data else "; the inputs were made up, so try real ones with --input-data"
         raise error_for(error.code, f"the first request failed: {error.message.rstrip()}{made_up}") from None
     return workload
 

@@ -75,7 +75,7 @@ def _warnings(result: Result, measured: Measurement, method: Method) -> Iterator
         )
     short = not method.request_count and result["requests_per_second"] < 0.9 * measured.level.rate
     if measured.throttled or (short and not late and not measured.failures and result["requests"] > 400):
-        held = f", and requests had to wait for one of {MAX_IN_FLIGHT:,} in flight to end" * measured.throttled
+        held = f", and requests had to wait for one of {MAX_IN_FLIGHT:,} in flight to end" if measured.throttled else ""
         yield f"the rate was not reached{held}; latency grows for as long as the run lasts"
     elif measured.stable is False:
         yield (

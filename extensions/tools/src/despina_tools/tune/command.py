@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from despina.backend.cores import usable_cores
-from despina.base.errors import Error, InvalidArgument, NotFound, quote, suggest
-from despina.base.text import read_text, without_surrogates
-from despina.config import read_config
-from despina.repository.scanning import models_at
+from despina.backend import read_text
+from despina.plugins.commands import usable_cores
+from despina.plugins.config import read_config
+from despina.plugins.errors import Error, InvalidArgument, NotFound, quote, suggest
+from despina.plugins.repository import models_at, without_surrogates
 from despina.testing import ServerProcess
 from despina_tools.client.endpoint import Endpoint
 from despina_tools.client.over_http import HttpRemote
@@ -88,13 +88,16 @@ def main(arguments: list[str]) -> int:
         f"the load generator, over {flags.protocol}, with {counted(flags.batch_size, 'row')} a request and "
         f"{'inputs from ' + ', '.join(flags.input_data) if flags.input_data else 'random inputs'}."
     )
-    print(f"\n{verdict}\n\n" + plain(diff, "\n\t") + "\n" * bool(diff), end="")
+    print(f"\n{verdict}\n")
+    if diff:
+        print(plain(diff, "\n\t"))
     write_whole(report_path, report.page(folder.name, outcome, verdict, diff, setup))
     print(f"The report is in {plain(str(report_path))}.")
     if diff and outcome.winner.within_budget and (flags.apply or _confirmed(path)):
         _apply(path, original, text)
     elif diff:
-        print("The config is unchanged." + " To save the change, add --apply." * outcome.winner.within_budget)
+        hint = " To save the change, add --apply." if outcome.winner.within_budget else ""
+        print(f"The config is unchanged.{hint}")
     return 0 if outcome.winner.within_budget else 1
 
 

@@ -6,11 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from google.protobuf import text_format
-
-from despina.config.convert import to_dict
-from despina.config.outline import drop_trailing_commas
-from despina.schema import message_class
+from despina.plugins.config import parse_text
 
 _TOKEN = re.compile(r""" \#[^\n]* | "(?:[^"\\\n]|\\.)*" | '(?:[^'\\\n]|\\.)*' | [\w.+-]+ | \S """, re.VERBOSE)
 _CLOSERS = {"{": "}", "<": ">"}
@@ -42,7 +38,7 @@ class _Block:
 
 
 def parse(text: str) -> dict[str, Any]:
-    return to_dict(text_format.Parse(drop_trailing_commas(text), message_class("ModelConfig")()))
+    return parse_text(text, "config.pbtxt").config
 
 
 def set_field(text: str, path: Sequence[str], value: str | None) -> str:
@@ -66,8 +62,9 @@ def set_parameter(text: str, key: str, value: str) -> str:
     root = _outline(text)
     for entry in root.inner("parameters"):
         if any(text[each.value : each.end].strip("\"'") == key for each in entry.named("key")):
-            for each in (found for block in entry.inner("value") for found in block.named("string_value")):
-                return text[: each.value] + json.dumps(value) + text[each.end :]
+            old = [found for block in entry.inner("value") for found in block.named("string_value")]
+            if old:
+                return text[: old[0].value] + json.dumps(value) + text[old[0].end :]
     return _insert(text, root, f"parameters {{ key: {json.dumps(key)} value {{ string_value: {json.dumps(value)} }} }}")
 
 
@@ -80,7 +77,9 @@ def _remove(text: str, found: _Field) -> str:
 def _insert(text: str, block: _Block, addition: str) -> str:
     before, after = text[: block.end], text[block.end :]
     if not after:
-        return before + "\n" * (before[-1:] not in ("", "\n")) + addition + "\n"
+        if before and not before.endswith("\n"):
+            before += "\n"
+        return f"{before}{addition}\n"
     line = before.rpartition("\n")[2]
     if line.strip():
         return f"{before.rstrip(' ')} {addition} {after}"

@@ -50,7 +50,9 @@ def _order(trial: Trial) -> tuple[bool, bool, float]:
 
 
 def _role(trial: Trial, outcome: Outcome) -> str:
-    return "winner" if trial is outcome.winner else "current" if trial is outcome.trials[0] else "other"
+    if trial is outcome.winner:
+        return "winner"
+    return "current" if trial is outcome.trials[0] else "other"
 
 
 def _row(trial: Trial, role: str) -> str:
@@ -58,7 +60,9 @@ def _row(trial: Trial, role: str) -> str:
         cells = f'<td colspan="5">{escape(trial.error)}'
     else:
         figures = (best.throughput, best.p50_ms, best.p99_ms, best.clients)
-        verdict = ("yes" if trial.within_budget else "no") + ", confirmed" * (trial.confirmed is not None)
+        verdict = "yes" if trial.within_budget else "no"
+        if trial.confirmed is not None:
+            verdict += ", confirmed"
         cells = "".join(f"<td>{cell}" for cell in (*map(number, figures), verdict))
     return f'<tr class="{role}"><td>{trial.point}{cells}</tr>'
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from despina.base.datatypes import Array
+from despina.backend import Array
 from despina_tools.tune.space import Point
 
 # How far apart, as a share of each axis, two settings are before one says little about the other.

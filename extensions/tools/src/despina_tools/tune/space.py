@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from despina.base.errors import InvalidArgument, quote
+from despina.plugins.errors import InvalidArgument, quote
 from despina_tools.terminal import counted, number
 from despina_tools.tune.editing import set_field, set_parameter
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from despina.base.errors import Error
+from despina.plugins.errors import Error
 from despina_tools.client.over_http import HttpRemote
 from despina_tools.load.generator import Level
 from despina_tools.load.workload import Workload, run
