@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from benchmarks.workloads import tensor, tiny
-from despina.cli import check_advice
+from despina.builtin.check.advice import _threads
+from despina.server.plugins import load_plugins
 from despina.testing import write_model
 
 ONNX = {"1/model.onnx": tiny.model}
@@ -156,5 +157,21 @@ def test_an_empty_repository_does_not_pass(tmp_path):
 @pytest.mark.parametrize("key", ["NUM_THREADS", "INFERENCE_NUM_THREADS", "TF_NUM_INTRA_THREADS", "cpu_nthread"])
 def test_every_backends_threads_are_counted(key):
     group = {"kind": "KIND_CPU", "count": 1, "passive": False}
-    (advice,) = check_advice._threads({"instance_group": [group], "parameters": {key: {"string_value": "99999"}}})
+    (advice,) = _threads({"instance_group": [group], "parameters": {key: {"string_value": "99999"}}})
     assert advice.message.startswith("99999 threads compete")
+
+
+def test_a_plugins_faults_are_reported_beside_others_and_only_if_certain(tmp_path):
+    def parameter(key, value):
+        return f'parameters {{ key: "despina.{key}" value {{ string_value: "{value}" }} }}\n'
+
+    # Auto-complete could still add the dynamic batcher that a latency target needs.
+    write_model(tmp_path, "m", parameter("max_backlog", "many") + parameter("latency_target_ms", 5), {})
+    faults = json.loads(check(tmp_path, "--json").stdout.replace(f"{tmp_path}/", ""))["models"][0]["faults"]
+    assert starts(faults, "m/1 holds nothing", "m/config.pbtxt:1: 'despina.max_backlog' is 'many'"), faults
+
+
+def test_it_works_with_every_other_built_in_disabled(models):
+    others = [each.name for each in load_plugins().plugins if each.origin == "built-in" and each.name != "check"]
+    result = check(models / "good", *(f"--disable-plugin={name}" for name in others))
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "1 model, 0 faults, 0 warnings"), result.stderr

@@ -16,7 +16,9 @@ from despina.builtin.padding.tensors import PAD, TRIM
 from despina.builtin.sequences.batcher import DEFAULT_BACKLOG
 from despina.builtin.tracing import settings as tracing
 from despina.cli import flags
+from despina.discovery.manager import BUILT_IN
 from despina.engine.models.parameters import ModelParameters
+from despina.plugins import CommandSpec
 from despina.server.options import setting_fields
 from despina.server.plugins import load_plugins
 
@@ -31,6 +33,11 @@ def in_source(pattern, *folders):
 def setting_facts():
     facts = _serve()
     added = [command for plugin in extensions(".plugin") for command in getattr(plugin, "despina_commands", list)()]
+    added += [
+        command
+        for plugin, command in load_plugins().specs("despina_commands", CommandSpec)
+        if plugin.origin == BUILT_IN
+    ]
     for command in (*cli._OWN, *added):
         facts[f"command {command.name}"] = ""
         if command.name != "serve":

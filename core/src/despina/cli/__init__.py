@@ -5,7 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
-from despina.base.errors import Error, quote, suggest
+from despina.base.errors import Error, NotFound, quote, suggest
 from despina.base.version import __version__
 from despina.cli.tables import escaped
 from despina.discovery.specs import CommandSpec
@@ -13,7 +13,6 @@ from despina.server.plugins import load_plugins
 
 _OWN = (
     CommandSpec("serve", "despina.cli.serve:main", "serve a repository, a model's folder or a model file"),
-    CommandSpec("check", "despina.cli.check:main", "load models with no port open, and report every fault"),
     CommandSpec("backends", "despina.cli.backends:main", "list the installed backends, and those that fail to import"),
     CommandSpec("plugins", "despina.cli.plugins:main", "list the built-in and installed plugins, and those that fail"),
 )
@@ -55,6 +54,15 @@ def _run(name: str, *rest: str) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def run_command(name: str, arguments: Sequence[str]) -> int:
+    """Run a subcommand in this process, and return its exit status. An `Error` is raised, and not printed."""
+    broken: dict[str, str] = {}
+    commands = _with_plugins({command.name: command for command in _OWN}, broken)
+    if name not in commands:
+        raise NotFound(broken.get(name) or f"there is no command {quote(name)}")
+    return int(pkgutil.resolve_name(commands[name].target)(list(arguments)))
 
 
 def _with_plugins(own: dict[str, CommandSpec], broken: dict[str, str]) -> dict[str, CommandSpec]:

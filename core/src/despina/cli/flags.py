@@ -55,6 +55,7 @@ class CommandLine(NamedTuple):
 
 
 def parse(arguments: Sequence[str]) -> CommandLine:
+    """Read the paths and flags of `despina serve`. The `values` of the result are what `Options` takes."""
     line = CommandLine([], {}, [], load_plugins(_disabled_plugins(arguments)))
     settings = setting_fields(line.plugins)
     rest = list(arguments)

@@ -7,7 +7,7 @@ from despina.engine.execution.limiter import InstanceLimiter, LimitedInstance
 from despina.engine.execution.model_version import ModelVersion
 from despina.engine.execution.pending import PendingRequests
 from despina.engine.gpus import Gpu
-from despina.engine.models.names import names_difference, renaming
+from despina.engine.models.names import names_difference, renaming, with_labels
 from despina.engine.models.observer import Load, LoadObserver
 from despina.engine.models.registry import NO_VERSION, ModelRegistry
 from despina.engine.models.selection import VersionQuestion, VersionSelection
@@ -37,4 +37,5 @@ __all__ = [
     "from_properties",
     "names_difference",
     "renaming",
+    "with_labels",
 ]

@@ -8,9 +8,9 @@ from google.protobuf import text_format
 from stress.fuzz.mutations import INTEGERS, change_protobuf, change_tokens
 
 from despina.base.errors import ConfigError, InvalidArgument
-from despina.cli.check_files import Inspection, _salvage
 from despina.config import ConfigFile, fill_defaults, normalise, parse_json, read_config, to_message, validate, warnings
 from despina.config.convert import to_dict
+from despina.engine.inspection import Inspection, _salvage
 from despina.engine.models.config_checks import check_with_plugins
 from despina.engine.models.parameters import ModelParameters
 from despina.schema import message_class

@@ -9,7 +9,6 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from despina.cli.check_loading import Checked, examine
 from despina.plugins.commands import load_plugins
 from despina.plugins.config import check_file_names, read_config
 from despina.plugins.engine import names_difference
@@ -26,6 +25,7 @@ from despina.plugins.repository import (
     wanted_versions,
 )
 from despina_tools.add import hub
+from despina_tools.add.checking import Checked, check
 from despina_tools.add.configs import LABELS, config_text, tensor_flag
 from despina_tools.add.sources import Parts, from_disk
 from despina_tools.add.staging import copy_in, publish, staging
@@ -119,8 +119,7 @@ class _TrialLoader:
         return self.examine(self.staged)
 
     def examine(self, folder: Path) -> Checked:
-        settings = {"backend_config": [f"default-max-batch-size={_BATCH}", *self.backend_config]}
-        return examine([str(folder)], settings).models[0]
+        return check(folder, [f"default-max-batch-size={_BATCH}", *self.backend_config])
 
     def require(self, checked: Checked, hint: str = "") -> dict[str, Any]:
         if checked.config is None or checked.faults:

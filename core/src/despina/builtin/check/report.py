@@ -1,6 +1,5 @@
 """Loads models in an engine with no ports, and gathers all that is wrong with each."""
 
-import asyncio
 import contextlib
 import logging
 import os
@@ -12,29 +11,26 @@ from typing import Any
 
 import uvloop
 
-from despina.backend.names import Names
-from despina.base.errors import NotFound
-from despina.cli.check_advice import advise
-from despina.cli.check_files import Inspection, inspect_files
-from despina.cli.check_needs import Need, needs_of
-from despina.cli.check_rows import review_rows
-from despina.discovery.manager import PluginManager
-from despina.engine.engine import Engine
-from despina.engine.models.names import with_labels
-from despina.engine.models.states import ModelRecord
-from despina.repository import ModelSource
-from despina.repository.local import LocalModel
-from despina.repository.repositories import Listing
-from despina.server.options import Options
-from despina.server.plugins import load_plugins
-from despina.server.runtime import create_engine
+from despina.backend import Names
+from despina.builtin.check.advice import advise
+from despina.builtin.check.needs import Need, needs_of
+from despina.builtin.check.rows import review_rows
+from despina.builtin.check.scripts import review_scripts
+from despina.plugins.commands import PluginManager, create_engine, load_plugins
+from despina.plugins.engine import Engine, ModelRecord, with_labels
+from despina.plugins.errors import NotFound
+from despina.plugins.inspection import Inspection, inspect_models
+from despina.plugins.settings import Options
 
 _CLOSE_TIMEOUT = 10.0
+# The settings that would put off a load, or stop at a fault.
 _LATER = ("load_on_demand", "model_idle_secs", "model_memory_budget_mb", "pin_model", "exit_on_error")
 
 
 @dataclass
 class Checked:
+    """One model's part of the report. Its fields are those of the JSON."""
+
     name: str
     backend: str = ""
     versions: list[str] = field(default_factory=list)
@@ -58,9 +54,9 @@ class Report:
 def examine(paths: Sequence[str], values: Mapping[str, Any]) -> Report:
     """`values` are the settings of a server. What that would load later, on request or on a change, is loaded now."""
     plugins = load_plugins(values.get("disable_plugin", ()))
-    Options(values, plugins)
+    given = Options(values, plugins)  # Raises as `serve` would.
     values = {name: value for name, value in values.items() if name not in _LATER}
-    if "private_copies" not in plugins.disabled():
+    if given.get("load_in_place", None) is not None:
         values["load_in_place"] = ["*"]  # Nothing is served, so the files need no private copy.
     if values.get("model_control_mode") == "explicit":
         values.setdefault("load_model", ["*"])
@@ -76,57 +72,46 @@ async def _examine(
     engine = create_engine(paths, options, plugins)
     try:
         failures = await engine.start()
-        listing = await engine.models.access.scan()
-        entries, inspections = dict(engine.registry.records), {}
-        models = [Checked(key, faults=[error.message]) for key, error in failures.items() if key not in entries]
-        for key, entry in sorted(entries.items()):
-            if source := _source(entry, listing, engine.repository.model_namespacing):
-                inspections[key] = await asyncio.to_thread(inspect_files, source, engine, options)
-            models.append(await _check(engine, entry, inspections.get(key)))
-        report = Report(models, needs_of(inspections, engine), [])
+        loaded, inspections = dict(engine.registry.records), await inspect_models(engine)
+        scripts = {key: review_scripts(files, options) for key, files in inspections.items()}
+        models = [Checked(key, faults=[error.message]) for key, error in failures.items() if key not in loaded]
+        for key, record in sorted(loaded.items()):
+            models.append(await _check(engine, record, inspections.get(key)))
+            if key in scripts:
+                models[-1].warnings += scripts[key].warnings
+        report = Report(models, needs_of(inspections, scripts, engine), [])
     finally:
         await engine.close(_CLOSE_TIMEOUT)
     if not models:
         places = ", ".join([*paths, *engine.repository.model_repository])
         raise NotFound(f"{places} holds no model; a repository has a folder for each, such as ranker/1/model.onnx")
-    for record in records:
-        message = record.getMessage()
-        owners = (model for model in models if _is_about(record, model.name, inspections.get(model.name)))
+    for logged in records:
+        message = logged.getMessage()
+        owners = (model for model in models if _is_about(logged, model.name, inspections.get(model.name)))
         if message not in (warnings := next(owners, report).warnings):
             warnings.append(message)
     return report
 
 
-def _source(entry: ModelRecord, listing: Listing, namespacing: bool) -> ModelSource | None:
-    """A model in cloud storage has local files only while it is loaded."""
-    for model in entry.serving.values():
-        return model.source
-    stored = [
-        each for each in listing.models.get(entry.name, ()) if not namespacing or each.namespace == entry.namespace
-    ]
-    return stored[0].open() if len(stored) == 1 and isinstance(stored[0], LocalModel) else None
-
-
-async def _check(engine: Engine, entry: ModelRecord, files: Inspection | None) -> Checked:
-    checked = Checked(entry.key, files.backend if files else "")
-    if entry.failure:
+async def _check(engine: Engine, record: ModelRecord, files: Inspection | None) -> Checked:
+    checked = Checked(record.key, files.backend if files else "")
+    if record.failure:
         # The engine stops at its first kind of fault, and joins those of that kind.
-        first = re.split(f"; (?={re.escape(files.file.origin)}:)", entry.failure) if files else [entry.failure]
+        first = re.split(f"; (?={re.escape(files.file.origin)}:)", record.failure) if files else [record.failure]
         checked.faults = _merged(first, files.faults if files else [])
-    elif entry.serving and files is not None:
-        checked.versions = list(map(str, sorted(entry.serving)))
-        model = engine.registry.find(entry.key)
+    elif record.serving and files is not None:
+        checked.versions = list(map(str, sorted(record.serving)))
+        model = engine.registry.find(record.key)
         checked.config = model.config
         checked.names = with_labels(model.names, model.labels)
         checked.backend = model.config["backend"] or model.config["platform"]
         written = files.file.config
-        rows = await review_rows(list(entry.serving.values()), written)
+        rows = await review_rows(list(record.serving.values()), written)
         checked.rows, checked.rows_reason = rows.verdict, rows.reason
         checked.faults = list(map(files.file.explain, rows.faults))
-        checked.warnings = list(map(files.file.explain, [*rows.advice, *await advise(engine, entry.key)]))
+        checked.warnings = list(map(files.file.explain, [*rows.advice, *await advise(engine, record.key)]))
     if files is not None:
         checked.faults.sort(key=lambda fault: fault != files.fatal)
-        checked.warnings += files.warnings
     return checked
 
 
@@ -172,7 +157,8 @@ def _stdout_to_stderr() -> Iterator[None]:
     saved = os.dup(1)
     os.dup2(2, 1)
     try:
-        yield
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
     finally:
         sys.stdout.flush()
         os.dup2(saved, 1)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from despina.backend.numpy1 import REMOVED
-from despina.base.shapes import model_shape
+from despina.plugins.inspection import REMOVED_FROM_NUMPY
+from despina.plugins.tensors import model_shape
 
 _SHOWN = 3
 
@@ -23,7 +23,9 @@ def numpy_warning(scripts: Mapping[Path, ast.Module], config: Mapping[str, Any])
     if not found:
         return ""
     (file, line, what), *others = found
-    places = [f"{path.name}:{number}" for path, number, _ in others[:_SHOWN]] + ["more"] * (len(others) > _SHOWN)
+    places = [f"{path.name}:{number}" for path, number, _ in others[:_SHOWN]]
+    if len(others) > _SHOWN:
+        places.append("more")
     also = f" (see also {', '.join(places)})" if others else ""
     return (
         f"{file}:{line}: {what} works on numpy 1, which Triton has, and fails on numpy {np.__version__}{also}; "
@@ -49,7 +51,7 @@ def _uses(tree: ast.Module, ranks: Mapping[str, int]) -> Iterator[tuple[int, str
 
 
 def _is_gone(name: str) -> bool:
-    return name in REMOVED and name not in dir(np)
+    return name in REMOVED_FROM_NUMPY and name not in dir(np)
 
 
 def _unguarded(node: ast.AST) -> Iterator[ast.AST]:

@@ -7,6 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
+from despina.builtin.check.numpy1 import numpy_warning
+from despina.plugins.inspection import Inspection
+from despina.plugins.settings import Options, for_model
+
 _PROVIDED = ("triton_python_backend_utils", "despina")
 
 
@@ -16,9 +22,25 @@ class Scripts:
     """The model's script, and the modules beside it that it imports."""
     imports: set[str] = field(default_factory=set)
     """What they import from elsewhere. An import that may fail is left out."""
+    numpy: str = ""
+    """The major version of the numpy that a Python model gets, unless its own environment decides."""
+    warnings: list[str] = field(default_factory=list)
 
 
-def read_scripts(model_folder: Path, files: Sequence[Path]) -> Scripts:
+def review_scripts(model: Inspection, options: Options) -> Scripts:
+    files, config = [resolved.file for resolved in model.resolved], model.file.config
+    scripts = _read_scripts(model.source.folder, files)
+    folders = [model.source.folder, *(file.parent for file in files)]
+    requirements = any((folder / "requirements.txt").exists() for folder in folders)
+    if "EXECUTION_ENV_PATH" in config["parameters"] or (requirements and options.get("allow_requirements", False)):
+        return scripts
+    scripts.numpy = for_model(options.get("numpy", ()), model.source.name) or np.__version__.partition(".")[0]
+    if scripts.numpy == "2" and (warning := numpy_warning(scripts.trees, config)):
+        scripts.warnings.append(warning)
+    return scripts
+
+
+def _read_scripts(model_folder: Path, files: Sequence[Path]) -> Scripts:
     """`files` are the model files of its versions, of which only Python files count."""
     pending = [file for file in files if file.suffix == ".py"]
     roots, scripts = [model_folder, *(file.parent for file in pending)], Scripts()

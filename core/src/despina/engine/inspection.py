@@ -1,5 +1,6 @@
 """The faults that show in a model's files. A load stops at the first kind, and this goes on past each."""
 
+import asyncio
 import contextlib
 import difflib
 from collections.abc import Iterator
@@ -7,30 +8,32 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from google.protobuf import text_format
 
+from despina.backend.rows import RowFinding
 from despina.base.errors import ConfigError, Error
-from despina.base.settings import for_model
-from despina.cli.check_numpy import numpy_warning
-from despina.cli.check_scripts import Scripts, read_scripts
 from despina.config import ConfigFile, fill_defaults, normalise, validate
 from despina.config.convert import to_dict
 from despina.config.diagnose import field_faults, syntax_fault
 from despina.config.file import config_text, parse_text
 from despina.config.outline import Node, drop_trailing_commas, outline
 from despina.config.vocabulary import CONFIG
+from despina.discovery.first_party import FIRST_PARTY, how_to_install, reader_of
 from despina.engine.engine import Engine
+from despina.engine.execution.backend_model import BackendModel
+from despina.engine.execution.model_version import ModelVersion
 from despina.engine.models.config_checks import check_with_plugins
 from despina.engine.models.names import label_file, read_output_labels
 from despina.engine.models.parameters import ModelParameters
 from despina.engine.models.placement import on_device
+from despina.engine.models.row_probe import probe_rows
 from despina.engine.models.snapshot import take_snapshot
+from despina.engine.models.states import ModelRecord
 from despina.repository import ModelSource, Resolved, resolve
-from despina.repository.foreign import named_backend, never_loads
+from despina.repository.foreign import named_backend, never_loads, way_forward
 from despina.repository.local import LocalModel
+from despina.repository.repositories import Listing
 from despina.schema import message_class
-from despina.server.options import Options
 
 Config = dict[str, Any]
 
@@ -40,6 +43,8 @@ _ANY_BATCH = 2**30
 
 @dataclass
 class Inspection:
+    """What one model's files show, found without loading it."""
+
     source: ModelSource
     file: ConfigFile
     """What can be read of the config."""
@@ -49,20 +54,41 @@ class Inspection:
     faults: list[str] = field(default_factory=list)
     fatal: str = ""
     """Why the model can never load here, whatever else is repaired."""
-    scripts: Scripts = field(default_factory=Scripts)
-    numpy: str = ""
-    """The major version of the numpy that a Python model gets, unless its own environment decides."""
-    warnings: list[str] = field(default_factory=list)
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
+        """Record an `Error` of the block as a fault, and go on."""
         try:
             yield
         except Error as error:
             self.faults.append(self.file.explain(error) if isinstance(error, ConfigError) else error.message)
 
 
-def inspect_files(source: ModelSource, engine: Engine, options: Options) -> Inspection:
+async def inspect_models(engine: Engine) -> dict[str, Inspection]:
+    """By key, each model that a started engine has loaded or failed to load, if its files are on this machine."""
+    listing, inspections = await engine.models.access.scan(), {}
+    for key, record in sorted(engine.registry.records.items()):
+        if source := _local_source(record, listing, engine.repository.model_namespacing):
+            inspections[key] = await asyncio.to_thread(_inspect, source, engine)
+    return inspections
+
+
+async def probe_model_rows(model: ModelVersion) -> RowFinding | None:
+    """Whether an idle version's rows are independent. None if the server never joins its requests into one tensor."""
+    return await probe_rows(model.instances[0]) if isinstance(model, BackendModel) else None
+
+
+def _local_source(record: ModelRecord, listing: Listing, namespacing: bool) -> ModelSource | None:
+    """A model in cloud storage has local files only while it is loaded."""
+    if record.serving:
+        return next(iter(record.serving.values())).source
+    stored = [
+        each for each in listing.models.get(record.name, ()) if not namespacing or each.namespace == record.namespace
+    ]
+    return stored[0].open() if len(stored) == 1 and isinstance(stored[0], LocalModel) else None
+
+
+def _inspect(source: ModelSource, engine: Engine) -> Inspection:
     path = source.config_path(engine.repository.model_config_name)
     found, doubtful = Inspection(source, ConfigFile(normalise({}), str(path))), set[str]()
     try:
@@ -101,21 +127,10 @@ def inspect_files(source: ModelSource, engine: Engine, options: Options) -> Insp
     settled = found.resolved[-1].config if found.resolved else {**config, "name": source.name}
     settled = on_device(settled, engine.hosting.device)
     faults = _certain_faults(settled, [gpu.index for gpu in engine.gpus], doubtful)
-    found.faults += map(found.file.explain, [*faults, *check_with_plugins(settled, engine.plugins, completed=False)[0]])
-    _read_scripts(found, options)
+    found.faults += map(found.file.explain, faults)
+    with found.noting():
+        found.faults += map(found.file.explain, check_with_plugins(settled, engine.plugins, completed=False)[0])
     return found
-
-
-def _read_scripts(found: Inspection, options: Options) -> None:
-    files, config = [resolved.file for resolved in found.resolved], found.file.config
-    found.scripts = read_scripts(found.source.folder, files)
-    folders = [found.source.folder, *(file.parent for file in files)]
-    requirements = any((folder / "requirements.txt").exists() for folder in folders)
-    if "EXECUTION_ENV_PATH" in config["parameters"] or (requirements and options.get("allow_requirements", False)):
-        return
-    found.numpy = for_model(options.get("numpy", ()), found.source.name) or np.__version__.partition(".")[0]
-    if found.numpy == "2" and (warning := numpy_warning(found.scripts.trees, config)):
-        found.warnings.append(warning)
 
 
 def _resolve(found: Inspection, folder: Path, engine: Engine) -> None:
@@ -185,3 +200,28 @@ def _written(node: Node) -> str:
     if node.children is None:
         return f"{node.name}: {node.value.text if node.value else ''}"
     return f"{node.name} {{ {' '.join(map(_written, node.children))} }}"
+
+
+def backend_needs(model: Inspection, engine: Engine) -> Iterator[tuple[str, str]]:
+    """The package or backend that the model needs, and in words whether this machine has it."""
+    config, folder, backends = model.file.config, model.source.folder, engine.backends
+    names = {resolved.spec.name for resolved in model.resolved if resolved.spec}
+    if not model.resolved:
+        files = {path.name for path in folder.glob("*/*")}
+        by_file = "dali" if "model.dali" in files else reader_of(files)
+        named = config["backend"] or model.backend
+        names = {(named if config["backend"] or way_forward(named) else named.partition("_")[0]) or by_file}
+        names -= {"", "ensemble"}
+    for name in names:
+        places = [folder, *model.source.versions().values(), Path(engine.hosting.backend_directory, name)]
+        if name in backends.found:
+            package, _, version = backends.found[name].package.partition(" ")
+            yield package, f"installed, {version}"
+        elif name in backends.broken:
+            yield f"backend {name}", f"broken: {backends.broken[name]}"
+        elif name in FIRST_PARTY:
+            yield f"despina-{name}", f"MISSING: {how_to_install(name)}"
+        elif way_forward(name, places) or config["runtime"].endswith(".so"):
+            yield f"backend {name}", "a compiled Triton backend, which Despina cannot load"
+        else:
+            yield f"backend {name}", "MISSING"

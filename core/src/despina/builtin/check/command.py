@@ -8,12 +8,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 from google.protobuf import text_format
 
-from despina.base.errors import InvalidArgument
-from despina.cli.check_loading import Checked, Report, examine
-from despina.cli.flags import parse
-from despina.cli.tables import escaped, table
-from despina.config import to_message
-from despina.engine.gpus import hide_gpus
+from despina.builtin.check.report import Checked, Report, examine
+from despina.plugins.commands import escaped, hide_gpus, parse_flags, table
+from despina.plugins.config import to_message
+from despina.plugins.errors import InvalidArgument
 
 _PLACE = re.compile(r"\A.+?\.(pbtxt|py)(:\d+)?: ")
 _NUMBER = re.compile(r"\b\d+(\.\d+)?\b")
@@ -36,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: list[str]) -> int:
     flags, rest = _parser().parse_known_args(arguments)
-    line = parse(rest)
+    line = parse_flags(rest)
     if not line.paths and not line.values.get("model_repository"):
         raise InvalidArgument("nothing to check: give a model repository, a model's folder or a model file")
     if line.values.get("device") == "cpu":
@@ -55,7 +53,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _indented(kind: str, message: str) -> str:
@@ -79,9 +77,11 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _model_lines(model: Checked, grouped: Collection[tuple[str, str]], configs: bool) -> Iterator[str]:
-    versions = f"version{'s' * (len(model.versions) > 1)} {', '.join(model.versions)}" if model.versions else ""
+    noun = "versions" if len(model.versions) > 1 else "version"
+    versions = f"{noun} {', '.join(model.versions)}" if model.versions else ""
     about = ", ".join(filter(None, (model.backend, versions)))
-    yield f"{model.name}: {'FAILED' if model.faults else 'ok'}" + f" ({about})" * bool(about)
+    title = f"{model.name}: {'FAILED' if model.faults else 'ok'}"
+    yield f"{title} ({about})" if about else title
     yield from (_indented("fault", fault) for fault in model.faults)
     yield from (_indented("warning", warning) for warning in model.warnings if (model.name, warning) not in grouped)
     if configs and model.config:

@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from despina.backend.rows import RowFinding
-from despina.base.errors import ConfigError
-from despina.engine.execution.backend_model import BackendModel
-from despina.engine.execution.model_version import ModelVersion
-from despina.engine.models.row_probe import probe_rows
+from despina.plugins.engine import ModelVersion
+from despina.plugins.errors import ConfigError
+from despina.plugins.inspection import RowFinding, probe_model_rows
 
 Config = Mapping[str, Any]
 
@@ -26,14 +24,14 @@ async def review_rows(versions: Sequence[ModelVersion], written: Config) -> RowR
     review = RowReview()
     for model in versions:
         config = model.config
-        if not isinstance(model, BackendModel) or not _could_join(config):
+        if not _could_join(config):
             continue
         joins = "dynamic_batching" in config
         finding: RowFinding | None
         if joins and "dynamic_batching" not in written:
             finding = RowFinding("independent")  # Or auto-complete would have left it off.
         else:
-            finding = await probe_rows(model.instances[0])
+            finding = await probe_model_rows(model)
         if finding is None or finding.verdict == "independent":
             if not joins and not review.advice:
                 review.advice.append(_invitation(config))
@@ -46,7 +44,7 @@ async def review_rows(versions: Sequence[ModelVersion], written: Config) -> RowR
 
 
 def _could_join(config: Config) -> bool:
-    if "sequence_batching" in config:
+    if "sequence_batching" in config or "ensemble_scheduling" in config:
         return False
     if config["max_batch_size"] > 0:
         return bool(config["max_batch_size"] > 1)

@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from despina.backend.cores import usable_cores
-from despina.base.datatypes import BY_CONFIG_NAME
-from despina.base.errors import ConfigError, Error
-from despina.base.gateway import cancel
-from despina.base.records import Request, Response
-from despina.base.tensors import blank_array
-from despina.engine.engine import Engine
+from despina.plugins.commands import usable_cores
+from despina.plugins.engine import Engine
+from despina.plugins.errors import ConfigError, Error
+from despina.plugins.gateway import Request, Response, cancel
+from despina.plugins.tensors import BY_CONFIG_NAME, blank_array
 
 Config = Mapping[str, Any]
 
@@ -54,7 +52,7 @@ def _threads(config: Config) -> Iterator[ConfigError]:
         text = entry["string_value"].strip()
         if instances and key.lower() in _THREADS and text.isdecimal() and len(text) < 10 and int(text) > 1:
             if instances * int(text) > cores:
-                each = f" in each of {instances} instances" * (instances > 1)
+                each = f" in each of {instances} instances" if instances > 1 else ""
                 message = f"{int(text)} threads{each} compete for this machine's {cores} cores; use fewer"
                 yield ConfigError(message, f"parameters[{key}]")
             return
@@ -70,7 +68,8 @@ async def _time_full_batch(engine: Engine, name: str) -> float:
     config, statistics, times = model.config, model.statistics, []
     rows, inputs = max(config["dynamic_batching"]["preferred_batch_size"], default=0), {}
     for entry in config["input"]:
-        shape = (rows,) * (rows > 0) + tuple(_FREE_SIZE if size == -1 else size for size in entry["dims"])
+        dims = tuple(_FREE_SIZE if size == -1 else size for size in entry["dims"])
+        shape = (rows, *dims) if rows > 0 else dims
         if np.prod(shape, dtype=float) * 8 > _PROBE_BYTES:
             return 0
         if not entry["optional"]:
