@@ -117,6 +117,7 @@ def test_our_own_packages_use_only_the_public_api(packages):
     }
     for module in pkgutil.iter_modules(despina.plugins.__path__, "despina.plugins."):
         public[module.name] = importlib.import_module(module.name).__all__
+        public["despina.plugins"] = [*public["despina.plugins"], module.name.rpartition(".")[2]]
     public["despina"] = [*despina.__all__, "backend", "plugins"]
     files = list(ROOT.glob(f"{packages}/src/**/*.py"))
     assert files
