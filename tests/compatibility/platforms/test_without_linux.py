@@ -170,7 +170,7 @@ def test_memory_and_cores_are_still_counted():
     code = """
 import os
 from despina.backend.cores import usable_cores
-from despina.base.memory import memory_of
+from despina.builtin.on_demand.budget import _memory_of as memory_of
 from despina.server.memory import usable_memory
 print(usable_cores(), usable_memory(), memory_of([os.getpid()]))
 """

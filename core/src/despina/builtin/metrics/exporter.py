@@ -64,6 +64,7 @@ class Exporter:
             yield
         for sample in samples:
             page.sample(Family(sample.name, sample.kind, sample.help), label_text(sample.labels), sample.value)
+            yield
         for reading in self._readings:
             page.sample(*reading)
         for name, custom in list(engine.custom_metrics.items()):
