@@ -16,7 +16,7 @@ from despina.testing import ServerProcess, write_model
 from despina.testing.rig import wait_until
 
 BODY = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [2]}]}
-BUILT_INS = ("metrics", "http2", "grpcio", "api_keys", "generate", "api_docs")
+BUILT_INS = ("metrics", "http2", "grpcio", "api_keys", "generate", "api_docs", "frontend_processes")
 
 
 @pytest.fixture(scope="module")
@@ -152,6 +152,7 @@ def test_without_the_built_ins_the_server_serves_http(models):
         ("grpcio", {"grpc_port": 0, "grpc_transport": "grpcio"}),
         ("http2", {"grpc_port": 0, "grpc_transport": "direct"}),
         ("api_keys", {"api_key_file": "keys"}),
+        ("frontend_processes", {"frontends": 2}),
         ("metrics", {"metrics_port": 0}),
     ],
 )

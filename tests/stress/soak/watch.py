@@ -45,7 +45,7 @@ class Watch:
         for process in sorted(self._engine.children(recursive=True), key=psutil.Process.create_time):
             with contextlib.suppress(psutil.NoSuchProcess):
                 if words := process.cmdline():
-                    yield "frontend" if "despina.frontends.remote.frontend" in words else words[-1], process
+                    yield "frontend" if "despina.builtin.frontend_processes.child" in words else words[-1], process
 
     def workers(self, model):
         return {name: process for name, process in self._children() if re.fullmatch(rf"{model}(_\d+)+", name)}

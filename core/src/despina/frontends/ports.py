@@ -1,5 +1,6 @@
 """One process's share of the connections: it takes them in, times them out, and drains them at shutdown."""
 
+import abc
 import asyncio
 import contextlib
 import functools
@@ -222,3 +223,25 @@ class Ports:
             await asyncio.gather(*(server.close() for server in self._servers.values()))
         finally:
             self._admission.threads.shutdown(wait=False, cancel_futures=True)
+
+
+class FrontendPool(abc.ABC):
+    """Serves ports in other processes. The `FrontendManager` accepts their connections, and passes each to `adopt`."""
+
+    @abc.abstractmethod
+    async def start(self) -> None:
+        """Get ready to serve, or raise. The models are loading meanwhile."""
+
+    @abc.abstractmethod
+    def adopt(self, port: str, accepted: socket.socket) -> None:
+        """Take over a new connection to the port of that name."""
+
+    @abc.abstractmethod
+    def disable_keepalive(self) -> None:
+        """The server will stop soon. This and the next two are to reach the `Ports` of each process."""
+
+    @abc.abstractmethod
+    async def drain(self, timeout: float) -> None: ...
+
+    @abc.abstractmethod
+    async def close(self) -> None: ...

@@ -32,7 +32,6 @@ class ServerSettings:
 
     id: str = setting("triton", "the name in the server's metadata", value="NAME")
     host: str = setting("", "the address of every port; the default is $DESPINA_HOST, else loopback", value="ADDRESS")
-    frontends: int = setting(1, "how many processes parse requests and encode responses", least=1, most=256)
     exit_timeout_secs: float = setting(30.0, "how long accepted requests get to finish at shutdown")
     exit_delay_secs: float = setting(0.0, "at shutdown, keep serving this long after readiness goes false")
     disable_plugin: tuple[str, ...] = setting((), "a plugin to leave out; `despina plugins` lists them", value="NAME")

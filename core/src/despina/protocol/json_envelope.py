@@ -90,7 +90,7 @@ def parse_around_arrays(text: bytes) -> tuple[Any, Mapping[str, json_arrays.Span
         try:
             envelope = _parse_leniently(rest)
         except InvalidArgument:
-            pass  # Its position would be wrong, and a cut may have caused it.
+            pass  # The error's position would be wrong, and cutting out the arrays may have caused it.
         else:
             if spans.keys() <= {entry.data for entry in envelope.inputs if type(entry.data) is str}:
                 return envelope, spans

@@ -65,7 +65,7 @@ def decode(model: str, version: str, body: Buffer, header_size: int | None) -> t
     for entry in entries:
         data, parameters = entry.data, entry.parameters
         if type(entry) is not Input:
-            # The parser has checked this one, so only its size can be wrong, or a value too large or nested.
+            # The parser has checked this input, so only its size can be wrong, or a value too large or nested.
             if data is None:
                 if parameters and len(parameters) == 1 and _BINARY_SIZE in parameters:
                     binary.append(entry)

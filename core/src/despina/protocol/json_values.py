@@ -35,7 +35,7 @@ def loads(text: bytes) -> Any:
         # Given bytes, `json` would let half a surrogate pair through.
         document = json.loads(decoded := text.decode(json.detect_encoding(text)), parse_float=_finite)
         if "\\ud" in decoded or "\\uD" in decoded:
-            # An escaped half would fail too, wherever the text is next written.
+            # An escaped half of a pair would fail too, wherever the text is next written.
             json.dumps(document, ensure_ascii=False).encode()
     except RecursionError:
         raise InvalidArgument(TOO_DEEP) from None

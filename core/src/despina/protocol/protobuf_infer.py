@@ -42,7 +42,7 @@ _RAW_OUTPUT, _INFER_RESPONSE = 6 << 3 | 2, 2 << 3 | 2
 
 MAX_FIELDS = 16_384
 _ENOUGH_STEPS = range(MAX_FIELDS + 4)  # The model, version and id are fields too, and one step finds the end.
-_REMEMBERED = 4096  # Fields of each kind.
+_REMEMBERED = 4096  # How many fields of each kind are cached.
 _LONGEST_REMEMBERED = 512
 _JOINED = 32 << 10  # Below this many bytes, copying beats sending in parts.
 

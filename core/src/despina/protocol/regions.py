@@ -15,7 +15,7 @@ Span = tuple[str, int, int]
 
 class Placement(NamedTuple):
     inputs: dict[str, tuple[str, tuple[int, ...], Span]]
-    """Each one's datatype, shape and place."""
+    """Each tensor's datatype, shape and place."""
     outputs: dict[str, Span]
 
 

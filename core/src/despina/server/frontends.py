@@ -16,8 +16,7 @@ from despina.engine.settings import RepositorySettings
 from despina.frontends.endpoints import server_metadata
 from despina.frontends.net.listener import Listener
 from despina.frontends.net.port import PortSpec
-from despina.frontends.ports import Ports, PortsState, WantedPorts, wanted_ports
-from despina.frontends.remote.fleet import FrontendPool
+from despina.frontends.ports import FrontendPool, Ports, PortsState, WantedPorts, wanted_ports
 from despina.frontends.settings import GrpcSettings, LimitSettings, ServerSettings
 from despina.server.logs import Logs, LogSettings
 from despina.server.memory import usable_memory
@@ -97,15 +96,9 @@ class FrontendManager:
         self.specs = {name: spec for name, (_, spec) in wanted.items()}
         self._bind()
         loopback = {name: ipaddress.ip_address(each.host).is_loopback for name, each in self._listeners.items()}
-        elsewhere, origin = [], {}
-        if options[ServerSettings].frontends > 1:
-            elsewhere = [name for name, spec in self.specs.items() if spec.any_process and not spec.listens_itself]
-        if elsewhere:
-            origin = describe_origin(options, self._plugins, [wanted[name][0] for name in elsewhere])
-        state = PortsState(_resolved(options[LimitSettings]), options[LogSettings].log_access, loopback, origin)
+        state = PortsState(_resolved(options[LimitSettings]), options[LogSettings].log_access, loopback)
         self._ports = ports = Ports(self.gateway, options, self._plugins, wanted, state)
-        if elsewhere:
-            self._pool = FrontendPool(self.gateway, ports.snapshot, elsewhere, options[ServerSettings].frontends)
+        elsewhere = self._make_pool(ports, wanted)
         loading = asyncio.create_task(self._models.start())
         try:
             await ports.serve([name for name in wanted if name not in elsewhere])
@@ -127,6 +120,21 @@ class FrontendManager:
                 await ports.listen(name, self.addresses[name])
             else:
                 self._listeners[name].listen(self._pool.adopt if self._pool and name in elsewhere else ports.adopt)
+
+    def _make_pool(self, ports: Ports, wanted: WantedPorts) -> list[str]:
+        """Let a plugin take the ports that any process can serve. Returns the names of those that it took."""
+        names = [name for name, spec in self.specs.items() if spec.any_process and not spec.listens_itself]
+        if not names:
+            return []
+
+        def snapshot() -> PortsState:
+            origin = describe_origin(self._options, self._plugins, [wanted[name][0] for name in names])
+            return dataclasses.replace(ports.snapshot(), origin=origin)
+
+        self._pool = self._plugins.first(
+            "despina_frontend_pool", options=self._options, gateway=self.gateway, ports=names, snapshot=snapshot
+        )
+        return [] if self._pool is None else names
 
     def _wanted_ports(self) -> WantedPorts:
         options, grpc = self._options, self._options[GrpcSettings]

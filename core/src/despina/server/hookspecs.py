@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from despina.base.errors import ConfigError
+    from despina.base.gateway import Gateway
     from despina.base.records import Request, Submit
     from despina.discovery.specs import BackendSpec, CommandSpec, RoutesSpec
     from despina.engine.engine import Engine
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from despina.frontends.http.routing import Routes
     from despina.frontends.net.access import Authenticator
     from despina.frontends.net.port import PortSpec
+    from despina.frontends.ports import FrontendPool, PortsState
     from despina.hosting.child import Environment
     from despina.ipc.channel import DeviceExporter
     from despina.repository.source import ModelSource
@@ -99,6 +101,16 @@ def despina_authenticator(
 @hookspec
 def despina_api_routes(routes: Routes) -> None:
     """Add routes to the HTTP port beside the core's own, such as under /v2/models, each with its access group."""
+
+
+@hookspec
+def despina_frontend_pool(
+    options: Options, gateway: Gateway, ports: list[str], snapshot: Callable[[], PortsState]
+) -> FrontendPool | None:
+    """Serve these ports in other processes. It is called only in the engine's, and the first answer counts.
+
+    Each new process passes a fresh `snapshot()` to `restore_ports`, and so gets the same plugins and options.
+    """
 
 
 # A server's life. From here on, hooks are called in the engine's process, and on its loop unless they say otherwise.

@@ -36,7 +36,7 @@ def describe_origin(options: Options, plugins: PluginManager, port_owners: Colle
         if holder is not plugin.implementation or (plugin.origin == PASSED_IN and not _is_importable(holder)):
             raise InvalidArgument(
                 f"{plugin} has the hook {hook} on an object that a frontend process cannot import; "
-                "put that hook in an importable module which is the plugin, or leave out --frontends"
+                "put that hook in an importable module which is the plugin, or serve without frontend processes"
             )
     needed = [plugin for plugin in plugins.plugins if any(plugin is user for _, user, _ in uses)]
     modules = [plugin.name for plugin in needed if plugin.origin == PASSED_IN]

@@ -222,7 +222,7 @@ class Inbox:
         """The room that the current message needs."""
         self.held = False
         self.mark: tuple[float, int] | None = None
-        """When the watch last saw this message advance, and to where."""
+        """When `ConnectionTimeouts` last saw this message advance, and to where."""
 
     @property
     def stopped(self) -> bool:

@@ -10,7 +10,7 @@ from despina.builtin.http2.frames import Code, Violation
 from despina.builtin.http2.session import Session
 
 Bytes = bytes | mmap
-"""A slice of either is `bytes`."""
+"""What a read fills. A slice of either type is `bytes`."""
 
 read_header = Struct(">BHHi").unpack_from
 """The length in two parts, the type and flags as one number, and the stream, negative if its reserved bit is set."""
@@ -23,6 +23,8 @@ _MOST_FORECAST = 1 << 20
 
 
 class Content:
+    """Follows the DATA frame that the reader is in, and forecasts where the next frames of a large message lie."""
+
     def __init__(self, session: Session, control: Control) -> None:
         self._session = session
         self._control = control

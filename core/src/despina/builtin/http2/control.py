@@ -141,7 +141,7 @@ class Control:
             self._session.drain()
 
     def _goaway(self, flags: int, id: int, payload: bytes) -> None:
-        # It concerns only streams that a server opens, and the client will close the connection itself.
+        # A client's GOAWAY concerns only streams that a server opens, and the client will close the connection itself.
         _check_no_stream("GOAWAY", id)
         _check_size("GOAWAY", payload[:8], 8)
         self._session.charge("GOAWAY frames")

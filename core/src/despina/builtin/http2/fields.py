@@ -47,6 +47,8 @@ def most_bytes(names: Sequence[bytes], values: Sequence[Value]) -> int:
 
 
 class Decoder:
+    """Owns one connection's dynamic table, and so must see every header block in order."""
+
     def __init__(self) -> None:
         self._table: list[tuple[bytes, Value]] = list(reversed(HeaderTable.STATIC_TABLE))
         """Backwards, so that index `i` is at `-i`, and a new entry moves only the static ones."""

@@ -16,12 +16,12 @@ from despina.builtin.http2.metadata import DEFINING, Layout, Malformed, is_value
 from despina.builtin.http2.responses import ACCEPTED, RESPONSE, refusal
 from despina.plugins.grpc import Handler, NotKept, Refusal, Service, Status, Stream
 
-# By the unit's letter.
+# The units of grpc-timeout, by their letters.
 _SECONDS = dict(zip(b"HMSmun", (3600.0, 60.0, 1.0, 1e-3, 1e-6, 1e-9), strict=True))
 
 _MOST_USUAL_FIELDS = 16
 
-# For each connection.
+# The bounds of each connection's caches.
 _MAX_LAYOUTS, _MAX_HEADS = 32, 256
 _LONGEST_KEPT = 1024  # Bytes of a layout's names, or of a head's values.
 

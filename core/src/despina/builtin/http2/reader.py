@@ -23,6 +23,8 @@ _WRONG_PORT = (
 
 
 class FrameReader:
+    """Takes what its `Connection` has read, and passes each frame to the session, `Content` or `Control`."""
+
     def __init__(self, session: Session, watch: ConnectionTimeouts) -> None:
         self._session = session
         self._watch = watch

@@ -48,6 +48,8 @@ class Phase(enum.Enum):
 
 
 class Session:
+    """Owns the calls and the writer of one connection. The reader drives it, and `ConnectionTimeouts` may end it."""
+
     def __init__(self, service: Service, settings: GrpcSettings, socket: Socket, link: LoopAccess, peer: str) -> None:
         self.socket = socket
         self.link = link

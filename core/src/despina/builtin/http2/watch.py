@@ -1,4 +1,4 @@
-"""A connection's keepalive pings, age limit and timeouts. Traffic only leaves marks for `sweep`."""
+"""A connection's keepalive pings, age limit and timeouts. Traffic only sets flags, which `sweep` reads."""
 
 import math
 import random
@@ -22,6 +22,8 @@ _AGE_JITTER = 0.1
 
 
 class ConnectionTimeouts:
+    """Owns a session's keepalive and timeout state. Its `Connection` calls `sweep` a few times a second."""
+
     def __init__(self, session: Session, settings: GrpcSettings, limits: LimitSettings) -> None:
         self._session = session
         self._settings = settings

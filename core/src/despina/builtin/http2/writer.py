@@ -34,6 +34,8 @@ class Sender(Protocol):
 
 
 class Writer:
+    """Owns the frames that a session has yet to write, and gives its calls their turns at the socket."""
+
     def __init__(self, socket: Socket, link: LoopAccess) -> None:
         self._socket = socket
         self._link = link
@@ -51,7 +53,7 @@ class Writer:
         self.responses = 0
         """A count of the times that headers or data were sent."""
         self.wrote_much = False
-        """Set at each large write, for the watch to clear."""
+        """Set at each large write, for `ConnectionTimeouts` to clear."""
         self.paused = False
         self.unread_control = 0
         self._table_notice = b""

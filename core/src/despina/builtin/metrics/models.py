@@ -129,7 +129,8 @@ def write_model(page: Page, model: ModelVersion, options: MetricsConfig) -> None
         for family, distribution in ((_LATENCY, statistics.latency), (_QUEUE, statistics.queue)):
             page.histogram(family, labels, _SECONDS, distribution.cumulative(), distribution.total / 1e9)
         _write_sizes(page, labels, statistics.batch_sizes(), config["max_batch_size"])
-    for reason in dict.fromkeys((*(_CUT_REASONS if "dynamic_batching" in config else ()), *statistics.cuts)):
+    usual_reasons = _CUT_REASONS if "dynamic_batching" in config else ()
+    for reason in dict.fromkeys((*usual_reasons, *statistics.cuts)):
         page.sample(_CUTS, f'{head},reason="{reason}"{tail}', statistics.cuts[reason])
     if "ensemble_scheduling" not in config:
         page.sample(_RESTARTS, labels, statistics.restarts)

@@ -115,7 +115,7 @@ class Route(Fields):
         self.action: Callable[[Any, Head, Any], None]
         """Called with the connection, the head and the body."""
         self.application: Callable[[Any, Head, Any], None]
-        """The action that runs FastAPI, to which a short cut may leave a request."""
+        """The action that runs FastAPI, to which a direct route may leave a request."""
         self.refusal: Refusal | None = None
         self.max_body = 0
         self.is_anonymous = False

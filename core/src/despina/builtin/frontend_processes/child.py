@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import pkgutil
 import signal
 import socket
 import sys
@@ -13,16 +12,10 @@ from typing import Any
 import msgspec
 import uvloop
 
-from despina.base.errors import Unavailable
-from despina.frontends.ports import Ports, PortsState
-from despina.frontends.process import relax_collector, tune_process
-from despina.frontends.remote.member import RECEIPTS
-from despina.ipc.channel import CoalescingChannel
-from despina.ipc.frames import Codec
-from despina.ipc.gateway import RemoteGateway
-from despina.ipc.logs import LogForwarder
-
-_RESTORE_PORTS = "despina.server.processes:restore_ports"
+from despina.builtin.frontend_processes.process import RECEIPTS
+from despina.plugins.errors import Unavailable
+from despina.plugins.frontends import Ports, PortsState, relax_collector, restore_ports, tune_process
+from despina.plugins.ipc import CoalescingChannel, Codec, LogForwarder, RemoteGateway
 
 
 class Frontend:
@@ -51,12 +44,10 @@ class Frontend:
             await self._ports.close()
         logging.root.removeHandler(forwarder)
 
-    async def _start(self, spec: dict[str, Any], wires: list[str]) -> None:
-        self._wires = wires
-        self._ports = pkgutil.resolve_name(_RESTORE_PORTS)(
-            RemoteGateway(self._channel), msgspec.convert(spec, PortsState)
-        )
-        await self._ports.serve(wires)
+    async def _start(self, state: dict[str, Any], port_names: list[str]) -> None:
+        self._port_names = port_names
+        self._ports = restore_ports(RemoteGateway(self._channel), msgspec.convert(state, PortsState))
+        await self._ports.serve(port_names)
         self._arrivals.setblocking(False)
         self._loop.add_reader(self._arrivals.fileno(), self._adopt)
         relax_collector()
@@ -69,7 +60,7 @@ class Frontend:
                 if RECEIPTS:
                     self._channel.send("arrived")
                 for descriptor in arrival[1]:
-                    self._ports.adopt(self._wires[arrival[0][0]], socket.socket(fileno=descriptor))
+                    self._ports.adopt(self._port_names[arrival[0][0]], socket.socket(fileno=descriptor))
             self._loop.remove_reader(self._arrivals.fileno())
 
     def _catch_up(self) -> None:

@@ -10,14 +10,10 @@ from collections.abc import Callable
 
 import msgspec
 
-from despina.base.errors import Error
-from despina.base.gateway import Gateway
-from despina.frontends.ports import PortsState
-from despina.ipc.arena import create_arenas
-from despina.ipc.channel import CoalescingChannel
-from despina.ipc.frames import Codec
-from despina.ipc.gateway import GatewayServer
-from despina.ipc.logs import accept_logs
+from despina.plugins.errors import Error
+from despina.plugins.frontends import PortsState
+from despina.plugins.gateway import Gateway
+from despina.plugins.ipc import CoalescingChannel, Codec, GatewayServer, accept_logs, create_arenas
 
 RECEIPTS = sys.platform != "linux"
 """Whether a frontend reports each connection's arrival. macOS can lose one that its sender closes while on its way."""
@@ -28,7 +24,7 @@ _EXIT_TIMEOUT = 2.0
 class FrontendProcess:
     """Owns the process, the channel that serves it the engine, and the socket that hands it connections.
 
-    The `FrontendPool` makes one, and a new one when that has gone.
+    The `ProcessPool` makes one, and a new one when that has gone.
     """
 
     def __init__(self, gateway: Gateway, on_room: Callable[[], None]) -> None:
@@ -41,7 +37,7 @@ class FrontendProcess:
             sockets = [theirs.enter_context(end).fileno() for end in (messages, arrivals)]
             inherited = (*sockets, outgoing, incoming)
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "despina.frontends.remote.frontend", *map(str, inherited)],
+                [sys.executable, "-P", "-m", "despina.builtin.frontend_processes.child", *map(str, inherited)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[descriptor for descriptor in inherited if descriptor >= 0],
             )
@@ -55,18 +51,18 @@ class FrontendProcess:
         accept_logs(self.channel, apply_levels=True)
         self._server = GatewayServer(self.channel, gateway)
 
-    async def start(self, spec: PortsState, wires: list[str]) -> None:
-        self._wires = wires
+    async def start(self, state: PortsState, port_names: list[str]) -> None:
+        self._port_names = port_names
         await self.channel.connect(self._socket)
         try:
-            await self.channel.call("start", msgspec.to_builtins(spec), wires)
+            await self.channel.call("start", msgspec.to_builtins(state), port_names)
         except Error as error:
             raise Error(f"a frontend process failed to start: {error.message}") from None
 
-    def hand_over(self, wire: str, accepted: socket.socket) -> bool:
+    def hand_over(self, port: str, accepted: socket.socket) -> bool:
         """Returns False if it cannot take the connection now."""
         try:
-            socket.send_fds(self._arrivals, [bytes([self._wires.index(wire)])], [accepted.fileno()])
+            socket.send_fds(self._arrivals, [bytes([self._port_names.index(port)])], [accepted.fileno()])
         except OSError:
             # Linux also limits the descriptors in flight, so a writable socket would not show that there is room.
             if self._may_have_backlog:

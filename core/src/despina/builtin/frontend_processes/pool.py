@@ -11,27 +11,27 @@ import logging
 import socket
 from collections.abc import Callable
 
-from despina.base.errors import Error
-from despina.base.gateway import Gateway
-from despina.base.tasks import Tasks
-from despina.frontends.ports import PortsState
-from despina.frontends.remote.member import FrontendProcess
-from despina.ipc.supervisor import Supervisor
+from despina.builtin.frontend_processes.process import FrontendProcess
+from despina.plugins.errors import Error
+from despina.plugins.frontends import FrontendPool, PortsState
+from despina.plugins.gateway import Gateway
+from despina.plugins.ipc import Supervisor
+from despina.plugins.tasks import Tasks
 
 log = logging.getLogger("despina")
 
 
-class FrontendPool:
+class ProcessPool(FrontendPool):
     """Owns the frontend processes, and the connections that none has taken yet. The `FrontendManager` calls it."""
 
-    def __init__(self, gateway: Gateway, spec: Callable[[], PortsState], wires: list[str], size: int) -> None:
-        """`spec` is asked again for each frontend."""
-        limits = spec().limits
+    def __init__(self, gateway: Gateway, snapshot: Callable[[], PortsState], port_names: list[str], size: int) -> None:
+        """`snapshot` is asked again for each frontend."""
+        limits = snapshot().limits
         shared = ("max_pending_requests", "max_pending_bytes", "max_connections")
         self._share = dataclasses.replace(limits, **{name: -(-getattr(limits, name) // size) for name in shared})
         self._gateway = gateway
-        self._spec = spec
-        self._wires = wires
+        self._snapshot = snapshot
+        self._port_names = port_names
         self._size = size
         self._most_waiting = limits.max_connections
         self._serving: collections.deque[FrontendProcess] = collections.deque()
@@ -43,47 +43,47 @@ class FrontendPool:
 
     def _new_supervisor(self) -> Supervisor:
         async def restart() -> None:
-            member = await self._start_member(supervisor)
-            log.info("frontend process %d has taken over", member.process.pid)
+            frontend = await self._start_frontend(supervisor)
+            log.info("frontend process %d has taken over", frontend.process.pid)
 
         supervisor = Supervisor(restart, lambda reason: log.error("%s; starting another", reason))
         return supervisor
 
     async def start(self) -> None:
-        for outcome in await asyncio.gather(*map(self._start_member, self._supervisors), return_exceptions=True):
+        for outcome in await asyncio.gather(*map(self._start_frontend, self._supervisors), return_exceptions=True):
             if isinstance(outcome, OSError):
                 raise Error(f"a frontend process failed to start: {outcome}")
             if isinstance(outcome, BaseException):
                 raise outcome
 
-    async def _start_member(self, supervisor: Supervisor) -> FrontendProcess:
-        member = FrontendProcess(self._gateway, self._deal)
+    async def _start_frontend(self, supervisor: Supervisor) -> FrontendProcess:
+        frontend = FrontendProcess(self._gateway, self._deal)
         try:
-            await member.start(dataclasses.replace(self._spec(), limits=self._share), self._wires)
+            await frontend.start(dataclasses.replace(self._snapshot(), limits=self._share), self._port_names)
         except BaseException:
-            self._watching.spawn(member.stop())
+            self._watching.spawn(frontend.stop())
             raise
         if not self._keepalive:
-            member.channel.send("disable_keepalive")
+            frontend.channel.send("disable_keepalive")
         supervisor.started()
-        self._serving.append(member)
-        self._watching.spawn(self._watch(member, supervisor))
+        self._serving.append(frontend)
+        self._watching.spawn(self._watch(frontend, supervisor))
         self._deal()
-        return member
+        return frontend
 
-    async def _watch(self, member: FrontendProcess, supervisor: Supervisor) -> None:
-        await member.gone.wait()
-        self._serving.remove(member)
-        status = await member.stop()
+    async def _watch(self, frontend: FrontendProcess, supervisor: Supervisor) -> None:
+        await frontend.gone.wait()
+        self._serving.remove(frontend)
+        status = await frontend.stop()
         if not self._stopping:
-            pid = member.process.pid
+            pid = frontend.process.pid
             supervisor.died(f"frontend process {pid} ended with status {status}, and its connections with it")
 
-    def adopt(self, wire: str, accepted: socket.socket) -> None:
+    def adopt(self, port: str, accepted: socket.socket) -> None:
         if len(self._waiting) >= self._most_waiting:
             accepted.close()
         else:
-            self._waiting.append((wire, accepted))
+            self._waiting.append((port, accepted))
         self._deal()
 
     def _deal(self) -> None:
@@ -91,29 +91,29 @@ class FrontendPool:
         while self._waiting and self._hand_over(*self._waiting[0]):
             self._waiting.popleft()
 
-    def _hand_over(self, wire: str, accepted: socket.socket) -> bool:
+    def _hand_over(self, port: str, accepted: socket.socket) -> bool:
         for _ in range(len(self._serving)):
             self._serving.rotate()
-            if self._serving[0].hand_over(wire, accepted):
+            if self._serving[0].hand_over(port, accepted):
                 return True
         return False
 
     def disable_keepalive(self) -> None:
         self._keepalive = False
-        for member in self._serving:
-            member.channel.send("disable_keepalive")
+        for frontend in self._serving:
+            frontend.channel.send("disable_keepalive")
 
     async def drain(self, timeout: float) -> None:
         self._stop_restarting()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout + 1):
-                await asyncio.gather(*(member.drain(timeout) for member in self._serving))
+                await asyncio.gather(*(frontend.drain(timeout) for frontend in self._serving))
 
     async def close(self) -> None:
         self._stop_restarting()
         while self._waiting:
             self._waiting.pop()[1].close()
-        await asyncio.gather(*(member.stop() for member in self._serving))
+        await asyncio.gather(*(frontend.stop() for frontend in self._serving))
         await asyncio.gather(*(supervisor.wait_stopped() for supervisor in self._supervisors))
         await self._watching.wait()
 

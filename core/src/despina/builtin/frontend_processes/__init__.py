@@ -1,0 +1,1 @@
+"""Parses requests and encodes responses in several processes, with --frontends."""

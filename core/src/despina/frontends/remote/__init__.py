@@ -1,1 +1,0 @@
-"""Frontends in processes of their own, around one engine."""
