@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from despina.server.memory import usable_memory
+from despina.base.cgroups import usable_memory
 from despina.testing import write_model
 
 

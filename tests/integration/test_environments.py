@@ -140,7 +140,8 @@ def build(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("DESPINA_CACHE", str(tmp_path / "the cache"))
     monkeypatch.setenv("UV_OFFLINE", "1")
-    monkeypatch.setenv("UV_NO_CONFIG", "1")
+    # The project that a model lies in has no say.
+    (tmp_path / "uv.toml").write_text('required-version = "==0.0.1"')
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
     (tmp_path / "pip.conf").touch()
     for index, name, version in (("one", "greeting", 1), ("two", "greeting", 2), ("wheels", "numpy", 2)):

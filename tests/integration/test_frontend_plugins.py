@@ -5,11 +5,12 @@ import socket
 import httpx
 import pytest
 import tritonclient.grpc
+from fastapi import APIRouter, Request, Response
 from support import onnx_models, port_plugin
 from tritonclient.utils import InferenceServerException
 
 from despina import Error, Server
-from despina.plugins import hookimpl
+from despina.plugins import RoutesSpec, hookimpl
 from despina.plugins.access import Authenticator, Denied
 from despina.plugins.endpoints import Endpoint
 from despina.testing import ServerProcess, write_model
@@ -139,6 +140,7 @@ def test_without_the_built_ins_the_server_serves_http(models):
     with ServerProcess(models, *(f"--disable-plugin={name}" for name in BUILT_INS)) as server:
         assert (server.grpc, server.metrics) == ("", "")
         assert "gRPC is off: no plugin provides --grpc-transport=direct" in server.log
+        assert "/docs" not in server.log
         with web(server.http) as client:
             assert client.post("/v2/models/echo/infer", json=BODY).status_code == 200
             for answer in (client.post("/v2/models/echo/generate", json={}), client.get("/docs")):
@@ -177,3 +179,63 @@ def test_a_stream_over_http_1_0_ends_with_its_connection(address):
     with connect(address) as client, client.makefile("rb") as received:
         client.sendall(b"GET /v2/odd/stream HTTP/1.0\r\n\r\n")
         assert received.read().endswith(b"Connection: close\r\n\r\nonetwo")
+
+
+@pytest.mark.parametrize("frontends", [1, 2])
+def test_the_table_of_addresses_shows_the_docs_if_they_are_served(models, frontends):
+    with ServerProcess(models, "--disable-plugin=generate", f"--frontends={frontends}") as server:
+        assert f"http://{server.http}/docs" in server.log
+
+
+def secrets_router(client):
+    router = APIRouter()
+    router.get("/plans")(lambda: "secret")
+    return router
+
+
+def faulty_wording(status, message):
+    raise ValueError("no words")
+
+
+class Vault(Doorkeeper):
+    """Has guarded routes under a prefix, and a public direct route there that passes its requests on."""
+
+    @hookimpl
+    def despina_routes(self):
+        return [RoutesSpec("/vault", f"{__name__}:secrets_router", errors=f"{__name__}:faulty_wording")]
+
+    @hookimpl
+    def despina_api_routes(self, routes):
+        routes.direct("GET", ["/vault/{name}"], "public", lambda route, path: None)
+
+    async def run(self):
+        raise Error("the keys cannot be read again")
+
+
+def test_a_plugin_s_faults_neither_open_its_prefix_nor_go_unreported(models, caplog):
+    with Server(models, plugins=[Vault(deny)], http_port=0) as server, web(server.addresses["http"]) as client:
+        answer = client.get("/vault/plans")
+        assert (answer.status_code, answer.json()) == (403, {"error": "closed"})
+    assert "faulty_wording failed to word an error" in caplog.text
+    assert "plugin 'Vault' (passed to Server) raised Error in despina_authenticator: the keys" in caplog.text
+
+
+def test_a_hang_up_is_logged_with_the_status_that_the_route_gave(models, tmp_path):
+    arrived = []
+
+    async def outwait(request: Request):
+        arrived.append(await request.body())
+        await request.receive()
+        return Response(status_code=499)
+
+    def add_route(routes):
+        routes.route("GET", "/v2/wait", "public")(outwait)
+
+    log = tmp_path / "log"
+    plugin = Faulty("despina_api_routes", add_route)
+    with Server(models, plugins=[plugin], http_port=0, log_access=True, log_file=log) as server:
+        with connect(server.addresses["http"]) as client:
+            client.sendall(b"GET /v2/wait HTTP/1.1\r\n\r\n")
+            wait_until(lambda: arrived, "the request")
+        wait_until(lambda: "/v2/wait" in log.read_text(), "the access log")
+    assert "status=499" in log.read_text()

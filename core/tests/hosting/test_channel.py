@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
-from despina.plugins.errors import InvalidArgument, NotFound, Unavailable
+from despina.plugins.errors import InvalidArgument, NotFound, Unavailable, Unsupported
 from despina.plugins.gateway import LoadModel, LocalGateway, Request, Response
 from despina.plugins.ipc import Channel, Codec, GatewayServer, RemoteGateway
 
@@ -79,3 +79,20 @@ def test_a_call_carries_bytes_and_ends_with_its_channel():
                 await reply
 
     asyncio.run(main())
+
+
+def test_closing_a_channel_ends_its_requests_and_silences_it():
+    pair, responses = Pair(), []
+    pair.gateway.submit(Request("m", "", {}), responses.append)
+    pair.near.close(Unavailable("it has gone"))
+    pair.gateway.submit_or_refuse(Request("m", "", {}), responses.append)
+    assert [(each.error.message, each.final) for each in responses] == [("it has gone", True)] * 2
+    pair.far.on("note", responses.append)
+    pair.near.send("note", "too late")
+    assert len(responses) == 2
+
+
+def test_a_call_whose_handler_raises_at_once_gets_the_error():
+    pair = Pair()
+    with pytest.raises(Unsupported, match="no control call 'Unknown'"):
+        pair.near.call("call", ["Unknown", {}]).result(0)

@@ -171,7 +171,7 @@ def test_memory_and_cores_are_still_counted():
 import os
 from despina.backend.cores import usable_cores
 from despina.builtin.on_demand.budget import _memory_of as memory_of
-from despina.server.memory import usable_memory
+from despina.base.cgroups import usable_memory
 print(usable_cores(), usable_memory(), memory_of([os.getpid()]))
 """
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | LIKE_MACOS)

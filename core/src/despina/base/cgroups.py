@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -26,6 +27,11 @@ def memory_limits(root: Path) -> Iterator[int]:
         limit = read(mount / group / "memory.max") or read(mount / "memory" / group / "memory.limit_in_bytes")
         if limit.isdecimal():
             yield int(limit)
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """The machine's memory in bytes, or the lowest limit of this process's control groups if that is less."""
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *memory_limits(root)])
 
 
 def _groups(root: Path, controller: str) -> set[PurePosixPath]:

@@ -120,7 +120,7 @@ class Request:
         self.sequence_id: int | str = 0
         self.announce = False
         self.top_classes: Mapping[str, int] = NO_PARAMETERS  # Outputs to return as their best k classes.
-        self.shared_memory: Any = None  # A `protocol.regions.Placement`, if some tensors live in the client's regions.
+        self.shared_memory: Any = None  # A `protocol.plan.Placement`, if some tensors live in the client's regions.
         self.wire = ""  # "HTTP" or "GRPC", if a frontend received it.
         self.read_header: Callable[[bytes], bytes] | None = None  # Finds the `trace`, if that has not been set.
         self.received = 0  # When the frontend began to.

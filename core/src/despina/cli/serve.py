@@ -101,7 +101,7 @@ async def _announce(runtime: FrontendManager) -> None:
                 (row["name"], row.get("version", "-"), ": ".join(filter(None, (row["state"], row.get("reason")))))
             )
     ports = [("Port", "Address")]
-    ports += [(name, spec.url.format(address=runtime.addresses[name])) for name, spec in runtime.specs.items()]
+    ports += [(name, runtime.url(name)) for name in runtime.specs]
     log.info("Models and addresses", extra={"block": f"{table(rows)}\n\n{table(ports)}"})
     # Scripts wait for these lines, which are Triton's.
     for name, spec in sorted(runtime.specs.items()):

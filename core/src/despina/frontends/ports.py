@@ -8,7 +8,7 @@ import importlib
 import logging
 import socket
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,9 +16,9 @@ from despina.base.control import CountRefusals
 from despina.base.errors import Error, InvalidArgument, quote
 from despina.base.gateway import Gateway
 from despina.base.tasks import Tasks, wait_for_any
-from despina.discovery.manager import Plugin, PluginManager, blame
+from despina.discovery.manager import Plugin, PluginManager, blame, survive
 from despina.frontends.endpoints import all_endpoints
-from despina.frontends.net.access import Access
+from despina.frontends.net.access import Access, Authenticator
 from despina.frontends.net.admission import AdmissionController
 from despina.frontends.net.port import Connections, PortConnection, PortContext, PortServer, PortSpec
 from despina.frontends.net.tls import limit_stalls, load_tls
@@ -57,8 +57,6 @@ def _http_port(options: SettingGroups, plugins: PluginManager) -> PortSpec:
 
     http = options[HttpSettings]
     scheme = "https" if http.http_use_ssl or http.http_use_ssl_mutual else "http"
-    # /docs is a plugin's page, so it is sure to exist only if none is disabled.
-    page = "" if plugins.disabled() else "/docs"
     return PortSpec(
         "http",
         http.http_port,
@@ -66,7 +64,7 @@ def _http_port(options: SettingGroups, plugins: PluginManager) -> PortSpec:
         address=http.http_address,
         reuse=http.reuse_http_port,
         title="HTTPService",
-        url=f"{scheme}://{{address}}{page}",
+        url=f"{scheme}://{{address}}",
         tls_settings=http,
         has_probes=True,
         any_process=True,
@@ -113,8 +111,13 @@ class Ports:
         self._arriving = Tasks()
         self._background = Tasks()
         self._background.spawn(self._sweep())
-        for _, authenticator in access.authenticators:
-            self._background.spawn(authenticator.run())
+        for plugin, authenticator in access.authenticators:
+            self._background.spawn(_run_authenticator(plugin, authenticator))
+
+    @property
+    def pages(self) -> dict[str, str]:
+        """The `PortServer.page` of each port that this process serves."""
+        return {name: server.page for name, server in self._servers.items()}
 
     def snapshot(self) -> PortsState:
         """The state for a frontend process that starts now."""
@@ -225,8 +228,16 @@ class Ports:
             self._admission.threads.shutdown(wait=False, cancel_futures=True)
 
 
+async def _run_authenticator(plugin: Plugin, authenticator: Authenticator) -> None:
+    with survive(plugin, "despina_authenticator"):
+        await authenticator.run()
+
+
 class FrontendPool(abc.ABC):
     """Serves ports in other processes. The `FrontendManager` accepts their connections, and passes each to `adopt`."""
+
+    pages: Mapping[str, str] = {}
+    """The `Ports.pages` of its processes, once it has started."""
 
     @abc.abstractmethod
     async def start(self) -> None:

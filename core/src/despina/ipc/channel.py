@@ -34,6 +34,7 @@ class Channel(abc.ABC):
         """Where several threads send, it is held from the first `codec.pack_*` of a frame until its `write`."""
         self.closed: Error | None = None
         """Why the channel has closed, if it has."""
+        self.on_close: list[Callable[[Error], None]] = []
         self._splitter = Splitter()
         self._handlers: dict[str, Callable[..., object]] = {"reply": self._on_reply}
         self._packed_handlers: dict[str, Callable[..., object]] = {}
@@ -50,8 +51,9 @@ class Channel(abc.ABC):
     def send(self, *message: Any) -> None:
         """Raises `TypeError` unless the fields are plain data."""
         checked = plain(message)
-        with self.lock:
-            self.write([checked])
+        if self.closed is None:
+            with self.lock:
+                self.write([checked])
 
     def send_packed(self, pack: Callable[[T, bytearray], Any], record: T, *message: Any) -> None:
         """Send a request or a response as a message's last field. `pack` is the codec's method for it."""
@@ -83,6 +85,8 @@ class Channel(abc.ABC):
         self.codec.close()
         for reply in list(self._calls.values()):
             reply.resolve(None, error_for(error.code, error.message))
+        for callback in self.on_close:
+            callback(error)
 
     # Receiving.
 
@@ -103,7 +107,14 @@ class Channel(abc.ABC):
             except Exception as error:
                 self.reply(number, None, explained(error))
 
-        self.on(kind, lambda number, *fields: self._answering.spawn(answer(number, handler(*fields))))
+        def begin(number: int, *fields: Any) -> None:
+            # Not in the task, so that the call keeps its place among the other messages.
+            try:
+                self._answering.spawn(answer(number, handler(*fields)))
+            except Exception as error:
+                self.reply(number, None, explained(error))
+
+        self.on(kind, begin)
 
     def data_received(self, data: bytes, splitter: Splitter | None = None) -> None:
         """Handle the messages that these bytes complete. A second stream of bytes needs a `splitter` of its own."""

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any, TypeVar
 
 from despina.base.control import ControlCall, pack_call, unpack_call
-from despina.base.errors import Error, InvalidArgument, as_error, explained
+from despina.base.errors import Error, InvalidArgument, as_error, error_for, explained
 from despina.base.gateway import Gateway, Reply
 from despina.base.records import DECOUPLED, Callback, Request, Response
 from despina.base.tensors import DeviceTensor
@@ -30,6 +30,7 @@ class RemoteGateway(Gateway):
     """Leads to the `GatewayServer` at the other end of a channel, and owns the callbacks of the open requests.
 
     It may be used wherever its channel may: on the loop, or on any thread. Callbacks run where messages arrive.
+    Closing the channel fails the open requests, and all later ones.
     """
 
     def __init__(self, channel: Channel, importer: DeviceImporter | None = None) -> None:
@@ -40,8 +41,11 @@ class RemoteGateway(Gateway):
         self._callbacks: dict[int, Callback] = {}
         channel.on_packed("response", self._on_response)
         channel.on("decoupled", lambda ticket: self._callbacks[ticket](DECOUPLED))
+        channel.on_close.append(self._fail_open_requests)
 
     def submit(self, request: Request, callback: Callback) -> None:
+        if (closed := self._channel.closed) is not None:
+            raise error_for(closed.code, closed.message)
         if DeviceTensor._ever and self._importer is not None:
             try:
                 self._importer.stage([request.inputs])
@@ -82,6 +86,10 @@ class RemoteGateway(Gateway):
     def notify(self, call: ControlCall[None]) -> None:
         self._channel.send("notify", pack_call(call))
 
+    def _fail_open_requests(self, error: Error) -> None:
+        while self._callbacks:
+            _deliver(self._callbacks.popitem()[1], Response(error=error_for(error.code, error.message)))
+
     def _on_response(self, body: bytearray, ticket: int, model: str, version: str, id: str, packed: list[Any]) -> None:
         response = self._codec.unpack_response(packed, body)
         response.model, response.version, response.id = model, version, id
@@ -90,10 +98,18 @@ class RemoteGateway(Gateway):
             # Even a response with no device tensor, so that they all stay in order.
             self._importer.later(functools.partial(_open_and_deliver, self._importer, callback, response))
             return
+        # `_deliver`, inlined because every response passes here.
         try:
             callback(response)
         except Exception:
             log.exception("a response of model '%s' could not be delivered", model)
+
+
+def _deliver(callback: Callback, response: Response) -> None:
+    try:
+        callback(response)
+    except Exception:
+        log.exception("a response of model '%s' could not be delivered", response.model)
 
 
 def _open_and_deliver(importer: DeviceImporter, callback: Callback, response: Response) -> None:
@@ -101,7 +117,7 @@ def _open_and_deliver(importer: DeviceImporter, callback: Callback, response: Re
         importer.open([response.outputs])
     except Error as error:
         response.outputs, response.error = {}, error
-    callback(response)
+    _deliver(callback, response)
 
 
 class GatewayServer:
@@ -117,7 +133,7 @@ class GatewayServer:
         channel.on_packed("submit", self._on_submit)
         channel.on("cancel", self._on_cancel)
         channel.on("pause", self._on_pause)
-        channel.on_call("call", self._on_call)
+        channel.on_call("call", lambda packed: gateway.call(unpack_call(packed)))
         channel.on("notify", lambda packed: gateway.notify(unpack_call(packed)))
 
     def cancel_all(self) -> None:
@@ -164,12 +180,3 @@ class GatewayServer:
     def _on_pause(self, ticket: int, paused: bool) -> None:
         if ticket in self._open:
             self._gateway.pause(self._open[ticket], paused)
-
-    def _on_call(self, packed: list[Any]) -> Reply[Any]:
-        """The call begins at once, so it keeps its place among the notifications."""
-        try:
-            return self._gateway.call(unpack_call(packed))
-        except Error as error:
-            refusal: Reply[Any] = Reply()
-            refusal.resolve(None, error)
-            return refusal

@@ -11,7 +11,6 @@ from despina.base.errors import InvalidArgument, quote, suggest
 from despina.base.parameters import BINARY_OUTPUT, EMPTY_FINAL, apply_parameters, count, flag
 from despina.base.records import Request, tagged
 from despina.base.tensors import from_raw, show_shape
-from despina.protocol.regions import Placement, read_span
 
 Buffer = bytes | memoryview
 
@@ -19,6 +18,21 @@ MAX_RANK = 32
 MAX_ELEMENTS = 2**40
 SMALL = 4096
 """Below this many bytes a slice is copied, which is quicker than a view and also aligns it."""
+
+
+_REGION = "shared_memory_region"
+_SIZE, _OFFSET = "shared_memory_byte_size", "shared_memory_offset"
+
+Span = tuple[str, int, int]
+"""A region's name, and an offset and a size within it."""
+
+
+class Placement(NamedTuple):
+    """Where a request's tensors lie in its client's shared memory. Only the engine touches that memory."""
+
+    inputs: dict[str, tuple[str, tuple[int, ...], Span]]
+    """Each tensor's datatype, shape and place."""
+    outputs: dict[str, Span]
 
 
 class ResponsePlan:
@@ -49,7 +63,7 @@ class ResponsePlan:
             if not request.top_classes:
                 request.top_classes = {}
             request.top_classes[name] = classes  # type: ignore[index]
-        if (span := read_span(name, parameters)) is not None:
+        if (span := _read_span(name, parameters)) is not None:
             if classes:
                 raise InvalidArgument(
                     f"output {quote(name)} can't set both 'shared_memory_region' and 'classification'"
@@ -81,7 +95,7 @@ def place_input(
     request: Request, name: str, datatype: str, shape: tuple[int, ...], parameters: Mapping[str, Any]
 ) -> bool:
     """Note where an input is in shared memory, if its parameters say so. Returns whether they do."""
-    if (span := read_span(name, parameters)) is None:
+    if (span := _read_span(name, parameters)) is None:
         return False
     _placement(request).inputs[name] = (datatype, shape, span)
     return True
@@ -114,3 +128,14 @@ def _placement(request: Request) -> Placement:
         request.shared_memory = Placement({}, {})
     placement: Placement = request.shared_memory
     return placement
+
+
+def _read_span(tensor: str, parameters: Mapping[str, Any]) -> Span | None:
+    if _REGION not in parameters:
+        for key in (_SIZE, _OFFSET):
+            if key in parameters:
+                raise InvalidArgument(f"{quote(tensor)} has '{key}' but no '{_REGION}'")
+        return None
+    if not isinstance(parameters[_REGION], str) or _SIZE not in parameters:
+        raise InvalidArgument(f"{quote(tensor)} needs a region's name in '{_REGION}', and a '{_SIZE}'")
+    return parameters[_REGION], count(_OFFSET, parameters.get(_OFFSET, 0)), count(_SIZE, parameters[_SIZE])

@@ -1,13 +1,16 @@
 """Opens the ports before an engine, and starts and stops the two in the right order."""
 
 import asyncio
+import copy
 import dataclasses
+import functools
 import ipaddress
 import logging
 import os
 import time
 from typing import Protocol
 
+from despina.base.cgroups import usable_memory
 from despina.base.control import ChangeLogSettings, ServerMetadata
 from despina.base.errors import Error, InvalidArgument
 from despina.base.gateway import LocalGateway
@@ -19,7 +22,6 @@ from despina.frontends.net.port import PortSpec
 from despina.frontends.ports import FrontendPool, Ports, PortsState, WantedPorts, wanted_ports
 from despina.frontends.settings import GrpcSettings, LimitSettings, ServerSettings
 from despina.server.logs import Logs, LogSettings
-from despina.server.memory import usable_memory
 from despina.server.options import Options
 from despina.server.processes import describe_origin
 
@@ -66,7 +68,8 @@ class FrontendManager:
         self._options = options
         self._plugins = plugins
         self._named_ports_only = named_ports_only
-        gateway.handle(ServerMetadata, lambda call: server_metadata(options[ServerSettings].id, plugins))
+        metadata = functools.cache(lambda: server_metadata(options[ServerSettings].id, plugins))
+        gateway.handle(ServerMetadata, lambda call: copy.deepcopy(metadata()))
         gateway.handle(ChangeLogSettings, logs.change)
         for warning in options.warnings():
             log.warning("%s", warning)
@@ -156,6 +159,11 @@ class FrontendManager:
                 if taken == listener.address:
                     raise InvalidArgument(f"--{other}-port and --{name}-port are both {spec.port}; each needs its own")
             self.addresses[name] = listener.address
+
+    def url(self, port: str) -> str:
+        """How the table of addresses shows an open port."""
+        page = "".join(each.pages.get(port, "") for each in self._frontends())
+        return self.specs[port].url.format(address=self.addresses[port]) + page
 
     async def drain(self) -> None:
         """Turn readiness off, then finish all that has been accepted."""

@@ -266,7 +266,8 @@ def _uv(
     arguments: Sequence[str | Path], folder: Path, lock: int, variables: Mapping[str, str] = {}, stdin: str = ""
 ) -> None:
     """`variables` are only defaults: those of the server come first."""
-    defaults = {"UV_CACHE_DIR": str(cache_root().absolute() / "uv"), **variables}
+    # uv would obey the uv.toml or pyproject.toml of any project that the model's folder happens to lie in.
+    defaults = {"UV_CACHE_DIR": str(cache_root().absolute() / "uv"), "UV_NO_CONFIG": "1", **variables}
     unset = {name: value for name, value in defaults.items() if name not in os.environ}
     _run("uv", [uv.find_uv_bin(), "--no-python-downloads", "--color=never", *arguments], unset, folder, lock, stdin)
 

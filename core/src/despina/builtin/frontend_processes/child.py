@@ -44,13 +44,14 @@ class Frontend:
             await self._ports.close()
         logging.root.removeHandler(forwarder)
 
-    async def _start(self, state: dict[str, Any], port_names: list[str]) -> None:
+    async def _start(self, state: dict[str, Any], port_names: list[str]) -> dict[str, str]:
         self._port_names = port_names
         self._ports = restore_ports(RemoteGateway(self._channel), msgspec.convert(state, PortsState))
         await self._ports.serve(port_names)
         self._arrivals.setblocking(False)
         self._loop.add_reader(self._arrivals.fileno(), self._adopt)
         relax_collector()
+        return self._ports.pages
 
     def _adopt(self) -> None:
         """Each byte names a port, and brings a connection to it."""

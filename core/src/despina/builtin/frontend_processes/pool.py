@@ -59,7 +59,8 @@ class ProcessPool(FrontendPool):
     async def _start_frontend(self, supervisor: Supervisor) -> FrontendProcess:
         frontend = FrontendProcess(self._gateway, self._deal)
         try:
-            await frontend.start(dataclasses.replace(self._snapshot(), limits=self._share), self._port_names)
+            state = dataclasses.replace(self._snapshot(), limits=self._share)
+            self.pages = await frontend.start(state, self._port_names)
         except BaseException:
             self._watching.spawn(frontend.stop())
             raise

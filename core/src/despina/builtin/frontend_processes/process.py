@@ -51,11 +51,12 @@ class FrontendProcess:
         accept_logs(self.channel, apply_levels=True)
         self._server = GatewayServer(self.channel, gateway)
 
-    async def start(self, state: PortsState, port_names: list[str]) -> None:
+    async def start(self, state: PortsState, port_names: list[str]) -> dict[str, str]:
+        """Returns the `Ports.pages` of the process."""
         self._port_names = port_names
         await self.channel.connect(self._socket)
         try:
-            await self.channel.call("start", msgspec.to_builtins(state), port_names)
+            return dict(await self.channel.call("start", msgspec.to_builtins(state), port_names))
         except Error as error:
             raise Error(f"a frontend process failed to start: {error.message}") from None
 

@@ -37,6 +37,8 @@ class ApiPort(Port):
         self._extensions = load_extensions(plugins, Client(ThreadsafeGateway(self.admission.gateway)))
         app, self._routes = build_app(self, context.endpoints, self._extensions, plugins)
         self._application = functools.partial(run_application, app)
+        if any(getattr(route, "path", "") == "/docs" for route in app.routes):
+            self.page = "/docs"
 
     def route(self, route: Route) -> None:
         route.reply_headers = self._origins.check(route)
@@ -57,10 +59,11 @@ class ApiPort(Port):
             route.counted = method != "GET" or not _READY.fullmatch(path)
             if self._forwarder.active:
                 route.forwards = self._forwarder.parameters
-            if not self._route_directly(route) and (extension := extension_at(self._extensions, path)) is not None:
+            if (extension := extension_at(self._extensions, path)) is not None:
                 self.check_access(extension.spec.group, route)
+            self._route_directly(route)
 
-    def _route_directly(self, route: Route) -> bool:
+    def _route_directly(self, route: Route) -> None:
         for direct in self._routes.direct_routes:
             if direct.method == route.method and (match := direct.pattern.fullmatch(route.path)):
                 self.check_access(direct.group, route)
@@ -70,8 +73,7 @@ class ApiPort(Port):
                     raise
                 except Exception as error:
                     raise explained(error) from None
-                return True
-        return False
+                return
 
     def check_long_body(self, head: Head) -> Refusal | None:
         try:

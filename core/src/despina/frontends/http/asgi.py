@@ -98,8 +98,6 @@ class _Exchange:
         if self._reply is None and message["type"] == "http.response.start":
             self._reply = self._start(message["status"], message.get("headers", ()))
         elif self._reply is not None and message["type"] == "http.response.body":
-            if self._connection.transport.is_closing():
-                return
             last = not message.get("more_body", False)
             self._reply.write(message.get("body", b""), last=last)
             if last:

@@ -33,7 +33,11 @@ def extension_at(extensions: Iterable[Extension], path: str) -> Extension | None
 
 def refusal_body(extensions: Iterable[Extension], path: str, refusal: Refusal) -> bytes:
     if (extension := extension_at(extensions, path)) is not None and extension.errors is not None:
-        return json.dumps(extension.errors(refusal.status, refusal.message)).encode()
+        try:
+            return json.dumps(extension.errors(refusal.status, refusal.message)).encode()
+        except Exception:
+            # The request must be answered all the same, or it would count against the limits for ever.
+            log.exception("%s failed to word an error", extension.spec.errors)
     return error_body(refusal.message)
 
 

@@ -54,6 +54,9 @@ class PortServer:
     sets `PortSpec.listens_itself`. At shutdown come `disable_keepalive`, `drain` and `close`, in that order.
     """
 
+    page = ""
+    """The path of a page for people, if it has one. The table of addresses adds it to `PortSpec.url`."""
+
     def connect(self, crowded: bool) -> PortConnection:
         """A `crowded` connection is past --max-connections, and comes only to a port with `PortSpec.has_probes`."""
         raise NotImplementedError(f"{type(self).__name__} must override connect()")
