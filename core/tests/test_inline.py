@@ -9,7 +9,7 @@ import pytest
 
 from despina import Server
 from despina.backend import TensorModel
-from despina.hosting.inline import Pace
+from despina.hosting.inline import InlinePolicy
 from despina.plugins import BackendSpec, hookimpl
 from despina.testing import write_model
 
@@ -53,7 +53,7 @@ def test_not_when_turned_off_or_when_shapes_vary(tmp_path, options):
 
 
 def test_a_model_that_is_often_slow_seldom_blocks_the_loop():
-    pace, blocked = Pace(200), 0
+    pace, blocked = InlinePolicy(200), 0
     for number in range(100_000):
         slow = number % 100 == 99
         blocked += slow and pace.quick

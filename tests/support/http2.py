@@ -9,7 +9,7 @@ from support.echo_service import EchoService
 
 from despina.builtin.http2.reader import FrameReader
 from despina.builtin.http2.session import Session
-from despina.builtin.http2.watch import ConnectionTimeouts
+from despina.builtin.http2.timeouts import ConnectionTimeouts
 from despina.frontends.settings import GrpcSettings, LimitSettings
 
 # These repeat RFC 9113, so that a wrong number in the transport fails a test.
@@ -108,8 +108,8 @@ class Machine:
         self.callbacks, self.jobs, self.forecasts = [], [], []
         grpc = GrpcSettings(**flags)
         self.session = Session(self.service, grpc, self, self, "test")
-        self.watch = ConnectionTimeouts(self.session, grpc, limits or LimitSettings())
-        self.reader = FrameReader(self.session, self.watch)
+        self.timeouts = ConnectionTimeouts(self.session, grpc, limits or LimitSettings())
+        self.reader = FrameReader(self.session, self.timeouts)
 
     def write(self, data):
         assert not (self.eof or self.closed)
@@ -191,7 +191,7 @@ class Machine:
             if self.alarm is not None and self.alarm <= self.time:
                 self.alarm = None
                 self.session.expire()
-            self.watch.sweep(self.time, self.reader.midway)
+            self.timeouts.sweep(self.time, self.reader.mid_frame)
             self.settle()
 
     def take(self):

@@ -16,11 +16,13 @@ class Listener(Protocol):
         """The instance is free. `responses` has a place for each request of the batch."""
 
     def done_already(self, responses: Sequence[Response | None], times: Times) -> None:
-        """The same, from inside `execute`."""
+        """`batch_done` for a batch that ran on the event loop, and so ended before `Host.execute` returned."""
 
-    def responded(self, request: Request, response: Response) -> None: ...
+    def responded(self, request: Request, response: Response) -> None:
+        """The model has sent a response by itself, as a stream does, and not as the result of a batch."""
 
-    def rescheduled(self, request: Request) -> None: ...
+    def rescheduled(self, request: Request) -> None:
+        """The model wants the request again in a later batch, as iterative sequences do."""
 
     def died(self, reason: str) -> None:
         """The host ended unasked. Nothing more will come from it."""
@@ -32,7 +34,7 @@ class Host(abc.ABC):
     queues = False
     """Whether it has `execute_ahead`."""
     pid: int | None = None
-    """Its worker's, if it has one."""
+    """The process id of its worker, if it has one."""
 
     @abc.abstractmethod
     async def describe(self, spec: InstanceSpec) -> Described:
@@ -47,7 +49,8 @@ class Host(abc.ABC):
         """See `Runner.probe_rows`."""
 
     @abc.abstractmethod
-    def execute(self, batch: list[Request]) -> None: ...
+    def execute(self, batch: list[Request]) -> None:
+        """Start a batch. The listener hears when it is done."""
 
     def execute_ahead(self, batches: Iterable[list[Request]]) -> None:
         """Queue batches of one request behind the running one. It may stop reading `batches` at any point."""

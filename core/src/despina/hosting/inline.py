@@ -12,17 +12,21 @@ def has_steady_cost(config: Mapping[str, Any]) -> bool:
     return not any(-1 in entry["dims"] or entry["data_type"] == "TYPE_STRING" for entry in inputs)
 
 
-class Pace:
-    """A run of quick batches brings a model to the loop, and one slow batch sends it back."""
+class InlinePolicy:
+    """Says where a `ThreadHost` runs its next batch.
+
+    A streak of quick batches, the trial, moves the model onto the event loop. One slow batch moves it back.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._trial = _FIRST_TRIAL
         self._streak = 0
         self.quick = False
+        """Whether to run on the loop."""
 
     def observe(self, in_model: int, in_all: int) -> None:
-        """Joining and splitting hold the GIL wherever they run, so they get more room than the model."""
+        """Note a batch's nanoseconds. `in_all` adds joining and splitting, which hold the GIL on any thread."""
         if in_model < self._limit and in_all < self._limit * 4:
             self._streak += 1
             self.quick = self._streak >= self._trial

@@ -15,7 +15,11 @@ _NUMERIC = frozenset(dtype for dtype in NAME_OF if not dtype.hasobject)
 
 
 class OutputRules:
-    """Like Triton, this does not hold a `RequestModel` to its configured types and shapes, but for a `reshape`."""
+    """Selects, converts and reshapes one model's outputs, for its `Runner`.
+
+    Like Triton, it does not hold a `RequestModel` to the configured types and shapes, except where there is a
+    `reshape`.
+    """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._batched = batched = config["max_batch_size"] > 0
@@ -49,6 +53,7 @@ class OutputRules:
         return result
 
     def reshape_all(self, responses: Sequence[Response | None]) -> None:
+        """Apply only the config's `reshape`s, in place, to responses that a `TensorModel` has checked already."""
         for name, (source, target) in self._reshapes.items():
             for response in responses:
                 tensor = None if response is None else response.outputs.get(name)

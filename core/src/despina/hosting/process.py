@@ -202,6 +202,7 @@ class ProcessHost(Host):
             self._linger.start(_LINGER)
 
     def _lingered(self) -> None:
+        """Only one of the process and its socket has ended, and the other has not followed in time."""
         if self._ending:
             self._finish()
         else:

@@ -36,7 +36,7 @@ def _name_the_request(record: logging.LogRecord) -> bool:
 
 
 def cost(response: Response) -> int:
-    """One for the response, and one for each 64 KiB in it."""
+    """What a response uses of its stream's `WINDOW`: one, and one more for each 64 KiB in it."""
     size = 0
     for tensor in response.outputs.values():
         if tensor.dtype.hasobject:
@@ -112,7 +112,7 @@ class Runner:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._model: Model | None = None
-        self._adapter: TensorModel | None = None
+        self._tensor_model: TensorModel | None = None
 
     def describe(self, spec: InstanceSpec) -> Described:
         model_class = load_target(spec.target)
@@ -128,14 +128,14 @@ class Runner:
         self._decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
         self._iterative = config.get("sequence_batching", {}).get("iterative_sequence", False)
         self._model = model = load_target(spec.target)(self._context(spec, Device(spec.kind, spec.device)))
-        self._adapter = model if isinstance(model, TensorModel) else None
+        self._tensor_model = model if isinstance(model, TensorModel) else None
         # A worker's inputs are copied to the host by the server, before they are sent.
         self._copy_to_host = not model.accepts_device_tensors and not self._isolated
         if model.accepts_device_tensors:
             states = frozenset(state["output_name"] for state in config.get("sequence_batching", {}).get("state", ()))
             self._rules.states_on_device = states
-            if self._adapter is not None:
-                self._adapter._layout.states_on_device = states
+            if self._tensor_model is not None:
+                self._tensor_model._layout.states_on_device = states
         return Started(
             metadata=model.metadata(),
             has_readiness_check=getattr(model.ready, "__func__", None) is not Model.ready,
@@ -145,7 +145,7 @@ class Runner:
 
     def probe_rows(self) -> RowFinding | None:
         """Whether the started model's rows are independent, or None if it gets each request of a batch apart."""
-        if (model := self._adapter) is None:
+        if (model := self._tensor_model) is None:
             return None
         finding = examine_rows(model.context.config, model.run, model.row_hints())
         if not model.ready():
@@ -183,7 +183,7 @@ class Runner:
         try:
             for request in batch:
                 request.outlet = self
-                # What came over a wire is on the host already.
+                # A request from HTTP or gRPC has no device tensors, and neither has any until the first is made.
                 if not request.wire and self._copy_to_host and DeviceTensor._ever:
                     request.inputs = {name: on_host(tensor) for name, tensor in request.inputs.items()}
             results = model.execute(batch)
@@ -196,10 +196,14 @@ class Runner:
         finally:
             current_batch.reset(token)
         executed = time.monotonic_ns()
-        if (adapter := self._adapter) is not None and results is not None and adapter._run_started >= started:
-            # Its adapter has checked and selected the outputs already.
+        if (
+            (tensor_model := self._tensor_model) is not None
+            and results is not None
+            and tensor_model._run_started >= started
+        ):
+            # A `TensorModel` has checked and selected its outputs already.
             self._rules.reshape_all(results)
-            begin, end = adapter._run_started, adapter._run_ended
+            begin, end = tensor_model._run_started, tensor_model._run_ended
             return results, (begin - started, end - begin, time.monotonic_ns() - end)
         responses: list[Response | None] = []
         for request in batch:
@@ -220,6 +224,7 @@ class Runner:
         return response
 
     def send(self, request: Request, response: Response) -> None:
+        """Pass on a response that the model sends by itself. It waits while the stream's reader is too far behind."""
         response = self._rules.apply(request, response)
         response.final = response.final or not self._decoupled
         if DeviceTensor._ever:
@@ -261,7 +266,7 @@ class Runner:
         return self._model is not None and self._model.ready() is True
 
     def close(self) -> None:
-        model, self._model, self._adapter = self._model, None, None
+        model, self._model, self._tensor_model = self._model, None, None
         try:
             if model is not None:
                 model.close()
@@ -270,6 +275,7 @@ class Runner:
 
 
 def load_target(target: str) -> type[Model]:
+    """Import the backend's class, which `target` names as `module:class`."""
     module, _, name = target.partition(":")
     try:
         found = getattr(importlib.import_module(module), name)

@@ -14,7 +14,7 @@ from despina.base.errors import Error
 from despina.base.gateway import Gateway, Reply, ThreadsafeGateway
 from despina.base.records import Request, Response
 from despina.hosting.host import Host, Listener
-from despina.hosting.inline import Pace, has_steady_cost
+from despina.hosting.inline import InlinePolicy, has_steady_cost
 from despina.hosting.runner import Described, InstanceSpec, Runner, Started, Times, guarded
 
 log = logging.getLogger("despina")
@@ -30,7 +30,7 @@ class ThreadHost(Host):
     ) -> None:
         self._name = name
         self._inline_below = inline_below_us * 1000
-        self._pace: Pace | None = None
+        self._inline: InlinePolicy | None = None
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._gateway = ThreadsafeGateway(gateway)
@@ -46,17 +46,17 @@ class ThreadHost(Host):
                 work()
                 continue
             try:
-                post(done, *(run(work) if self._pace is None else self._timed(work, self._pace)))
+                post(done, *(run(work) if self._inline is None else self._timed(work, self._inline)))
             except RuntimeError:
                 return  # The server stopped waiting for this batch, and has closed its loop.
             del work
 
-    def _timed(self, batch: list[Request], pace: Pace) -> tuple[Sequence[Response | None], Times]:
+    def _timed(self, batch: list[Request], inline: InlinePolicy) -> tuple[Sequence[Response | None], Times]:
         """In its thread a batch also waits for the GIL, so there its CPU time counts."""
         started = time.thread_time_ns()
         responses, times = self._runner.run(batch)
         total = time.thread_time_ns() - started
-        pace.observe(min(times[1], total), total)
+        inline.observe(min(times[1], total), total)
         return responses, times
 
     async def _call(self, function: Callable[..., R], *arguments: Any, own_thread: bool = False) -> R:
@@ -78,16 +78,16 @@ class ThreadHost(Host):
     async def start(self, spec: InstanceSpec) -> Started:
         started = await self._call(self._runner.start, spec)
         if self._inline_below and started.runs_on_any_thread and spec.kind == "CPU" and has_steady_cost(spec.config):
-            self._pace = Pace(self._inline_below)
+            self._inline = InlinePolicy(self._inline_below)
         return started
 
     async def probe_rows(self) -> RowFinding | None:
         return await self._call(self._runner.probe_rows)
 
     def execute(self, batch: list[Request]) -> None:
-        if self._pace is not None and self._pace.quick:
+        if self._inline is not None and self._inline.quick:
             responses, times = self._runner.run(batch)
-            self._pace.observe(times[1], sum(times))
+            self._inline.observe(times[1], sum(times))
             self._listener.done_already(responses, times)
         else:
             self._work.put(batch)

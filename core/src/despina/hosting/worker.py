@@ -112,6 +112,7 @@ class Worker:
             self._channel.write([("done", answers, times)], body)
 
     def _admit(self, ticket: int, request: Request) -> Request:
+        """Register a request of a new batch, and return the record that the model is to get."""
         if (known := self._open.get(ticket)) is not None:
             # Rescheduled: the model may still be sending through the record of the first pass.
             known.inputs, known.sequence_start, known.sequence_end = request.inputs, False, False
@@ -130,6 +131,7 @@ class Worker:
     # On the second thread.
 
     def _on_withdraw(self, ticket: int, ended: bool) -> None:
+        """The request was cancelled. `ended` means that the server has forgotten it, and wants no final response."""
         with self._channel.lock:
             request = self._open.pop(ticket, None) if ended else self._open.get(ticket)
             if ticket > self._newest:

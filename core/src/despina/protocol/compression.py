@@ -10,8 +10,10 @@ from despina.protocol.plan import Buffer
 WORTHWHILE = 1024
 """A shorter response is sent as it is."""
 
+RAISE_LIMIT = "raise it with --http-max-input-size"
+
 _WINDOWS = {"gzip": 31, "deflate": 15}
-_MAX_MEMBERS = 1024
+_MAX_MEMBERS = 1024  # A body may be several compressed streams, one after another.
 
 
 def choose_coding(accepted: str) -> str:
@@ -50,6 +52,3 @@ def decompress(body: Buffer, coding: str, limit: int) -> bytes:
         if not (body := decompressor.unused_data):
             return b"".join(parts)
     raise InvalidArgument(f"failed to decompress the request: it has more than {_MAX_MEMBERS} members")
-
-
-RAISE_LIMIT = "raise it with --http-max-input-size"

@@ -15,14 +15,14 @@ from despina.protocol import json_values
 from despina.protocol.json_values import MAX_DEPTH, TOO_DEEP, UNPARSABLE, count_mismatch, misfit
 
 LONG = 8 << 10
-"""The bytes from which an array is cut out."""
+"""An array of this many bytes or more is read here, and not by the parser of the rest of the request."""
 
 _PIECE = 128 << 10
 _DATA = re.compile(rb'"data"\s*:\s*(?=\[)')
 _MARK = secrets.token_hex(8)
 _UNNEST = bytes.maketrans(b"[]", b"  ")
 _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]"))
-# With brackets taken out, the parser finds every other fault. A pattern that starts with a literal is found quickly.
+# The faults that removing the brackets would hide from the parser. Each starts with a literal, which `re` finds fast.
 _NO_FIRST_VALUE = re.compile(rb"\[\s*(?:[,\]]|\Z)")
 _NO_COMMA = re.compile(rb"\]\s*[^\s,\]]")
 _EMPTY_LIST = re.compile(rb"[ \t\r\n]*\[[ \t\r\n\[]*\][ \t\r\n\]]*")
@@ -38,7 +38,7 @@ def cut_arrays(text: bytes) -> tuple[bytes, dict[str, Span]]:
     copied = position = 0
     while match := _DATA.search(text, position):
         start = match.end()
-        # Numbers hold neither a quote nor a brace, and one of those follows the array.
+        # An array of numbers holds no quote or brace, so it ends at the last bracket before the next of those.
         position = quote_at if (quote_at := text.find(b'"', start)) >= 0 else len(text)
         position = brace_at if (brace_at := text.find(b"}", start, position)) >= 0 else position
         end = text.rfind(b"]", start, position) + 1
@@ -50,6 +50,7 @@ def cut_arrays(text: bytes) -> tuple[bytes, dict[str, Span]]:
 
 
 def read_array(text: bytes, span: Span, name: str, datatype: str, shape: tuple[int, ...]) -> Array:
+    """An input's array, from one of the spans that `cut_arrays` found."""
     start, end = span
     count = math.prod(shape)
     # Each value takes two bytes at least, so a declared shape cannot claim more memory than that allows.

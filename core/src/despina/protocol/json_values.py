@@ -48,6 +48,7 @@ def loads(text: bytes) -> Any:
 
 
 def parse(text: bytes) -> Any:
+    """Parse a request's JSON, or raise `InvalidArgument`."""
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
@@ -70,6 +71,7 @@ def _finite(token: str) -> float:
 
 
 def flatten(items: list[Any]) -> list[Any]:
+    """The values of nested lists, in order."""
     for _ in range(MAX_DEPTH):
         types = set(map(type, items))
         if list not in types:
@@ -88,6 +90,7 @@ def count_mismatch(name: str, shape: Sequence[int], found: int) -> InvalidArgume
 
 
 def misfit(name: str, datatype: str, value: Any) -> InvalidArgument:
+    """The error for a value that the input's datatype cannot hold."""
     if type(value) not in VALUE_TYPES.get(datatype, _NUMBERS):
         rule = f"takes {_WANTED.get(datatype, 'numbers')}"
     elif datatype in _INTEGERS:
@@ -163,6 +166,7 @@ def _write_piece(values: Array) -> bytes:
 
 
 def dumps(document: Any) -> bytes:
+    """JSON, in which a number that is not finite is a bare `NaN` or `Infinity`."""
     text = orjson.dumps(document)
     return _with_bare_tokens(document) if b"null" in text else text
 

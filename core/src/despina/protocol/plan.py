@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,8 +41,11 @@ class ResponsePlan:
     __slots__ = ("all_binary", "binary", "empty_final", "placed")
 
     def __init__(self) -> None:
-        self.empty_final = self.all_binary = False
+        self.empty_final = False
+        """Whether a gRPC stream's client wants the empty response that ends a decoupled request."""
+        self.all_binary = False
         self.binary: dict[str, bool] = {}
+        """Over HTTP, whether each output follows the JSON as bytes. `all_binary` holds for those not listed."""
         self.placed: Mapping[str, object] = {}
         """The outputs that go to shared memory."""
 
@@ -77,6 +80,7 @@ PLAIN = ResponsePlan()
 
 
 def check_tensor(name: str, datatype: str, shape: Sequence[int]) -> np.dtype[Any]:
+    """Raise unless a client may declare an input so. Returns its dtype."""
     if datatype not in BY_NAME:
         hint = suggest(datatype.removeprefix("TYPE_").replace("STRING", "BYTES"), BY_NAME)
         raise InvalidArgument(
@@ -102,6 +106,7 @@ def place_input(
 
 
 def read_raw(request: Request, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], raw: Buffer) -> Array:
+    """An input's array, from its raw bytes."""
     try:
         return from_raw(raw, dtype, shape)
     except InvalidArgument as error:
@@ -120,6 +125,7 @@ def repeated_input(request: Request, names: Sequence[str]) -> InvalidArgument:
 
 
 def refusal(request: Request, text: str) -> InvalidArgument:
+    """A client's mistake, with the request's id in front as Triton writes it."""
     return InvalidArgument(tagged(request, text))
 
 

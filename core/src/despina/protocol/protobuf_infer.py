@@ -2,7 +2,7 @@
 
 Their top-level fields are cut apart and put together here, so that protobuf never copies a raw tensor. Reading a field
 of a protobuf object from Python also costs more than finding it in the bytes. The small messages within, such as an
-input's name, type and shape, are left to protobuf, and the most recent ones are remembered one by one.
+input's name, type and shape, are left to protobuf, and the most recent ones are cached one by one.
 """
 
 import functools
@@ -41,9 +41,10 @@ _MODEL, _VERSION, _ID, _PARAMETER, _INPUT, _OUTPUT, _RAW_INPUT = (number << 3 | 
 _RAW_OUTPUT, _INFER_RESPONSE = 6 << 3 | 2, 2 << 3 | 2
 
 MAX_FIELDS = 16_384
-_ENOUGH_STEPS = range(MAX_FIELDS + 4)  # The model, version and id are fields too, and one step finds the end.
-_REMEMBERED = 4096  # How many fields of each kind are cached.
-_LONGEST_REMEMBERED = 512
+# Bounds the loop over a message's fields. The model, version and id are fields too, and one step finds the end.
+_ENOUGH_STEPS = range(MAX_FIELDS + 4)
+_CACHE_SIZE = 4096  # How many fields of each kind are cached.
+_LONGEST_CACHED = 512
 _JOINED = 32 << 10  # Below this many bytes, copying beats sending in parts.
 
 _CONTENTS = {
@@ -55,7 +56,7 @@ _CONTENTS = {
 
 
 class _Unusual(Exception):
-    """A message that has a field which this version does not know, or is damaged."""
+    """The message is damaged, or has a field that `_decode` does not know. protobuf itself must parse it."""
 
 
 _Input = tuple[str, str, np.dtype[Any], tuple[int, ...], int, Mapping[str, Any], list[tuple[Any, Any]]]
@@ -63,6 +64,7 @@ _Input = tuple[str, str, np.dtype[Any], tuple[int, ...], int, Mapping[str, Any],
 
 
 def decode(message: Buffer) -> tuple[Request, ResponsePlan]:
+    """A `ModelInferRequest`. Its large raw tensors stay views of `message`."""
     try:
         try:
             return _decode(message)
@@ -107,7 +109,7 @@ def _decode(message: Any) -> tuple[Request, ResponsePlan]:
             elif tag == _OUTPUT:
                 outputs.append(value)
             elif tag == _PARAMETER:
-                read = _recall_parameter if length <= _LONGEST_REMEMBERED else _read_parameter
+                read = _cached_parameter if length <= _LONGEST_CACHED else _read_parameter
                 parameters.update(read(bytes(message[field:position])))
             elif tag == _VERSION:
                 request.version = value.decode()
@@ -125,8 +127,8 @@ def _decode(message: Any) -> tuple[Request, ResponsePlan]:
         plan.read_parameters(request, parameters)
     names, used = [], 0
     for entry in entries:
-        # With no raw tensors, the values are inside the entries, so those never come twice.
-        read_input = _recall_input if raws and len(entry) <= _LONGEST_REMEMBERED else _read_input
+        # Without raw tensors an entry holds its own values, so it will not come again, and caching it would be waste.
+        read_input = _cached_input if raws and len(entry) <= _LONGEST_CACHED else _read_input
         name, datatype, dtype, shape, raw_size, own, contents = read_input(entry)
         names.append(name)
         if own and place_input(request, name, datatype, shape, own):
@@ -154,7 +156,7 @@ def _decode(message: Any) -> tuple[Request, ResponsePlan]:
     if outputs:
         names = []
         for entry in outputs:
-            name, own = _recall_output(entry) if len(entry) <= _LONGEST_REMEMBERED else _read_output(entry)
+            name, own = _cached_output(entry) if len(entry) <= _LONGEST_CACHED else _read_output(entry)
             names.append(name)
             if own:
                 plan.read_output(request, name, own)
@@ -181,13 +183,13 @@ def _read_parameter(field: bytes) -> Mapping[str, Any]:
     return read_values(_Request.FromString(field).parameters)
 
 
-def _remembering(function: Callable[..., T]) -> Callable[..., T]:
-    return functools.lru_cache(_REMEMBERED)(function)
+def _cached(function: Callable[..., T]) -> Callable[..., T]:
+    return functools.lru_cache(_CACHE_SIZE)(function)
 
 
-_recall_input = _remembering(_read_input)
-_recall_output = _remembering(_read_output)
-_recall_parameter = _remembering(_read_parameter)
+_cached_input = _cached(_read_input)
+_cached_output = _cached(_read_output)
+_cached_parameter = _cached(_read_parameter)
 
 
 def read_values(parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -309,16 +311,16 @@ def encode_stream_error(message: str, id: str, final: bool, model: str = "") -> 
     return encoded
 
 
-# Messages that follow each other are one message, with the fields of both. So each field can be written alone.
+# In protobuf, two messages joined are one with the fields of both. So each field can be encoded, and cached, alone.
 
 
-@_remembering
+@_cached
 def _model_fields(model: str, version: str) -> bytes:
     encoded: bytes = _Response(model_name=model, model_version=version).SerializeToString()
     return encoded
 
 
-@_remembering
+@_cached
 def _output_field(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     message = _Response()
     message.outputs.add(name=name, datatype=NAME_OF[dtype], shape=shape)
@@ -343,7 +345,7 @@ def _parameter_fields(parameters: Mapping[str, Any]) -> bytes:
     return encoded
 
 
-@_remembering
+@_cached
 def _prefix(tag: int, length: int) -> bytes:
     prefix = [tag]
     while length > 127:

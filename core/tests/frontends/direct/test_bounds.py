@@ -25,7 +25,7 @@ from support.http2 import (
 )
 
 from despina.builtin.http2 import bounds
-from despina.builtin.http2.fields import literal
+from despina.builtin.http2.hpack import literal
 from despina.frontends.grpc.interface import Status
 
 BLOCK = b"".join(literal(name.encode(), value.encode()) for name, value in request("Manual"))

@@ -14,8 +14,8 @@ import pytest
 from h2.settings import SettingCodes
 from support.http2 import PREFACE, Machine, Peer, frame, prefixed, request, split_messages
 
-from despina.builtin.http2.fields import Decoder, text_of
 from despina.builtin.http2.frames import Violation
+from despina.builtin.http2.hpack import HpackDecoder, text_of
 
 FLAGS = {"grpc_http2_max_ping_strikes": 0, "grpc_infer_response_compression_level": "low"}
 
@@ -226,7 +226,7 @@ def test_damaged_bytes_cost_no_more_than_their_connection(seed):
 def test_the_header_decoder_agrees_with_the_hpack_library(seed):
     chance = random.Random(seed)
     names = [b":path", b"te", b"grpc-timeout", b"x" * 200, b"cookie"]
-    encoder, ours, theirs = hpack.Encoder(), Decoder(), hpack.Decoder(1 << 30)
+    encoder, ours, theirs = hpack.Encoder(), HpackDecoder(), hpack.Decoder(1 << 30)
     for _ in range(300):
         if chance.random() < 0.05:
             encoder.header_table_size = chance.choice([0, 30, 31, 200, 4096, 4096])
@@ -249,4 +249,4 @@ def test_the_header_decoder_agrees_with_the_hpack_library(seed):
         # Ours keeps an entry for longer than it must, so it may accept an index that is past the client's table.
         assert found == expected or (expected is None and past_the_table)
         if expected is None:
-            encoder, ours, theirs = hpack.Encoder(), Decoder(), hpack.Decoder(1 << 30)
+            encoder, ours, theirs = hpack.Encoder(), HpackDecoder(), hpack.Decoder(1 << 30)

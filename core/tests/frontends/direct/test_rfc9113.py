@@ -37,7 +37,7 @@ from support.http2 import (
 )
 
 from despina.builtin.http2 import bounds
-from despina.builtin.http2.fields import literal
+from despina.builtin.http2.hpack import literal
 
 
 def block(fields):

@@ -27,7 +27,7 @@ from support.http2 import (
 from support.python_models import settled
 from support.triton import wait_until
 
-from despina.builtin.http2.fields import literal
+from despina.builtin.http2.hpack import literal
 from despina.frontends.settings import LimitSettings
 
 OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
@@ -201,7 +201,7 @@ def test_a_client_answers_keepalive_pings():
     with EchoServer(**flags) as server, connect(server) as channel:
         future, handler = next_call(server, lambda: channel.unary_unary("/test/Manual").future(b"x"))
         (connection,) = server.connections
-        wait_until(lambda: connection._watch._pings >= 3)
+        wait_until(lambda: connection._timeouts._pings >= 3)
         server.on_loop(handler.reply, b"alive")
         assert future.result() == b"alive"
 

@@ -32,7 +32,7 @@ def answer_ping(peer):
 def test_shutdown_takes_two_steps_and_loses_no_call():
     peer = Peer()
     before = peer.open(content=b"")
-    peer.session.leave("bye")
+    peer.session.go_away("bye")
     assert peer.goaways == [(INT31, NO_ERROR, "bye")]
     crossing = peer.open(content=b"")
     answer_ping(peer)
@@ -49,7 +49,7 @@ def test_shutdown_takes_two_steps_and_loses_no_call():
 def test_an_error_while_draining_promises_no_later_stream():
     peer = Peer()
     stream = peer.open()
-    peer.session.leave("bye")
+    peer.session.go_away("bye")
     answer_ping(peer)
     peer.call()
     peer.send(window_update(0, 0))
@@ -58,7 +58,7 @@ def test_an_error_while_draining_promises_no_later_stream():
 
 def test_shutdown_does_not_wait_long_for_a_silent_client():
     peer = Peer()
-    peer.session.leave("bye")
+    peer.session.go_away("bye")
     peer.wait(2)
     assert len(peer.goaways) == 2
     assert peer.closed and not peer.aborted
@@ -66,7 +66,7 @@ def test_shutdown_does_not_wait_long_for_a_silent_client():
 
 def test_shutdown_closes_a_connection_that_has_said_nothing():
     peer = Peer(greet=False)
-    peer.session.leave("bye")
+    peer.session.go_away("bye")
     assert peer.closed
     assert peer.frames == []
 
@@ -75,7 +75,7 @@ def test_shutdown_closes_a_connection_that_has_said_nothing():
 def test_the_socket_stays_open_while_the_client_may_be_reading(size, stalled, linger):
     peer = Peer()
     peer.open(content=b"")
-    peer.session.leave("bye")
+    peer.session.go_away("bye")
     answer_ping(peer)
     peer.reading = not stalled
     peer.calls[0].reply(bytes(size))
@@ -90,7 +90,7 @@ def test_the_socket_stays_open_while_the_client_may_be_reading(size, stalled, li
 
 def test_a_client_that_keeps_talking_delays_the_close_but_not_for_ever():
     peer = Peer()
-    peer.session.leave("bye")
+    peer.session.go_away("bye")
     answer_ping(peer)
     while not peer.closed:
         peer.send(A_PING)

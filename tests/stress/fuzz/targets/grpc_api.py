@@ -7,7 +7,7 @@ from support.http2 import END_HEADERS, HEADERS, PREFACE, Peer, data_frames, fram
 
 from despina.builtin.http2.reader import FrameReader
 from despina.builtin.http2.session import Session
-from despina.builtin.http2.watch import ConnectionTimeouts
+from despina.builtin.http2.timeouts import ConnectionTimeouts
 from despina.frontends.endpoints import all_endpoints
 from despina.frontends.grpc.service import GrpcService
 from despina.frontends.settings import GrpcSettings, LimitSettings
@@ -62,8 +62,8 @@ class Client(Peer):
     def __init__(self):
         super().__init__(greet=False)
         self.session = Session(INFERENCE, SETTINGS, self, self, "test")
-        self.watch = ConnectionTimeouts(self.session, SETTINGS, LimitSettings())
-        self.reader = FrameReader(self.session, self.watch)
+        self.timeouts = ConnectionTimeouts(self.session, SETTINGS, LimitSettings())
+        self.reader = FrameReader(self.session, self.timeouts)
 
 
 async def exchange(method, message):

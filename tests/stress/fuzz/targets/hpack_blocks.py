@@ -3,8 +3,8 @@
 import hpack
 from support.http2 import request
 
-from despina.builtin.http2.fields import Decoder, text_of
 from despina.builtin.http2.frames import Violation
+from despina.builtin.http2.hpack import HpackDecoder, text_of
 
 BETWEEN = b"\xfe\xfd\xfe"
 
@@ -19,7 +19,7 @@ def seeds():
 
 
 def check(data):
-    ours, theirs = Decoder(), hpack.Decoder(1 << 30)
+    ours, theirs = HpackDecoder(), hpack.Decoder(1 << 30)
     for block in data.split(BETWEEN):
         try:
             expected = theirs.decode(block, raw=True)

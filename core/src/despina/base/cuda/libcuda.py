@@ -51,6 +51,8 @@ class DriverError(Error):
 
 
 class Driver:
+    """The loaded library. `driver()` gives the process's one."""
+
     def __init__(self) -> None:
         try:
             library = ctypes.CDLL("libcuda.so.1")

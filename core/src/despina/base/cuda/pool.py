@@ -56,6 +56,7 @@ class Segment:
         return self._holes == [(0, self.size)] and not self.importers
 
     def cut(self, size: int) -> int | None:
+        """Take `size` bytes from the first hole that has them, and return their offset."""
         for index, (start, end) in enumerate(self._holes):
             if end - start >= size:
                 self._holes[index : index + 1] = [(start + size, end)] if end - start > size else []
@@ -63,6 +64,7 @@ class Segment:
         return None
 
     def restore(self, start: int, end: int) -> None:
+        """Make a piece a hole again, and merge it with the holes beside it."""
         holes = self._holes
         first = last = bisect.bisect(holes, (start, end))
         if first and holes[first - 1][1] == start:
@@ -180,6 +182,7 @@ class Pool:
             segment.restore(start, end)
 
     def _settle(self) -> None:
+        """Wait for every stream of the GPU, after which the `unsettled` pieces are safe to reuse."""
         with self._lock:
             pieces = [self.unsettled.popleft() for _ in range(len(self.unsettled))]
         try:

@@ -110,7 +110,7 @@ class CudaIpcExporter:
 
     def fell_back(self, reason: str, detail: str) -> None:
         if reason not in self._explained:
-            why = FALLBACKS[reason] + (detail and f" ({detail})")
+            why = f"{FALLBACKS[reason]} ({detail})" if detail else FALLBACKS[reason]
             self._explained.add(reason)
             log.warning("instance '%s': a device tensor goes through host memory, because %s", self._name, why)
         self._count(reason)

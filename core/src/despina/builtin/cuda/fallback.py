@@ -9,7 +9,6 @@ FALLBACKS = {
     "pool": "the GPU's pool has no room; see --cuda-memory-pool-byte-size",
     "visibility": "the two processes do not both see its GPU",
 }
-"""Why a tensor goes through host memory instead."""
 
 
 class Fallback(Exception):

@@ -43,6 +43,8 @@ def despina_configure(options: Options) -> object:
 
 
 class Environments:
+    """The hooks that need one server's settings."""
+
     def __init__(self, settings: EnvironmentSettings) -> None:
         self._settings = settings
 

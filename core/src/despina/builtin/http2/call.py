@@ -8,34 +8,36 @@ from despina.builtin.http2 import frames
 from despina.builtin.http2.bounds import STREAM_WINDOW
 from despina.builtin.http2.buffers import LARGE, allocate
 from despina.builtin.http2.compression import Deflater, Inflater
-from despina.builtin.http2.fields import Value
 from despina.builtin.http2.frames import PREFIX
-from despina.builtin.http2.heads import Head, Heads
-from despina.builtin.http2.link import LoopAccess
-from despina.builtin.http2.metadata import Layout
+from despina.builtin.http2.headers import CallTemplate, HeaderReader
+from despina.builtin.http2.hpack import Value
+from despina.builtin.http2.loop import LoopAccess
+from despina.builtin.http2.metadata import HeaderLayout
 from despina.builtin.http2.responses import OK, RESPONSE, trailers
 from despina.builtin.http2.writer import Writer
 from despina.plugins.grpc import PROBE_SIZE, Budget, Buffer, Handler, Message, Metadata, Status
 
-# Frame headers, up to their stream.
+# The fast paths pack whole replies from these pieces. First, the two HEADERS frames' headers up to their stream id.
 _BEGIN = frames.frame(frames.HEADERS, frames.END_HEADERS, 0, RESPONSE)[:5]
 _END = frames.frame(frames.HEADERS, frames.END_HEADERS | frames.END_STREAM, 0, OK)[:5]
-# The fields of a DATA frame's header and of a message's prefix. Both flags are zero.
+# A DATA frame's header (its length times 256, as its type is 0; no flags; the stream), then a message's prefix.
 _DATA = "IxIxI"
 _before_message = Struct(">" + _DATA).pack
 _before_reply = Struct(f">5sI{len(RESPONSE)}s{_DATA}").pack
 _after_reply = Struct(f">5sI{len(OK)}s").pack
 
 
-# Below this a message is not counted, so that a health check passes while the budget is spent.
+# A message this small does not count against --max-pending-bytes, so that health checks pass under overload.
 _FREE = 1 << 10
+# Up to this many bytes are decompressed on the event loop. A thread does the rest, in steps that double.
 _INFLATE_ON_LOOP = 64 << 10
 _FIRST_STEP = 1 << 20
 _LARGEST_STEP = 16 << 20
-# How much of what was held back to deliver in one turn of the loop.
+# Bytes of an inbox's backlog that are delivered in one turn of the loop.
 _RELEASE = 256 << 10
 
 
+# The sizes of an outbox at which the service is told to stop sending, and to go on.
 _CONGESTED = 1 << 20
 _DRAINED = 256 << 10
 _SMALLEST_TO_DEFLATE = 256
@@ -45,36 +47,46 @@ _DEFLATE_ON_LOOP = 8 << 10
 class CallSession(Protocol):
     """What a call uses of its connection's `Session`."""
 
-    link: LoopAccess
+    loop: LoopAccess
     budget: Budget
-    heads: Heads
+    headers: HeaderReader
     writer: Writer
-    calls: dict[int, "Call"]
+    calls: dict[int, "Http2Call"]
     max_input: int
     compression_level: int
 
-    def forget(self, call: "Call") -> None: ...
+    def forget(self, call: "Http2Call") -> None: ...
 
 
-class Call:
-    """The `Stream` that the service writes to. A small message goes straight to the writer."""
+class Http2Call:
+    """One stream, and the `Stream` that the service writes to. Its `Session` owns it.
+
+    It owns the stream's two windows. A small message goes straight to the writer, and any other through an `Outbox`.
+    """
 
     __slots__ = (
-        "_layout", "_values", "allowed", "content_length", "deadline", "handler", "head", "id", "inbox", "live",
-        "outbox", "received", "sending", "session", "started", "window",
+        "_layout", "_values", "allowed", "content_length", "deadline", "handler", "id", "inbox", "live",
+        "outbox", "received", "sending", "session", "started", "template", "window",
     )  # fmt: skip
 
     def __init__(
-        self, session: CallSession, id: int, head: Head, layout: Layout, values: list[Value], length: int, window: int
+        self,
+        session: CallSession,
+        id: int,
+        template: CallTemplate,
+        layout: HeaderLayout,
+        values: list[Value],
+        length: int,
+        window: int,
     ) -> None:
         self.session = session
         self.id = id
-        self.head = head
+        self.template = template
         self._layout = layout
         self._values = values
         self.content_length = length
         self.window = window
-        """How much more the client will take."""
+        """The send window: how many more bytes of DATA the client will take."""
         self.received = 0
         """The bytes of DATA frames, without their padding."""
         self.allowed = STREAM_WINDOW
@@ -84,9 +96,9 @@ class Call:
         self.outbox: Outbox | None = None
         self.deadline = 0.0
         self.live = True
-        """Until the call ends for the service. The stream stays open until its trailers have gone."""
+        """False once the call has ended for the service. The stream stays open until its trailers have gone."""
         self.sending = True
-        """Until the client ends its side."""
+        """Whether the client may still send, which it ends with END_STREAM."""
         self.started = False
         """Whether the response's headers have gone."""
 
@@ -94,22 +106,23 @@ class Call:
         return self._layout.header(self._values, name) if name in self._layout.positions else b""
 
     def metadata(self) -> Metadata:
-        return self._layout.metadata(self.session.heads.decoder.texts(self._values))
+        return self._layout.metadata(self.session.headers.decoder.texts(self._values))
 
     def reply(self, message: Message) -> None:
         if not self.live:
             return
         session = self.session
         writer = session.writer
+        # The fast path: headers, message and trailers in one piece, if the request is over and the reply fits.
         if (
             type(message) is bytes
-            and (size := len(message) + 5) <= writer.shortcut
+            and (size := len(message) + 5) <= writer.direct_limit
             and size <= writer.window
             and size <= self.window
             and not (self.sending or self.started)
             and self.inbox is None
             and self.outbox is None
-            and self.head.response is RESPONSE
+            and self.template.response is RESPONSE
         ):
             self.live = False
             self.handler = None
@@ -118,7 +131,7 @@ class Call:
             id, calls = self.id, session.calls
             del calls[id]
             data = _before_reply(_BEGIN, id, RESPONSE, size * 256, id, size - 5) + message + _after_reply(_END, id, OK)
-            if calls or writer.due:
+            if calls or writer.flush_due:
                 writer.put(data)
             else:
                 # No other reply can join this one, so there is nothing to wait for.
@@ -132,10 +145,10 @@ class Call:
     def send(self, message: Message) -> None:
         if not self.live:
             return
-        if type(message) is bytes and self.outbox is None and self.started and not self.head.deflate:
+        if type(message) is bytes and self.outbox is None and self.started and not self.template.deflate:
             writer = self.session.writer
             size = len(message) + 5
-            if size <= writer.shortcut and size <= self.window and size <= writer.window:
+            if size <= writer.direct_limit and size <= self.window and size <= writer.window:
                 self.window -= size
                 writer.window -= size
                 writer.responses += 1
@@ -156,16 +169,17 @@ class Call:
             self.inbox.held = held
             if not held:
                 # Not at once: the service would be entered again from inside its own call.
-                self.session.link.soon(self.inbox.resume)
+                self.session.loop.soon(self.inbox.resume)
 
     def feed(self, chunk: memoryview) -> None:
+        """Take the next bytes of the request's DATA frames."""
         if self.live:
             if self.inbox is None:
                 self.inbox = Inbox(self)
             self.inbox.feed(chunk)
 
     def caught_up(self) -> None:
-        """The service has every whole message so far: tell it that they were the last, or let the client go on."""
+        """The service has had every whole message so far: tell it that they were the last, or refill the window."""
         if self.handler is None:
             return
         if not self.sending:
@@ -175,7 +189,7 @@ class Call:
             self.session.writer.control(frames.window_update(self.id, increment))
 
     def fail(self, status: Status, message: str) -> None:
-        """End the call against the will of the service."""
+        """End the call with this status, and tell the service that it is cancelled."""
         handler = self.handler
         self.finish(status, message)
         if handler is not None:
@@ -207,7 +221,7 @@ class Call:
 class Inbox:
     """Puts a call's messages together. A call has an inbox only while one is incomplete, compressed or held back."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Http2Call) -> None:
         self._call = call
         self._prefix = b""
         self._compressed = 0
@@ -219,14 +233,15 @@ class Inbox:
         self._backlog = bytearray()
         """Bytes that came while no message could be delivered. The stream's window bounds them."""
         self._reserved = 0
-        """The room that the current message needs."""
+        """The bytes that the current message counts against --max-pending-bytes."""
         self.held = False
+        """Whether the service has asked for no more messages for now."""
         self.mark: tuple[float, int] | None = None
-        """When `ConnectionTimeouts` last saw this message advance, and to where."""
+        """The time and `filled` when `ConnectionTimeouts` last saw this message make progress."""
 
     @property
     def stopped(self) -> bool:
-        """Whether it is the server that keeps the client waiting."""
+        """Whether no message can be delivered now for a reason on the server's side, so no timeout applies."""
         return self.held or self._inflater is not None or bool(self._backlog)
 
     def feed(self, chunk: memoryview) -> None:
@@ -237,7 +252,7 @@ class Inbox:
         self._catch_up()
 
     def extend(self, chunk: memoryview) -> bool:
-        """Take bytes that carry the current message on and do not end it. Returns False for any others."""
+        """The fast path for bytes from the middle of a message. Returns False, and takes nothing, for any others."""
         buffer, start = self._buffer, self.filled
         end = start + len(chunk)
         if buffer is None or not start < end < len(buffer) or self.held or self._backlog:
@@ -258,6 +273,7 @@ class Inbox:
         self._catch_up()
 
     def resume(self) -> None:
+        """Deliver what has piled up, now that the service or the decompression is ready for it."""
         if self._call.inbox is not self or self.held:
             return
         if self._inflater is not None:
@@ -270,7 +286,7 @@ class Inbox:
                 used = self._parse(view[:_RELEASE])
             del backlog[:used]
             if self._call.inbox is self and self._count() and backlog and not self.held:
-                self._call.session.link.soon(self.resume)
+                self._call.session.loop.soon(self.resume)
         self._catch_up()
 
     def discard(self) -> None:
@@ -311,9 +327,9 @@ class Inbox:
         call = self._call
         if self._compressed > 1:
             call.fail(Status.INTERNAL, f"a message begins with {self._compressed}, not 0 or 1: is its prefix missing?")
-        elif self._compressed and not call.head.inflate:
+        elif self._compressed and not call.template.inflate:
             call.fail(Status.INTERNAL, "a message is compressed, but the call has no grpc-encoding")
-        elif call.head.probe and size > PROBE_SIZE:
+        elif call.template.probe and size > PROBE_SIZE:
             call.fail(Status.RESOURCE_EXHAUSTED, f"a message has {size} bytes, and a probe's limit is {PROBE_SIZE}")
         elif size > (limit := call.session.max_input):
             call.fail(Status.RESOURCE_EXHAUSTED, f"a message has {size} bytes, and --grpc-max-input-size is {limit}")
@@ -337,7 +353,7 @@ class Inbox:
         if not self._compressed or not message:
             self._deliver(message)
             return
-        self._inflater = Inflater(message, self._call.head.inflate, self._call.session.max_input)
+        self._inflater = Inflater(message, self._call.template.inflate, self._call.session.max_input)
         if len(message) <= _INFLATE_ON_LOOP:
             self._inflater.step(_INFLATE_ON_LOOP)
         self._inflate()
@@ -347,13 +363,13 @@ class Inbox:
         assert inflater is not None
         if inflater.failure is not None:
             self._call.fail(*inflater.failure)
-        elif self._call.head.probe and inflater.size > PROBE_SIZE:
+        elif self._call.template.probe and inflater.size > PROBE_SIZE:
             self._call.fail(Status.RESOURCE_EXHAUSTED, f"a message expands past a probe's limit of {PROBE_SIZE} bytes")
         elif inflater.message is None:
             room = min(max(inflater.size, _FIRST_STEP), _LARGEST_STEP)
             if self._count(inflater.size + room):
                 self._working = True
-                self._call.session.link.offload(lambda: inflater.step(room), self._inflated)
+                self._call.session.loop.offload(lambda: inflater.step(room), self._inflated)
         elif not self.held:
             self._inflater = None
             self._deliver(inflater.message)
@@ -382,6 +398,7 @@ class Inbox:
         return False
 
     def _catch_up(self) -> None:
+        """If nothing is waiting to be delivered, say so to the call, which drops this inbox between messages."""
         call = self._call
         if call.inbox is not self or self.stopped:
             return
@@ -397,7 +414,7 @@ class Inbox:
 class Outbox:
     """What a call has yet to send. A call has an outbox only while something waits for a window, the socket or zlib."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Http2Call) -> None:
         self._call = call
         self._parts: deque[Buffer] = deque()
         self.ready = 0
@@ -405,10 +422,11 @@ class Outbox:
         self._deflaters: deque[Deflater] = deque()
         """Messages that wait their turn behind the first, which another thread is compressing."""
         self.size = 0
-        """The bytes in both. They count against the server's budget."""
+        """The bytes in `_parts` and `_deflaters`. They count against --max-pending-bytes."""
         self.trailers: bytes | None = None
         self._congested = False
         self.stuck_since: float | None = None
+        """Since when a closed window has kept it from sending, as `ConnectionTimeouts` has seen."""
 
     def add(self, message: Message) -> None:
         call = self._call
@@ -420,8 +438,8 @@ class Outbox:
         size = sum(map(len, parts))
         self.size += frames.PREFIX.size + size
         call.session.budget.hold(self, self.size, True)
-        if call.head.deflate and (size >= _SMALLEST_TO_DEFLATE or self._deflaters):
-            self._deflaters.append(Deflater(parts, size, call.head.deflate, call.session.compression_level))
+        if call.template.deflate and (size >= _SMALLEST_TO_DEFLATE or self._deflaters):
+            self._deflaters.append(Deflater(parts, size, call.template.deflate, call.session.compression_level))
             if len(self._deflaters) == 1:
                 self._deflate()
         else:
@@ -436,12 +454,12 @@ class Outbox:
         writer = call.session.writer
         if self.ready and not call.started:
             call.started = True
-            writer.headers(call.id, call.head.response, 0)
+            writer.headers(call.id, call.template.response, 0)
         sent = max(0, min(self.ready, call.window, writer.window, quota))
         if sent:
             self._frame(sent)
         if not self.size and self.trailers is not None:
-            block = self.trailers if call.started else call.head.response + self.trailers
+            block = self.trailers if call.started else call.template.response + self.trailers
             writer.headers(call.id, block, frames.END_STREAM)
             if call.sending:
                 writer.out.append(frames.reset(call.id, frames.Code.NO_ERROR))
@@ -467,6 +485,7 @@ class Outbox:
         self._call.session.budget.hold(self, self.size, True)
 
     def _frame(self, size: int) -> None:
+        """Move `size` bytes to the writer as DATA frames, without copying them."""
         call, parts = self._call, self._parts
         writer = call.session.writer
         call.window -= size
@@ -499,7 +518,7 @@ class Outbox:
         while self._deflaters:
             deflater = self._deflaters[0]
             if deflater.size > _DEFLATE_ON_LOOP:
-                self._call.session.link.offload(deflater.run, self._deflated)
+                self._call.session.loop.offload(deflater.run, self._deflated)
                 return
             if deflater.size >= _SMALLEST_TO_DEFLATE:
                 deflater.run()

@@ -1,4 +1,4 @@
-"""Joins the state machine to a socket and to the event loop."""
+"""Joins the HTTP/2 state machine to a socket and to the event loop."""
 
 import asyncio
 import mmap
@@ -10,17 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 from despina.builtin.http2.reader import FrameReader
 from despina.builtin.http2.session import Session
-from despina.builtin.http2.watch import ConnectionTimeouts
+from despina.builtin.http2.timeouts import ConnectionTimeouts
 from despina.plugins.grpc import GrpcService, Service
 from despina.plugins.ports import Connections, GrpcSettings, LimitSettings, PortConnection, PortContext, PortServer
 from despina.plugins.tasks import SECOND, Timer
 
+# A read of this many bytes switches a connection to `_BulkReader`, and this many smaller ones in a row switch it back.
 _BULKY = 16 << 10
 _SMALL_READS_TO_LEAVE = 8
 _SCRATCH = 1 << 20
-# Enough for a whole frame of the usual size, and to see a large message begin.
+# A short read, before a forecast: enough for one frame of the usual size, and to see a large message begin.
 _PEEK = 20 << 10
-# How many reads go through the scratch memory after a forecast could not be made, or was wrong.
+# How many full-size reads into the scratch memory follow a forecast that could not be made, or was wrong.
 _AFTER_NO_FORECAST = 2
 _AFTER_WRONG_FORECAST = 64
 # The loop would read a busy socket up to 32 times in a row. After this long the others go first.
@@ -41,6 +42,8 @@ _scratch = _Scratch()
 
 
 class Http2Server(PortServer):
+    """The gRPC port of one process. Its connections share one service."""
+
     def __init__(self, context: PortContext, settings: GrpcSettings) -> None:
         self._service = GrpcService(context, settings)
         self._settings = settings
@@ -71,14 +74,14 @@ class Connection(PortConnection):
         self._loop = asyncio.get_running_loop()
         peer = ":".join(map(str, (transport.get_extra_info("peername") or ())[:2]))
         self._session = Session(self._service, self._settings, self.transport, self, peer)
-        self._watch = ConnectionTimeouts(self._session, self._settings, self._limits)
-        self.reader = FrameReader(self._session, self._watch)
+        self._timeouts = ConnectionTimeouts(self._session, self._settings, self._limits)
+        self.reader = FrameReader(self._session, self._timeouts)
         self._alarm = Timer(self._session.expire)
 
     def data_received(self, data: bytes) -> None:
         size = len(data)
         if size >= _BULKY:
-            self.transport.set_protocol(_Bulk(self))
+            self.transport.set_protocol(_BulkReader(self))
         self.reader.receive(data, size)
 
     def eof_received(self) -> None:
@@ -97,11 +100,11 @@ class Connection(PortConnection):
             self._session.writer.resume()
 
     def sweep(self, now: float) -> None:
-        self._watch.sweep(now, self.reader.midway)
+        self._timeouts.sweep(now, self.reader.mid_frame)
 
     def shutdown(self) -> None:
         """Accept no more calls, and close when the open ones have ended."""
-        self._session.leave("the server is shutting down")
+        self._session.go_away("the server is shutting down")
 
     def abort(self) -> None:
         self._session.abort()
@@ -116,11 +119,11 @@ class Connection(PortConnection):
         self._loop.run_in_executor(_compressors, work).add_done_callback(lambda _: done())
 
 
-class _Bulk(asyncio.BufferedProtocol):
-    """Stands in for a connection while its reads are large, so that the loop does not copy each into `bytes`.
+class _BulkReader(asyncio.BufferedProtocol):
+    """The transport's protocol while a connection's reads are large, so that the loop does not copy each into `bytes`.
 
-    Without TLS it reads only the start of a message that way. The kernel scatters the rest, around the frame headers,
-    into the memory that the model will see.
+    It reads into scratch memory. Without TLS it reads only the start of a message there. For the rest it asks the
+    reader for a forecast (see `data_frames`), and has `readv` fill the memory that the model will see.
     """
 
     def __init__(self, connection: Connection) -> None:

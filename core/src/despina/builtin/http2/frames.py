@@ -22,13 +22,15 @@ LARGEST_FRAME = 2**24 - 1
 INT31 = 2**31 - 1
 
 HEADER = Struct(">IBI")
-"""The length shifted over the type, the flags, and the stream."""
+"""A frame's nine-byte header, as `length << 8 | type`, the flags, and the stream id."""
 SETTING = Struct(">HI")
 PREFIX = Struct(">BI")
 """Whether a message is compressed, and its size."""
 
 
 class Code(enum.IntEnum):
+    """Why a stream was reset or a connection closed."""
+
     NO_ERROR = 0
     PROTOCOL_ERROR = 1
     INTERNAL_ERROR = 2

@@ -5,8 +5,8 @@ import operator
 import re
 from collections.abc import Collection, Sequence
 
-from despina.builtin.http2.fields import Value, text_of
 from despina.builtin.http2.frames import Violation
+from despina.builtin.http2.hpack import Value, text_of
 from despina.plugins.errors import quote
 from despina.plugins.grpc import Refusal, Status
 
@@ -26,7 +26,7 @@ class Malformed(Exception):
     """Headers that HTTP/2 forbids: a stream error."""
 
 
-class Layout:
+class HeaderLayout:
     """Where each field is, in every block that has these names in this order."""
 
     __slots__ = ("length_at", "names", "pick_shared", "positions", "shared_names", "timeout_at")
@@ -42,7 +42,7 @@ class Layout:
             raise Malformed
         self.names = names
         self.positions = {name: position for position, name in enumerate(names)}
-        # A pseudo-header is first, so 0 can mean that there is none.
+        # Position 0 always holds a pseudo-header, such as `:method`, so 0 can mean that the field is absent.
         self.timeout_at = self.positions.get(TIMEOUT, 0)
         self.length_at = self.positions.get(LENGTH, 0)
         shared = [position for position, name in enumerate(names) if name in DEFINING or name in credentials]
@@ -51,7 +51,7 @@ class Layout:
         """Gives the values that decide what a call is, and whether it is allowed."""
 
     def header(self, values: Sequence[Value], name: bytes) -> bytes:
-        """One that is faulty counts as absent, since its call is under way by now."""
+        """The last value of this name. A faulty one counts as absent, since it is too late to refuse the call."""
         try:
             text = text_of(values[self.positions[name]]).strip(b" \t")
         except Violation:
@@ -59,7 +59,7 @@ class Layout:
         return b"" if 0 in text else text
 
     def metadata(self, texts: Sequence[bytes]) -> list[tuple[bytes, bytes]]:
-        """Raises as `read_metadata` does."""
+        """The fields that are the caller's own. Raises as `read_metadata` does."""
         pairs = zip(self.names, texts, strict=True)
         others = (pair for pair in pairs if pair[0] not in DEFINING and pair[0] not in (TIMEOUT, LENGTH))
         return [read_metadata(name, text) for name, text in others]

@@ -4,16 +4,17 @@ import re
 from struct import Struct
 
 from despina.builtin.http2 import bounds, frames
-from despina.builtin.http2.content import CREDIT_AT, Bytes, Content, read_header
-from despina.builtin.http2.control import Control
+from despina.builtin.http2.control_frames import ControlFrames
+from despina.builtin.http2.data_frames import CREDIT_AT, Bytes, DataFrames, read_header
 from despina.builtin.http2.frames import Code, Violation
 from despina.builtin.http2.session import Phase, Session
-from despina.builtin.http2.watch import ConnectionTimeouts
+from despina.builtin.http2.timeouts import ConnectionTimeouts
 
 _prefix = frames.PREFIX.unpack_from
 _increment = Struct(">i").unpack_from
-_OPENING = frames.HEADERS << 8 | frames.END_HEADERS
-_WIDENING = frames.WINDOW_UPDATE << 8
+# A frame's type and flags, as `read_header` gives them.
+_WHOLE_HEADERS = frames.HEADERS << 8 | frames.END_HEADERS
+_WINDOW_UPDATE = frames.WINDOW_UPDATE << 8
 
 _HTTP1 = re.compile(rb"(GET|HEAD|POST|PUT|DELETE|OPTIONS) ")
 _WRONG_PORT_TEXT = b'{"error":"this is the gRPC port, which speaks only HTTP/2; send HTTP requests to --http-port"}'
@@ -23,29 +24,34 @@ _WRONG_PORT = (
 
 
 class FrameReader:
-    """Takes what its `Connection` has read, and passes each frame to the session, `Content` or `Control`."""
+    """Takes what its `Connection` has read, and passes each frame to the session, `DataFrames` or `ControlFrames`."""
 
-    def __init__(self, session: Session, watch: ConnectionTimeouts) -> None:
+    def __init__(self, session: Session, timeouts: ConnectionTimeouts) -> None:
         self._session = session
-        self._watch = watch
-        self._control = Control(session, watch)
-        self._content = Content(session, self._control)
-        self.midway = True
-        """Whether the next byte is anything but the start of an ordinary frame."""
-        self._settled = False
-        """Whether the client's first SETTINGS have begun."""
+        self._timeouts = timeouts
+        self._control = ControlFrames(session, timeouts)
+        self._data_frames = DataFrames(session, self._control)
+        self.mid_frame = True
+        """Whether the preface, a frame or a header block is unfinished, so that the fast path cannot start."""
+        self._has_settings = False
+        """Whether the client's first SETTINGS frame has come."""
         self._rest = b""
+        """The start of a frame that must be whole to be read."""
 
     def receive(self, data: Bytes, end: int) -> None:
-        """Read `data[:end]`. The frames of an ordinary call are handled here, and all else in `_step`."""
+        """Read `data[:end]`.
+
+        The loop here is the fast path, for the frames of an ordinary call. It is inlined, because function calls are
+        most of what a small request costs. Any frame that it does not take goes to `_step`, which handles them all.
+        """
         session = self._session
         writer = session.writer
         calls = session.calls
-        content = self._content
-        self._watch.heard = writer.due = True
+        data_frames = self._data_frames
+        self._timeouts.heard = writer.flush_due = True
         at = 0
         try:
-            if self.midway:
+            if self.mid_frame:
                 if self._rest:
                     data = self._rest + data[:end]
                     end, self._rest = len(data), b""
@@ -55,17 +61,18 @@ class FrameReader:
                 high, length, kind, id = read_header(data, at)
                 stop = start + length
                 if high or stop > end:
-                    pass
-                elif kind == _OPENING:
+                    pass  # It has 64 KiB or more, or has not all arrived.
+                elif kind == _WHOLE_HEADERS:
                     if id > session.last_id and id & 1 and len(calls) < session.capacity:
                         session.open(id, data[start:stop])
                         at = stop
                         continue
                 elif kind <= 1 and (call := calls.get(id)) is not None and call.sending:
+                    # DATA: `kind` is 0, or 1 with END_STREAM.
                     if (inbox := call.inbox) is not None:
                         # DATA from the middle of a large message. Those of several calls may take turns.
                         if not kind and call.received + length <= call.allowed and inbox.extend(view[start:stop]):
-                            content.uncredited += length
+                            data_frames.uncredited += length
                             call.received += length
                             call.caught_up()
                             at = stop
@@ -76,7 +83,7 @@ class FrameReader:
                         and 0 <= (size := length - 5) <= session.max_input
                         and _prefix(data, start) == (0, size)
                     ):
-                        content.uncredited += length
+                        data_frames.uncredited += length
                         call.received += length
                         if not kind:
                             handler.message(data[start + 5 : stop])
@@ -91,56 +98,56 @@ class FrameReader:
                             session.reject(call, Code.PROTOCOL_ERROR)
                         at = stop
                         continue
-                elif kind == _WIDENING and length == 4 and (increment := _increment(data, start)[0]) > 0:
-                    # gRPC's C core sends one of each with every call.
+                elif kind == _WINDOW_UPDATE and length == 4 and (increment := _increment(data, start)[0]) > 0:
+                    # gRPC's C core sends one for the connection, and one for the stream, with every call.
                     if not id:
-                        writer.widen(increment)
+                        writer.grow_window(increment)
                         at = stop
                         continue
                     if (call := calls.get(id)) is not None:
-                        session.widen(call, increment)
+                        session.grow_window(call, increment)
                         at = stop
                         continue
                 at = self._step(data, at, end)
             if at < end:
                 self._step(data, at, end)
-            if content.uncredited > CREDIT_AT:
-                content.credit()
+            if data_frames.uncredited > CREDIT_AT:
+                data_frames.credit()
         except Violation as violation:
             session.fail(violation.code, str(violation))
         if writer.out or writer.ready:
             writer.flush()
         else:
-            writer.due = False
+            writer.flush_due = False
 
     def forecast(self) -> list[memoryview]:
         """Return places in a large message for the caller to read straight into, and then to pass to `arrived`."""
-        return [] if self._rest or self._control.continued else self._content.forecast()
+        return [] if self._rest or self._control.continued else self._data_frames.forecast()
 
     def arrived(self, places: list[memoryview], size: int) -> bool:
-        """Return whether the forecast was right."""
-        content = self._content
-        self._watch.stuck_since = None
+        """Take the `size` bytes that were read into the places of a `forecast`. Return whether that was right."""
+        data_frames = self._data_frames
+        self._timeouts.stuck_since = None
         rest = b""
         try:
-            rest = content.arrived(places, size)
+            rest = data_frames.arrived(places, size)
         except Violation as violation:
             self._session.fail(violation.code, str(violation))
-        self.midway = bool(content.left or content.skip or self._session.ended)
+        self.mid_frame = bool(data_frames.left or data_frames.skip or self._session.ended)
         self.receive(rest, len(rest))
         return len(rest) < frames.HEADER.size
 
     def _step(self, data: Bytes, at: int, end: int) -> int:
-        """Read on to the next place where an ordinary frame may start, or to the end."""
-        session, content = self._session, self._content
-        self.midway = True
+        """The general path. Read on to the end, or to where the fast path may take over, and return that place."""
+        session, data_frames = self._session, self._data_frames
+        self.mid_frame = True
         while at < end and not session.ended:
-            if content.left:
-                self._watch.stuck_since = None
-                at = content.read(data, at, end)
-            elif content.skip:
-                size = min(content.skip, end - at)
-                content.skip -= size
+            if data_frames.left:
+                self._timeouts.stuck_since = None
+                at = data_frames.read(data, at, end)
+            elif data_frames.skip:
+                size = min(data_frames.skip, end - at)
+                data_frames.skip -= size
                 at += size
             else:
                 after = self._preface(data, at, end) if session.phase is Phase.NEW else self._frame(data, at, end)
@@ -148,22 +155,24 @@ class FrameReader:
                     self._rest = data[at:end]
                     break
                 at = after
-            if self._settled and not (content.left or content.skip or self._control.continued or session.ended):
-                self.midway = False
-                self._watch.stuck_since = None
+            if self._has_settings and not (
+                data_frames.left or data_frames.skip or self._control.continued or session.ended
+            ):
+                self.mid_frame = False
+                self._timeouts.stuck_since = None
                 return at
         return end
 
     def _preface(self, data: Bytes, at: int, end: int) -> int:
         start = data[at : min(end, at + len(frames.PREFACE))]
         if start == frames.PREFACE:
-            self._session.greet()
+            self._session.send_preface()
             return at + len(start)
         if frames.PREFACE.startswith(start):
             return at
         if not _HTTP1.match(start):
             raise Violation("the connection does not begin with HTTP/2's preface")
-        self._session.turn_away(_WRONG_PORT)
+        self._session.close_with(_WRONG_PORT)
         return end
 
     def _frame(self, data: Bytes, at: int, end: int) -> int:
@@ -175,23 +184,23 @@ class FrameReader:
         length: int = word >> 8
         kind, id = word & 255, id & frames.INT31
         control = self._control
-        if not self._settled and (kind != frames.SETTINGS or flags & frames.ACK):
+        if not self._has_settings and (kind != frames.SETTINGS or flags & frames.ACK):
             raise Violation("the first frame is not SETTINGS")
         if control.continued and (kind != frames.CONTINUATION or id != control.continued):
             raise Violation(f"the header block of stream {control.continued} is interrupted")
         if length > bounds.MAX_FRAME:
             raise Violation(f"a frame has {length} bytes; the limit is {bounds.MAX_FRAME}", Code.FRAME_SIZE_ERROR)
         if kind == frames.DATA:
-            return self._content.begin(data, at, end, length, flags, id)
+            return self._data_frames.begin(data, at, end, length, flags, id)
         if (handler := control.handlers.get(kind)) is None:
-            self._session.charge("unknown frames")
-            self._content.skip = length
+            self._session.charge_overhead("unknown frames")
+            self._data_frames.skip = length
             return start
         if length > bounds.MAX_BLOCK:
             code = Code.ENHANCE_YOUR_CALM if kind in (frames.HEADERS, frames.CONTINUATION) else Code.FRAME_SIZE_ERROR
             raise Violation(f"a frame of type {kind} has {length} bytes; the limit is {bounds.MAX_BLOCK}", code)
         if start + length > end:
             return at
-        self._settled = True
+        self._has_settings = True
         handler(flags, id, data[start : start + length])
         return start + length

@@ -3,9 +3,10 @@
 import re
 from urllib.parse import quote_from_bytes
 
-from despina.builtin.http2.fields import literal
+from despina.builtin.http2.hpack import literal
 from despina.plugins.grpc import Status
 
+# These use HPACK's static table: its entry 31 is the name `content-type`, and its entry 8 is `:status: 200`.
 _CONTENT_TYPE = b"\x0f\x10\x10application/grpc"
 RESPONSE = b"\x88" + _CONTENT_TYPE
 OK = literal(b"grpc-status", b"0")
@@ -17,6 +18,7 @@ _LONGEST_MESSAGE = 7000
 
 
 def refusal(http_status: int) -> bytes:
+    """The response's headers for a request that is not valid gRPC."""
     return b"\x08\x03%d" % http_status + _CONTENT_TYPE + ACCEPTED
 
 

@@ -18,16 +18,16 @@ _FIRST_SAMPLE = 0.05  # Seconds.
 
 
 class Machine:
+    """Owns the last CPU times, since utilization is the difference between two readings. The `Exporter` calls it."""
+
     def __init__(self, cpu: bool) -> None:
         self._cpu = cpu
         self._before: tuple[float, float] | None = None
         self._utilization = 0.0
 
     def read(self) -> list[Reading]:
-        return [
-            *((family, "", 0) for family in _PINNED),
-            *(self._read_cpu() if self._cpu else ()),
-        ]
+        readings: list[Reading] = [(family, "", 0) for family in _PINNED]
+        return readings + self._read_cpu() if self._cpu else readings
 
     def _read_cpu(self) -> list[Reading]:
         import psutil

@@ -118,9 +118,10 @@ def write_model(page: Page, model: ModelVersion, options: MetricsConfig) -> None
             totals.update(cache_hit=statistics.cache_hit_time, cache_miss=statistics.cache_miss_time)
         for part, total in totals.items():
             page.sample(_DURATIONS[part], labels, total // 1000)
+    # With a cache, a quantile of whole requests would mix hits and misses, and so mean nothing.
+    left_out = ("request",) if cached else ("cache_hit", "cache_miss")
     for part, distribution in statistics.summaries.items():
-        # Hits and misses together would make a meaningless quantile.
-        if part != "request" if cached else not part.startswith("cache"):
+        if part not in left_out:
             quantiles = distribution.quantiles(options.summary_quantiles)
             page.summary(_SUMMARIES[part], labels, quantiles, distribution.count, distribution.total // 1000)
     if (first := statistics.first_response) is not None:

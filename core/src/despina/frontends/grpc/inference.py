@@ -125,7 +125,10 @@ class _StreamRequest:
 
 
 class StreamInfer:
-    """As on Triton, answers leave in the order of their requests, but for those of decoupled models."""
+    """One ModelStreamInfer call. It owns the requests that are open on it.
+
+    As on Triton, answers leave in the order of their requests, except for those of decoupled models.
+    """
 
     def __init__(self, caller: Caller, stream: Stream) -> None:
         self._caller = caller

@@ -33,7 +33,10 @@ INFER = f"/{SERVICE.full_name}/ModelInfer"
 
 
 class _Procedure(NamedTuple):
+    """A method that is not inference."""
+
     takes: Any
+    """The class of its request message."""
     answer: Callable[[Any], AsyncIterator[Any]]
     counted: bool
     """Whether admission limits apply. Probes are exempt."""

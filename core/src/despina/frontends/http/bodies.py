@@ -23,6 +23,8 @@ class BodyOwner(Protocol):
 
 
 class SizedBody:
+    """A body with a Content-Length. Its `Connection` feeds it until nothing is `missing`."""
+
     def __init__(self, length: int) -> None:
         self.missing = length
         self._parts: list[bytes] = []
@@ -39,7 +41,7 @@ class SizedBody:
 
 
 class SkippedBody(SizedBody):
-    """That of a request that has been refused."""
+    """The body of a request that has been refused. It is read and dropped, so that the connection can go on."""
 
     def feed(self, data: bytes) -> bytes:
         rest = super().feed(data)

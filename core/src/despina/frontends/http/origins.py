@@ -11,7 +11,11 @@ from despina.frontends.http.replies import Refusal, header_lines
 
 
 class Origins:
-    """On `loopback`, anyone can point a name of their own at the server, and a page from there would pass for ours."""
+    """Checks a port's requests against --cors-origin and --allowed-host.
+
+    On loopback it also guards against DNS rebinding: anyone can point a name of their own at 127.0.0.1, and a page from
+    that name would pass for one of the server's.
+    """
 
     def __init__(self, allowed: Iterable[str], hosts: Iterable[str] = (), *, loopback: bool) -> None:
         """`hosts` are the names by which the operator reaches a server on loopback."""

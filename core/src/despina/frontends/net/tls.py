@@ -14,13 +14,15 @@ from despina.base.errors import InvalidArgument
 
 
 class Tls(NamedTuple):
+    """A port's checked certificates."""
+
     context: ssl.SSLContext
     cert: Path
     key: Path
     root: Path | None
     """Set if clients must show a certificate."""
     contents: dict[str, bytes]
-    """Of each file, by its path."""
+    """What each file held, by its path."""
 
 
 def load_tls(port: str, settings: object, inherited: Mapping[str, bytes] = {}) -> Tls | None:
@@ -97,8 +99,8 @@ def limit_stalls(accepted: socket.socket, seconds: float) -> None:
 def close_transport(transport: asyncio.Transport) -> None:
     """Close once all is sent.
 
-    A TLS transport would wait 30 seconds for a farewell that clients' idle pools never send, and then cut off whatever
-    a slow client had yet to read. An end to its input spares both.
+    A TLS transport would wait 30 seconds for the client's close_notify, which idle pools never send, and then cut off
+    whatever a slow client had yet to read. Shutting down the socket's input avoids both.
     """
     if transport.is_closing():
         return

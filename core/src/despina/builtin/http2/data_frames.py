@@ -1,11 +1,17 @@
-"""Passes the content of DATA frames to their calls as it comes, with as few copies as can be."""
+"""Passes the content of DATA frames to their calls as it comes, with as few copies as can be.
+
+A large message arrives as many frames, usually of one size, with a nine-byte header before each. A forecast assumes
+that the next frames will be like the last, and lists a place in memory for each header and each payload, so that one
+`readv` puts the payloads straight into the message. The headers are checked afterwards. If one is not as expected, the
+bytes are joined again and parsed in the ordinary way.
+"""
 
 from mmap import mmap
 from struct import Struct
 
 from despina.builtin.http2 import bounds, frames
-from despina.builtin.http2.call import Call
-from despina.builtin.http2.control import Control
+from despina.builtin.http2.call import Http2Call
+from despina.builtin.http2.control_frames import ControlFrames
 from despina.builtin.http2.frames import Code, Violation
 from despina.builtin.http2.session import Session
 
@@ -13,19 +19,21 @@ Bytes = bytes | mmap
 """What a read fills. A slice of either type is `bytes`."""
 
 read_header = Struct(">BHHi").unpack_from
-"""The length in two parts, the type and flags as one number, and the stream, negative if its reserved bit is set."""
+"""Reads a frame's header for the fast path, as: the length's high byte, its low two bytes, the type and flags as one
+number, and the stream id, which is negative if its reserved bit is set."""
 
 CREDIT_AT = bounds.CONNECTION_WINDOW // 4
+"""How much of the connection's window is used before a WINDOW_UPDATE gives it back."""
 # Most clients cut messages into frames of about 16 KiB, whatever we allow. Those that use larger ones vary them.
 _REGULAR = range(4 << 10, 64 << 10)
 _LEAST_FORECAST = 64 << 10
 _MOST_FORECAST = 1 << 20
 
 
-class Content:
+class DataFrames:
     """Follows the DATA frame that the reader is in, and forecasts where the next frames of a large message lie."""
 
-    def __init__(self, session: Session, control: Control) -> None:
+    def __init__(self, session: Session, control: ControlFrames) -> None:
         self._session = session
         self._control = control
         self.left = 0
@@ -33,7 +41,7 @@ class Content:
         self.skip = 0
         """How much padding, or how much of an unknown frame, comes after that."""
         self.uncredited = 0
-        """What has been used of the connection's window."""
+        """The bytes of the connection's window that the client has used, and not yet been given back."""
         self._stream = 0
         self._length = 0
         self._last = False
@@ -58,7 +66,7 @@ class Content:
         self.left, self.skip = size, padding
         self._stream, self._length, self._last = id, length, bool(flags & frames.END_STREAM)
         if not size and (call is None or not self._last):
-            session.charge("empty frames")
+            session.charge_overhead("empty frames")
         if call is not None:
             call.received += size
             call.allowed -= length - size
@@ -69,6 +77,7 @@ class Content:
         return start if size else self.read(data, start, end)
 
     def read(self, data: Bytes, at: int, end: int) -> int:
+        """Pass on what `data[at:end]` has of the current frame's content. Return where to go on."""
         size = min(self.left, end - at)
         if call := self._consume(size):
             call.feed(memoryview(data)[at : at + size])
@@ -117,19 +126,19 @@ class Content:
         self._filled(self._session.calls[self._stream], count * length, count * length - self.left)
         return bytes(places[2 * whole + 1][:rest]) if 0 < rest < 9 else b""
 
-    def _target(self) -> tuple[Call | None, memoryview | None]:
+    def _target(self) -> tuple[Http2Call | None, memoryview | None]:
         """Return the call of the current frame, and the unfilled part of its message."""
         call = self._session.calls.get(self._stream)
         return call, None if call is None or call.inbox is None else call.inbox.space()
 
-    def _filled(self, call: Call, announced: int, size: int) -> None:
+    def _filled(self, call: Http2Call, announced: int, size: int) -> None:
         """Account for frames of `announced` bytes, and for `size` bytes that are in place and end no message."""
         assert call.inbox is not None
         self.uncredited += announced
         call.received += announced
         call.inbox.advance(size)
 
-    def _consume(self, size: int) -> Call | None:
+    def _consume(self, size: int) -> Http2Call | None:
         """Account for content of the current frame, and return the call that is to have it."""
         self.left -= size
         call = self._session.calls.get(self._stream)

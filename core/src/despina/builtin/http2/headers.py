@@ -1,7 +1,7 @@
 """Turns a request's header block into what its call needs.
 
 Every call has its own timeout and metadata. The fields that say which method is called, how and by whom are the same
-from call to call, so their meaning, a `Head`, is worked out once.
+from call to call, so their meaning, a `CallTemplate`, is worked out once and cached.
 """
 
 import functools
@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from despina.builtin.http2.bounds import MAX_METADATA
 from despina.builtin.http2.compression import WINDOW_BITS
-from despina.builtin.http2.fields import ENTRY_OVERHEAD, Decoder, Value, literal, most_bytes, text_of
-from despina.builtin.http2.metadata import DEFINING, Layout, Malformed, is_value, read_metadata, show
+from despina.builtin.http2.hpack import ENTRY_OVERHEAD, HpackDecoder, Value, literal, most_bytes, text_of
+from despina.builtin.http2.metadata import DEFINING, HeaderLayout, Malformed, is_value, read_metadata, show
 from despina.builtin.http2.responses import ACCEPTED, RESPONSE, refusal
 from despina.plugins.grpc import Handler, NotKept, Refusal, Service, Status, Stream
 
@@ -22,17 +22,18 @@ _SECONDS = dict(zip(b"HMSmun", (3600.0, 60.0, 1.0, 1e-3, 1e-6, 1e-9), strict=Tru
 _MOST_USUAL_FIELDS = 16
 
 # The bounds of each connection's caches.
-_MAX_LAYOUTS, _MAX_HEADS = 32, 256
-_LONGEST_KEPT = 1024  # Bytes of a layout's names, or of a head's values.
+_MAX_LAYOUTS, _MAX_TEMPLATES = 32, 256
+_LONGEST_KEPT = 1024  # A layout with more bytes of names, or a template with more of values, is not cached.
 
 
 @dataclass(slots=True)
-class Head:
-    """What the calls with the same defining fields and credentials share."""
+class CallTemplate:
+    """What the calls with the same method, encodings and credentials share."""
 
     open: Callable[[Stream], Handler]
-    """Raises `Refusal` or `Malformed`."""
+    """Begins a call in the service. Raises `Refusal` or `Malformed`."""
     response: bytes = RESPONSE
+    """The header block that begins the response."""
     inflate: int = 0
     """zlib's `wbits` for requests, or 0 if they may not be compressed."""
     deflate: int = 0
@@ -40,22 +41,25 @@ class Head:
     probe: bool = False
 
 
-class Heads:
-    """The header blocks of one connection."""
+class HeaderReader:
+    """Owns one connection's HPACK decoder, and its caches of layouts and templates. The `Session` calls it."""
 
     def __init__(self, service: Service, compress: bool) -> None:
-        self.decoder = Decoder()
+        self.decoder = HpackDecoder()
         self._find_layout = functools.lru_cache(_MAX_LAYOUTS)(functools.partial(_make_layout, service))
-        self._find_head = functools.lru_cache(_MAX_HEADS)(
-            functools.partial(_make_head, service, compress, self.decoder)
+        self._find_template = functools.lru_cache(_MAX_TEMPLATES)(
+            functools.partial(_make_template, service, compress, self.decoder)
         )
 
-    def read(self, block: bytes) -> tuple[Head, Layout, list[Value], float, int]:
-        """Also returns the timeout in seconds, or 0 for none, and the content's length, or -1."""
+    def read(self, block: bytes) -> tuple[CallTemplate, HeaderLayout, list[Value], float, int]:
+        """The call's template, layout and values; its timeout in seconds, or 0; and its content's length, or -1.
+
+        Faulty headers give a template whose `open` raises.
+        """
         decoder = self.decoder
         names, values = decoder.decode(block)
         try:
-            if decoder.suspect or (
+            if decoder.saw_forbidden_byte or (
                 len(names) * decoder.largest_field > MAX_METADATA and most_bytes(names, values) > MAX_METADATA
             ):
                 _check_every_value(names, decoder.texts(values))
@@ -64,16 +68,16 @@ class Heads:
             except NotKept as outcome:
                 layout = outcome.result
             try:
-                head = self._find_head(layout.shared_names, layout.pick_shared(values))
+                template = self._find_template(layout.shared_names, layout.pick_shared(values))
             except NotKept as outcome:
-                head = outcome.result
+                template = outcome.result
             timeout = _seconds(text_of(values[layout.timeout_at])) if layout.timeout_at else 0.0
             length = _length(text_of(values[layout.length_at])) if layout.length_at else -1
         except _Refused as refused:
-            return refused.head, _NO_FIELDS, [], 0.0, -1
+            return refused.template, _NO_FIELDS, [], 0.0, -1
         except Malformed:
             return _MALFORMED, _NO_FIELDS, [], 0.0, -1
-        return head, layout, values, timeout, length
+        return template, layout, values, timeout, length
 
 
 def _check_every_value(names: Sequence[bytes], texts: Sequence[bytes]) -> None:
@@ -86,17 +90,18 @@ def _check_every_value(names: Sequence[bytes], texts: Sequence[bytes]) -> None:
             raise Malformed
 
 
-def _make_layout(service: Service, *names: bytes) -> Layout:
-    layout = Layout(service.credentials, *names)
+def _make_layout(service: Service, *names: bytes) -> HeaderLayout:
+    layout = HeaderLayout(service.credentials, *names)
     if sum(map(len, names)) > _LONGEST_KEPT:
         raise NotKept(layout)
     return layout
 
 
-def _make_head(
-    service: Service, compress: bool, decoder: Decoder, names: Sequence[bytes], values: Sequence[Value]
-) -> Head:
-    # `texts` changes the values in the table, and so the key of this head. Only an odd client's many fields need it.
+def _make_template(
+    service: Service, compress: bool, decoder: HpackDecoder, names: Sequence[bytes], values: Sequence[Value]
+) -> CallTemplate:
+    # `decoder.texts` never decodes an entry twice, which matters if a block names one many times. But it rewrites the
+    # table, so that the next call has another cache key. So it is used only for unusually many fields.
     texts = decoder.texts(values) if len(values) > _MOST_USUAL_FIELDS else list(map(text_of, values))
     defining: dict[bytes, bytes] = {}
     credentials = []
@@ -113,11 +118,11 @@ def _make_head(
             defining[name] = defining[name] + b"," + value if name in defining else value
     _check_is_grpc(defining)
     method = service.method(defining[b":path"], credentials)
-    head = Head(method.open, probe=method.probe)
-    _choose_compression(head, defining, compress)
+    template = CallTemplate(method.open, probe=method.probe)
+    _choose_compression(template, defining, compress)
     if sum(map(len, texts)) > _LONGEST_KEPT:
-        raise NotKept(head)
-    return head
+        raise NotKept(template)
+    return template
 
 
 def _check_is_grpc(fields: dict[bytes, bytes]) -> None:
@@ -133,17 +138,17 @@ def _check_is_grpc(fields: dict[bytes, bytes]) -> None:
         raise _Refused(Status.INTERNAL, f"a gRPC call is a POST, not {show(method)}", 405)
 
 
-def _choose_compression(head: Head, fields: dict[bytes, bytes], compress: bool) -> None:
+def _choose_compression(template: CallTemplate, fields: dict[bytes, bytes], compress: bool) -> None:
     if (encoding := fields.get(b"grpc-encoding", b"identity")) != b"identity":
         if encoding not in WINDOW_BITS:
             raise _Refused(Status.UNIMPLEMENTED, f"grpc-encoding is {show(encoding)}; use gzip or deflate")
-        head.response += ACCEPTED
-        head.inflate = WINDOW_BITS[encoding]
+        template.response += ACCEPTED
+        template.inflate = WINDOW_BITS[encoding]
     if compress:
         accepted = fields.get(b"grpc-accept-encoding", b"").replace(b" ", b"").split(b",")
         if encoding := next((name for name in WINDOW_BITS if name in accepted), b""):
-            head.response += literal(b"grpc-encoding", encoding)
-            head.deflate = WINDOW_BITS[encoding]
+            template.response += literal(b"grpc-encoding", encoding)
+            template.deflate = WINDOW_BITS[encoding]
 
 
 def _seconds(timeout: bytes) -> float:
@@ -166,12 +171,12 @@ class _Refused(Exception):
         def refuse(stream: Stream) -> NoReturn:
             raise Refusal(status, message)
 
-        self.head = Head(refuse, refusal(http_status))
+        self.template = CallTemplate(refuse, refusal(http_status))
 
 
 def _reject(stream: Stream) -> NoReturn:
     raise Malformed
 
 
-_MALFORMED = Head(_reject)
-_NO_FIELDS = Layout((), b":method", b":path")
+_MALFORMED = CallTemplate(_reject)
+_NO_FIELDS = HeaderLayout((), b":method", b":path")

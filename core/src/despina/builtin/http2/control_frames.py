@@ -1,21 +1,23 @@
 """Checks and acts on every whole frame but DATA."""
 
 from despina.builtin.http2 import bounds, frames
-from despina.builtin.http2.call import Call
+from despina.builtin.http2.call import Http2Call
 from despina.builtin.http2.frames import Code, Violation
 from despina.builtin.http2.metadata import are_trailers
-from despina.builtin.http2.session import LEAVING, Session
-from despina.builtin.http2.watch import ConnectionTimeouts
+from despina.builtin.http2.session import GOAWAY_PING, Session
+from despina.builtin.http2.timeouts import ConnectionTimeouts
 
 _NOTHING = memoryview(b"")
 
 
-class Control:
-    def __init__(self, session: Session, watch: ConnectionTimeouts) -> None:
+class ControlFrames:
+    """Has a handler for each type of frame, which the `FrameReader` calls, and owns an incomplete header block."""
+
+    def __init__(self, session: Session, timeouts: ConnectionTimeouts) -> None:
         self._session = session
-        self._watch = watch
+        self._timeouts = timeouts
         self.continued = 0
-        """The stream whose header block is incomplete."""
+        """The stream whose header block awaits a CONTINUATION frame, or 0."""
         self._block = bytearray()
         self._block_flags = 0
         self.handlers = {
@@ -30,13 +32,13 @@ class Control:
             frames.CONTINUATION: self._continuation,
         }
 
-    def find(self, name: str, id: int) -> Call | None:
+    def find(self, name: str, id: int) -> Http2Call | None:
         """Return the call that a frame is for, or None if its stream has closed."""
         if id > self._session.last_id or not id & 1:
             raise Violation(f"{name} on stream {id}, which was never opened")
         return self._session.calls.get(id)
 
-    def end_request(self, call: Call) -> bool:
+    def end_request(self, call: Http2Call) -> bool:
         """Note END_STREAM, before the last bytes are fed to the call. False means that it has been reset."""
         if call.content_length not in (-1, call.received):
             self._session.reject(call, Code.PROTOCOL_ERROR)
@@ -47,7 +49,8 @@ class Control:
     def _headers(self, flags: int, id: int, payload: bytes) -> None:
         if not id & 1:
             raise Violation(f"HEADERS on stream {id}, but a client's streams are odd")
-        start = bool(flags & frames.PADDED) + 5 * bool(flags & frames.HAS_PRIORITY)
+        # The block may follow a byte that gives the padding's length, and five that give a priority.
+        start = (1 if flags & frames.PADDED else 0) + (5 if flags & frames.HAS_PRIORITY else 0)
         if len(payload) < start:
             raise Violation("HEADERS is too short for its flags", Code.FRAME_SIZE_ERROR)
         end = len(payload) - (payload[0] if flags & frames.PADDED else 0)
@@ -61,7 +64,7 @@ class Control:
     def _continuation(self, flags: int, id: int, payload: bytes) -> None:
         if not self.continued:
             raise Violation("CONTINUATION follows no HEADERS")
-        self._session.charge("CONTINUATION frames")
+        self._session.charge_overhead("CONTINUATION frames")
         self._block += payload
         if len(self._block) > bounds.MAX_BLOCK:
             raise Violation(f"a header block has more than {bounds.MAX_BLOCK} bytes", Code.ENHANCE_YOUR_CALM)
@@ -75,7 +78,7 @@ class Control:
         if id <= session.last_id:
             self._trailers(flags, id, block)
         elif len(session.calls) >= session.capacity:
-            session.heads.decoder.decode(block)
+            session.headers.decoder.decode(block)  # Even a refused block changes HPACK's table.
             session.refuse(id)
         else:
             session.open(id, block)
@@ -84,13 +87,13 @@ class Control:
 
     def _trailers(self, flags: int, id: int, block: bytes) -> None:
         session = self._session
-        names, values = session.heads.decoder.decode(block)
-        texts = session.heads.decoder.texts(values)
+        names, values = session.headers.decoder.decode(block)
+        texts = session.headers.decoder.texts(values)
         if (call := session.calls.get(id)) is None:
-            # Trailers may have crossed our reset, but a request cannot have.
+            # The client may have sent trailers before it saw our reset. A new request on a used id has no such excuse.
             if b":method" in names:
                 raise Violation(f"a request on stream {id}, after stream {session.last_id}")
-            session.charge("frames on closed streams")
+            session.charge_overhead("frames on closed streams")
         elif not call.sending:
             session.reject(call, Code.STREAM_CLOSED)
         elif not flags & frames.END_STREAM or len(names) > bounds.MAX_TRAILERS or not are_trailers(names, texts):
@@ -102,7 +105,7 @@ class Control:
         if not id:
             raise Violation("PRIORITY on stream 0")
         if len(payload) == 5:
-            self._session.charge("PRIORITY frames")
+            self._session.charge_overhead("PRIORITY frames")
         elif call := self._session.calls.get(id):
             self._session.reject(call, Code.FRAME_SIZE_ERROR)
         else:
@@ -113,11 +116,11 @@ class Control:
         _check_size("RST_STREAM", payload, 4)
         if call := self.find("RST_STREAM", id):
             call.drop()
-        self._session.charge("resets")
+        self._session.charge_overhead("resets")
 
     def _settings(self, flags: int, id: int, payload: bytes) -> None:
         _check_no_stream("SETTINGS", id)
-        self._session.charge("SETTINGS frames")
+        self._session.charge_overhead("SETTINGS frames")
         if flags & frames.ACK:
             _check_size("an acknowledgement of SETTINGS", payload, 0)
         elif len(payload) % frames.SETTING.size:
@@ -125,7 +128,7 @@ class Control:
         elif len(payload) > bounds.MAX_SETTINGS * frames.SETTING.size:
             raise Violation(f"SETTINGS has more than {bounds.MAX_SETTINGS} entries", Code.ENHANCE_YOUR_CALM)
         else:
-            self._session.apply(payload)
+            self._session.apply_settings(payload)
 
     def _push_promise(self, flags: int, id: int, payload: bytes) -> None:
         raise Violation("PUSH_PROMISE from a client")
@@ -133,18 +136,18 @@ class Control:
     def _ping(self, flags: int, id: int, payload: bytes) -> None:
         _check_no_stream("PING", id)
         _check_size("PING", payload, 8)
-        self._session.charge("pings")
+        self._session.charge_overhead("pings")
         if not flags & frames.ACK:
-            self._watch.pinged()
+            self._timeouts.pinged()
             self._session.writer.control(frames.frame(frames.PING, frames.ACK, 0, payload))
-        elif payload == LEAVING:
+        elif payload == GOAWAY_PING:
             self._session.drain()
 
     def _goaway(self, flags: int, id: int, payload: bytes) -> None:
         # A client's GOAWAY concerns only streams that a server opens, and the client will close the connection itself.
         _check_no_stream("GOAWAY", id)
         _check_size("GOAWAY", payload[:8], 8)
-        self._session.charge("GOAWAY frames")
+        self._session.charge_overhead("GOAWAY frames")
 
     def _window_update(self, flags: int, id: int, payload: bytes) -> None:
         _check_size("WINDOW_UPDATE", payload, 4)
@@ -152,9 +155,9 @@ class Control:
         if not id:
             if not increment:
                 raise Violation("WINDOW_UPDATE adds nothing to the connection's window")
-            self._session.writer.widen(increment)
+            self._session.writer.grow_window(increment)
         elif call := self.find("WINDOW_UPDATE", id):
-            self._session.widen(call, increment)
+            self._session.grow_window(call, increment)
 
 
 def _check_size(name: str, payload: bytes, size: int) -> None:

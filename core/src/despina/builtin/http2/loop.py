@@ -1,30 +1,12 @@
-"""What the state machine needs of a socket and an event loop. Tests replace both."""
+"""What the state machine needs of an event loop."""
 
 from collections.abc import Callable
 from typing import Protocol
 
-from despina.plugins.grpc import Buffer
-
-
-class Socket(Protocol):
-    """The writing half of an asyncio transport."""
-
-    def write(self, data: bytes, /) -> None: ...
-
-    def writelines(self, parts: list[Buffer], /) -> None: ...
-
-    def get_write_buffer_size(self) -> int: ...
-
-    def can_write_eof(self) -> bool: ...
-
-    def write_eof(self) -> None: ...
-
-    def close(self) -> None: ...
-
-    def abort(self) -> None: ...
-
 
 class LoopAccess(Protocol):
+    """A `Connection` is one. Tests supply another, with a fake clock."""
+
     def now(self) -> float: ...
 
     def soon(self, callback: Callable[[], None]) -> None:

@@ -1,7 +1,9 @@
-"""HPACK (RFC 7541), on the tables of the `hpack` library, whose own decoder is many times slower.
+"""HPACK (RFC 7541), HTTP/2's compression of headers. It uses the tables of the `hpack` library, which is too slow.
 
-Behind a proxy every call brings new values, such as its request id, and the server reads few of them. Undoing their
-Huffman code would be the greatest cost of a small call, so a value stays coded until `text_of` is asked for it.
+A header block names each field by its index in a table of recent fields, which both ends keep in step, or spells it
+out, often in Huffman code. Behind a proxy every call brings new values, such as its request id, and the server reads
+few of them. Decoding them would be the greatest cost of a small call, so a value stays coded until `text_of` is asked
+for it.
 
 The size of such a value is unknown, so this table drops an entry later than the client's does. Indices count from the
 newest entry, so every index that a client may send means the same in both.
@@ -25,7 +27,7 @@ EMPTY_TABLE = b"\x20"
 _STATIC_COUNT = len(HeaderTable.STATIC_TABLE)
 _NEWEST = -_STATIC_COUNT
 _MOST_ENTRIES = _STATIC_COUNT + DEFAULT_TABLE // ENTRY_OVERHEAD
-_LONGEST_SHORT = 126 * 8 // 5  # A string whose length fits its first byte, in the shortest codes.
+_LONGEST_SHORT = 126 * 8 // 5  # The most that a string with a one-byte length decodes to: a code has 5 bits or more.
 
 
 def literal(name: bytes, value: bytes) -> bytes:
@@ -46,7 +48,7 @@ def most_bytes(names: Sequence[bytes], values: Sequence[Value]) -> int:
     return size
 
 
-class Decoder:
+class HpackDecoder:
     """Owns one connection's dynamic table, and so must see every header block in order."""
 
     def __init__(self) -> None:
@@ -56,7 +58,7 @@ class Decoder:
         self._has_long_entry = False
         self.largest_field = ENTRY_OVERHEAD + 2 * _LONGEST_SHORT
         """No field of this connection has been larger, once decoded."""
-        self.suspect = False
+        self.saw_forbidden_byte = False
         """Whether a value of this connection is known to have held NUL, CR or LF. The table may hold it still."""
 
     def decode(self, block: bytes) -> tuple[list[bytes], list[Value]]:
@@ -69,6 +71,7 @@ class Decoder:
         try:
             while at < end:
                 first = block[at]
+                # The first byte says what follows. From 128 up, it is the index of a whole field.
                 if first > 128 and first < 255:
                     name, value = table[128 - first]
                     names.append(name)
@@ -87,7 +90,7 @@ class Decoder:
                 else:
                     at = self._rare_field(block, at, names, values)
                     continue
-                prefix = block[at]
+                prefix = block[at]  # The top bit means Huffman code. The rest is the length, or 127 if more follows.
                 if prefix & 127 == 127:
                     start, at = self._long_string(block, at, first >= 64)
                 else:
@@ -97,7 +100,7 @@ class Decoder:
                 if prefix >= 128:
                     value = (value,)
                 elif 10 in value or 13 in value or 0 in value:
-                    self.suspect = True
+                    self.saw_forbidden_byte = True
                 if first >= 64:
                     table.insert(_NEWEST, (name, value))
                 names.append(name)
@@ -109,9 +112,9 @@ class Decoder:
         # The Huffman codes of CR and LF are so long that each fills two bytes with ones.
         if 255 in block and block.find(b"\xff\xff") >= 0:
             odd = [value for value in set(values) if isinstance(value, tuple) and b"\xff\xff" in value[0]]
-            self.suspect |= any(10 in text or 13 in text for text in self.texts(odd))
+            self.saw_forbidden_byte |= any(10 in text or 13 in text for text in self.texts(odd))
         if self._has_long_entry:
-            # Such an entry could be read for every call that names it, and its true size decides what it pushes out.
+            # Long entries are decoded at once, since only their true size tells which older ones they push out.
             self.texts([value for _, value in table if isinstance(value, tuple) and len(value[0]) > 126])
             self._evict()
         elif len(table) > _MOST_ENTRIES:
@@ -192,6 +195,7 @@ def _corrupt(fault: str) -> Violation:
 
 
 def _integer(block: bytes, at: int, value: int) -> tuple[int, int]:
+    """Read the rest of an integer whose first byte was full and gave `value`. Return it, and where to go on."""
     for shift in (0, 7, 14, 21, 28):
         byte = block[at]
         at += 1

@@ -4,20 +4,21 @@ import math
 import random
 
 from despina.builtin.http2 import bounds, frames
-from despina.builtin.http2.call import Call
+from despina.builtin.http2.call import Http2Call
 from despina.builtin.http2.frames import Code, Violation
 from despina.builtin.http2.session import Phase, Session
 from despina.plugins.grpc import Status
 from despina.plugins.ports import GrpcSettings, LimitSettings
 
 _KEEPALIVE = b"alive..?"
-# gRPC's servers hold a client with no open call to this, unless --grpc-keepalive-permit-without-calls.
+# Seconds that a client with no open call must leave between pings, unless --grpc-keepalive-permit-without-calls.
 _IDLE_PING_INTERVAL = 7200.0
-# An idle client may not look at its socket for seconds, and so not answer the ping that follows the first GOAWAY.
+# The longest wait between the two GOAWAY frames. An idle client may take seconds to answer the ping after the first.
 _WARNING_SECS = 1.0
+# A connection that has ended is closed once it has been quiet this long, and at the latest after `_LINGER_SECS`.
 _QUIET_SECS = 1.0
 _LINGER_SECS = 30.0
-# So that connections made together do not all come back together.
+# Varies --grpc-max-connection-age, so that clients which connected together do not all reconnect together.
 _AGE_JITTER = 0.1
 
 
@@ -30,7 +31,7 @@ class ConnectionTimeouts:
         self._idle_timeout = limits.idle_timeout_secs or math.inf
         self._read_timeout = limits.read_timeout_secs or math.inf
         self._write_timeout = limits.write_timeout_secs or math.inf
-        now = session.link.now()
+        now = session.loop.now()
         age = settings.grpc_max_connection_age / 1000 * random.uniform(1 - _AGE_JITTER, 1 + _AGE_JITTER)
         self._retire_at = now + (age or math.inf)
         self._cut_at = self._retire_at + (settings.grpc_max_connection_age_grace / 1000 or math.inf)
@@ -38,7 +39,7 @@ class ConnectionTimeouts:
         self.heard = False
         """Set by the reader at every read."""
         self.stuck_since: float | None = now
-        """Since when the reader has waited for the rest of one frame. It clears this when it gets on."""
+        """Since when the reader has waited for the rest of one frame. The reader clears it when it makes progress."""
         self._heard_at = self._sent_at = self._called_at = self._phase_at = self._written_at = now
         self._wrote_much_at = -math.inf
         self._phase = session.phase
@@ -49,9 +50,9 @@ class ConnectionTimeouts:
         self._last_ping = -math.inf, 0
 
     def pinged(self) -> None:
-        """Apply gRPC's rule for a client's pings."""
+        """Apply gRPC's rule for a client's pings: one that comes too soon is a strike, and a response clears those."""
         session, settings = self._session, self._settings
-        now, responses = session.link.now(), session.writer.responses
+        now, responses = session.loop.now(), session.writer.responses
         then, earlier = self._last_ping
         self._last_ping = now, responses
         interval = _IDLE_PING_INTERVAL
@@ -65,7 +66,7 @@ class ConnectionTimeouts:
                 # Clients look for these words, and then ping less often.
                 raise Violation("too_many_pings", Code.ENHANCE_YOUR_CALM)
 
-    def sweep(self, now: float, midway: bool) -> None:
+    def sweep(self, now: float, mid_frame: bool) -> None:
         session = self._session
         self._observe(now)
         if now - self._written_at >= self._write_timeout:
@@ -76,21 +77,22 @@ class ConnectionTimeouts:
             session.fail(Code.NO_ERROR, "the calls outlasted --grpc-max-connection-age-grace")
         elif self._pinged_at is not None and now - self._pinged_at >= self._settings.grpc_keepalive_timeout / 1000:
             session.fail(Code.NO_ERROR, "a ping had no answer within --grpc-keepalive-timeout")
-        elif midway and self.stuck_since is not None and now - self.stuck_since >= self._read_timeout:
+        elif mid_frame and self.stuck_since is not None and now - self.stuck_since >= self._read_timeout:
             session.fail(Code.NO_ERROR, "a frame did not arrive within --read-timeout-secs")
         else:
-            if midway and self.stuck_since is None:
+            if mid_frame and self.stuck_since is None:
                 self.stuck_since = now
             if now >= self._retire_at:
-                session.leave("max_age")
+                session.go_away("max_age")
             elif now - self._called_at >= self._idle_timeout:
-                session.leave("max_idle")
+                session.go_away("max_idle")
             if self._phase is Phase.WARNED and now - self._phase_at >= _WARNING_SECS:
                 session.drain()
             self._keep_alive(now)
             self._check_calls(now)
 
     def _observe(self, now: float) -> None:
+        """Note the time of whatever has happened since the last sweep."""
         session = self._session
         if self.heard:
             self.heard = False
@@ -115,6 +117,7 @@ class ConnectionTimeouts:
             self._wrote_much_at = now
 
     def _check_linger(self, now: float) -> None:
+        """Close the socket of a session that has ended, once the client is likely to have read everything."""
         session = self._session
         lingered = now - self._phase_at
         if session.phase is Phase.FAILED:
@@ -147,6 +150,7 @@ class ConnectionTimeouts:
             session.writer.control(frames.frame(frames.PING, 0, 0, _KEEPALIVE))
 
     def _check_calls(self, now: float) -> None:
+        """End the calls that read or write too slowly, and accept no new ones while too much is left unread."""
         session = self._session
         unread = []
         for call in [call for call in session.calls.values() if call.inbox is not None or call.outbox is not None]:
@@ -161,7 +165,7 @@ class ConnectionTimeouts:
             swamped = len(unread) > bounds.MAX_UNREAD_CALLS and sum(unread) > bounds.MAX_UNREAD
             session.capacity = 0 if swamped else bounds.MAX_STREAMS
 
-    def _check_reading(self, call: Call, now: float) -> None:
+    def _check_reading(self, call: Http2Call, now: float) -> None:
         if (inbox := call.inbox) is None:
             return
         if inbox.mark is None or inbox.stopped or inbox.filled >= inbox.mark[1] + bounds.MIN_PROGRESS:
