@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from despina.base.errors import InvalidArgument
-from despina.protocol import generate, json_arrays, json_infer
+from despina.builtin.generate import bodies as generate
+from despina.protocol import json_arrays, json_infer
 
 ROWS = json_arrays.LONG
 
