@@ -424,6 +424,48 @@ def test_a_plugin_that_raises_from_the_commit_on_does_not_stop_it(world, faulty,
     assert (world.infer("m"), world.states("m"), len(world.hosts)) == (11, [(1, "SERVING")], 1)
 
 
+class FaultyScheduler:
+    def __init__(self, method):
+        self.method = method
+
+    @hookimpl
+    def despina_scheduler(self, next):
+        self.scheduler = next
+
+    def arm(self):
+        setattr(self.scheduler, self.method, lambda *arguments: 1 / 0)
+
+
+@pytest.mark.parametrize("method", ["add_instance", "instance_up", "retire_instance"])
+def test_a_scheduler_that_raises_does_not_stop_a_resize(world, method, caplog):
+    world.write("m", {1: 10})
+    world.start(plugin := FaultyScheduler(method), load_model="m")
+    plugin.arm()
+    for count in (3, 1):
+        world.write("m", {}, f"instance_group {{ count: {count} }}")
+        world.load("m")
+        assert (world.infer("m"), world.states("m"), len(world.hosts)) == (10, [(1, "SERVING")], count)
+    assert "the scheduler Fifo of model 'm' raised ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize("method", ["stop_delaying", "expire", "drop_all"])
+def test_a_scheduler_that_raises_does_not_stop_an_unload(world, method, caplog):
+    world.write("m", {1: 10})
+    world.start(plugin := FaultyScheduler(method), load_model="m")
+    plugin.arm()
+    world.unload("m")
+    assert (world.states("m"), world.hosts) == ([], [])
+    assert "the scheduler Fifo of model 'm' raised ZeroDivisionError" in caplog.text
+
+
+def test_a_scheduler_that_raises_does_not_stop_the_servers_drain(world):
+    world.write("m", {1: 10})
+    world.start(plugin := FaultyScheduler("stop_delaying"), load_model="m")
+    plugin.arm()
+    assert world.spawn(world.engine.wind_down(time.monotonic() + 60)).result() is None
+    assert world.infer("m") == 10
+
+
 def test_a_plugin_that_cannot_explain_a_failure_does_not_hide_it(world, faulty, caplog):
     faulty.method = "explain"
     world.write("m", {1: 11}, broken=[1])

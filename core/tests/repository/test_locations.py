@@ -65,6 +65,24 @@ def test_variables_come_before_what_aws_configure_wrote(tmp_path):
         settings(tmp_path, "s3://b", AWS_PROFILE="sso")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_aws_files_are_read_as_editors_save_them(tmp_path, encoding):
+    (tmp_path / ".aws").mkdir()
+    config = "[profile work]\r\n# Zürich\r\nregion = old\r\nregion = eu-central-2\r\ns3 =\r\n  max_queue_size = 5\r\n"
+    keys = "[work]\r\naws_access_key_id = old\r\n[work]\r\naws_access_key_id = a\r\naws_secret_access_key = b\r\n"
+    (tmp_path / ".aws/config").write_bytes(config.encode(encoding))
+    (tmp_path / ".aws/credentials").write_bytes(keys.encode(encoding))
+    found = settings(tmp_path, "s3://b", AWS_PROFILE="work")
+    assert found == {"access_key_id": "a", "secret_access_key": "b", "region": "eu-central-2"}
+
+
+def test_a_faulty_aws_file_is_named_and_not_repeated(tmp_path):
+    (tmp_path / "keys").write_text("aws_secret_access_key = hunter2\n")
+    with pytest.raises(Error, match="keys is not in the form") as caught:
+        settings(tmp_path, "s3://b", AWS_SHARED_CREDENTIALS_FILE=str(tmp_path / "keys"))
+    assert "hunter2" not in caught.value.message
+
+
 def test_the_longest_match_in_the_credential_file_wins(tmp_path):
     identity = {"account_str": "mi", "account_key": "unused", "auth_type": "managed_identity", "client_id": "id"}
     file = {"gs": {"": "any.json", "gs://two": "two.json"}, "as": {"as://mi/c": identity}}

@@ -8,10 +8,11 @@ import pytest
 from support.fake_clock import MS, config, request, simulate
 
 from despina.base.errors import ConfigError
-from despina.base.records import Response
+from despina.base.records import Request, Response
 from despina.builtin.padding import plugin
 from despina.builtin.padding.lengths import LengthGrouper
 from despina.builtin.padding.tensors import Padding
+from despina.engine.execution.validation import RequestValidator
 from despina.scheduling.dynamic import DynamicBatcher
 
 PLAIN = config(max_batch_size=16, dynamic_batching={})
@@ -128,3 +129,35 @@ def test_a_pad_value_is_read_in_its_inputs_type(datatype, text, value):
 def test_a_wrong_parameter_is_explained(fields, message):
     with pytest.raises(ConfigError, match=message):
         padding(**fields)
+
+
+def test_a_shape_tensor_cannot_be_padded():
+    shaped = padded_config(dims=[-1])
+    shaped["input"][0]["is_shape_tensor"] = True
+    with pytest.raises(ConfigError, match="cannot take 'x', which is a shape tensor"):
+        Padding.from_config(shaped)
+
+
+def test_only_the_lengths_of_padded_inputs_leave_the_batching_key():
+    """The inputs are padded in another order than the config's, around one that is not padded."""
+    tensor = {"data_type": "TYPE_INT32", "dims": [-1]}
+    inputs = [
+        {"name": "extra", **tensor, "optional": True},
+        {"name": "ids", "data_type": "TYPE_INT32", "dims": [1, -1], "reshape": {"shape": [-1]}},
+        {"name": "plain", **tensor},
+        {"name": "mask", **tensor},
+    ]
+    pad = {"despina.pad": {"string_value": "mask=0, ids=7"}}
+    mixed = config(max_batch_size=8, dynamic_batching={}, input=inputs, parameters=pad)
+    validator, policy, groups = RequestValidator(mixed), Padding.from_config(mixed), {}
+    for extra, ids, plain, mask in itertools.product([None, 1, 2], range(4), [1, 2], range(4)):
+        shapes = {"ids": (1, 1, ids), "plain": (1, plain), "mask": (1, mask)}
+        if extra:
+            shapes["extra"] = (1, extra)
+        sent = Request("m", "1", {name: np.ones(shape, np.int32) for name, shape in shapes.items()})
+        validator.check(sent)
+        policy.admit(sent, 0)
+        assert sent.length == max(ids, mask)
+        groups.setdefault(sent.key, set()).add((extra, plain, ids > 0, mask > 0, ids == mask))
+    kinds = [kind for group in groups.values() for kind in group]
+    assert len(groups) == len(kinds) == len(set(kinds)) == 3 * 2 * 5

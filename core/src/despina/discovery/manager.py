@@ -229,7 +229,7 @@ def blame(plugin: Plugin | None, hook: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def survive(plugin: Plugin | None, hook: str) -> Iterator[None]:
+def survive(plugin: Plugin | str | None, hook: str) -> Iterator[None]:
     """For a step that nothing may interrupt: whatever the plugin raises is only logged, under its name."""
     try:
         yield

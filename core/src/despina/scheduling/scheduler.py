@@ -26,6 +26,7 @@ class Scheduler(abc.ABC):
     asks `wake_at`.
 
     The first instances have the numbers 0, 1, 2 and so on. Only the five abstract methods must be written.
+    What it raises while a reload is committed, or while the version drains or closes, is only logged.
     """
 
     observes_results = False

@@ -1,8 +1,8 @@
 """Triton's conventions for credentials, as obstore's settings. What they leave open, obstore finds by itself."""
 
+import configparser
 import json
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -126,29 +126,28 @@ def _home(env: Mapping[str, str]) -> Path:
 
 
 def _profile(name: str, env: Mapping[str, str]) -> dict[str, str]:
-    """What `aws configure` has written. botocore only reads the files, and is never asked to find credentials."""
+    """What `aws configure` has written. botocore says what the sections mean, and is never asked for credentials."""
     home = _home(env) / ".aws"
-    files = {
-        "config_file": os.path.expanduser(env.get("AWS_CONFIG_FILE") or home / "config"),
-        "credentials_file": os.path.expanduser(env.get("AWS_SHARED_CREDENTIALS_FILE") or home / "credentials"),
-    }
-    if not any(map(os.path.isfile, files.values())):
+    profile: dict[str, str] = {}
+    if config := _sections(env.get("AWS_CONFIG_FILE") or home / "config"):
+        try:
+            import botocore.configloader
+        except ImportError:
+            raise Unsupported("AWS profiles need Despina's `cloud` extra; run `pip install botocore`") from None
+        profile = botocore.configloader.build_profile_map(config)["profiles"].get(name, {})
+    return profile | _sections(env.get("AWS_SHARED_CREDENTIALS_FILE") or home / "credentials").get(name, {})
+
+
+def _sections(given: str | Path) -> dict[str, dict[str, str]]:
+    """An INI file, if it exists. botocore's own reader refuses a byte-order mark and a repeated key."""
+    if not os.path.isfile(path := os.path.expanduser(given)):
         return {}
+    parser = configparser.RawConfigParser(strict=False, inline_comment_prefixes=("#", ";"))
     try:
-        import botocore.exceptions
-        import botocore.session
-    except ImportError:
-        raise Unsupported("AWS profiles need Despina's `cloud` extra; run `pip install botocore`") from None
-    session = botocore.session.Session()
-    for variable, path in files.items():
-        session.set_config_variable(variable, path)
-    try:
-        profile = session.full_config["profiles"].get(name, {})
-    except botocore.exceptions.ConfigParseError as error:
-        raise InvalidArgument(f"{error.kwargs['path']} is not in the form that `aws configure` writes") from None
-    # botocore leaves a comment after a value, and quotes around it, as part of the value.
-    texts = {key: value for key, value in profile.items() if isinstance(value, str)}
-    return {key: re.sub(r"\s+[#;].*", "", text).strip("\"'") for key, text in texts.items()}
+        parser.read_string(read_text(Path(path), comments=True))
+    except configparser.Error:
+        raise InvalidArgument(f"{path} is not in the form that `aws configure` writes") from None
+    return {name: {key: text.strip("\"'") for key, text in parser.items(name)} for name in parser.sections()}
 
 
 def _azure(location: Location, entry: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str | None]:
@@ -158,10 +157,12 @@ def _azure(location: Location, entry: Mapping[str, str], env: Mapping[str, str])
     if kind not in ("key", "managed_identity", "default"):
         raise InvalidArgument(f"Azure's auth type is {quote(kind)} but takes key, managed_identity or default")
     key = entry.get("account_key") if kind == "key" else None
-    identity = "workload_identity" if env.get("AZURE_FEDERATED_TOKEN_FILE") else "managed_identity"
+    # Left to itself, obstore prefers a token in its own variables to a key, and a key there to an identity.
+    credential_type = "access_key" if key else None
+    if kind == "managed_identity":
+        credential_type = "workload_identity" if env.get("AZURE_FEDERATED_TOKEN_FILE") else "managed_identity"
     return {
-        # Left to itself, obstore prefers a token in its own variables to a key, and a key there to an identity.
-        "credential_type": "access_key" if key else identity if kind == "managed_identity" else None,
+        "credential_type": credential_type,
         "account_name": entry.get("account_str") or location.account,
         "account_key": key,
         "client_id": entry.get("client_id"),

@@ -28,7 +28,10 @@ TRIM = "despina.trim"
 
 @dataclass(frozen=True)
 class Padding(BatchPolicy):
-    """Each padded or trimmed tensor has one variable dimension, its length."""
+    """Lets requests of different lengths share a batch of one `DynamicBatcher`, which calls it.
+
+    Each padded or trimmed tensor has one variable dimension, its length.
+    """
 
     values: dict[str, Array]
     """What each padded input is filled with."""
@@ -64,16 +67,11 @@ class Padding(BatchPolicy):
                     f"'{name}={next(iter(pads))}' to cut it to that input's length, or '{name}=' to leave it whole",
                     f"parameters[{PAD}]",
                 )
-        inputs = {entry["name"]: entry for entry in config["input"]}.items()
+        inputs = list(dict.fromkeys(entry["name"] for entry in config["input"]))
         return cls(
             {name: _value(entry, text) for name, (entry, text) in pads.items()},
             {name: _axis(entry, model_shape(entry, False), PAD) for name, (entry, _) in pads.items()},
-            # A shape tensor's values decide which requests share a batch, so its item stays.
-            {
-                name: index
-                for index, (name, entry) in enumerate(inputs)
-                if name in pads and not entry["is_shape_tensor"]
-            },
+            {name: inputs.index(name) for name in pads},
             trimmed,
         )
 
@@ -84,9 +82,8 @@ class Padding(BatchPolicy):
         for name, axis in self.input_axes.items():
             shape = request.inputs[name].shape
             lengths.append(shape[axis])
-            if name in self.key_positions:
-                # An empty input is not padded: alone, the model might refuse it.
-                key[self.key_positions[name]] = (shape[1:axis], shape[axis] > 0, shape[axis + 1 :])
+            # An empty input is not padded: alone, the model might refuse it.
+            key[self.key_positions[name]] = (shape[1:axis], shape[axis] > 0, shape[axis + 1 :])
         # Inputs whose lengths disagree must fail as they would alone, so padding may not even them out.
         request.key = (*key, *map(lengths.index, lengths))
         request.length = max(lengths)
@@ -141,6 +138,9 @@ def _pairs(config: Mapping[str, Any], key: str, side: str) -> dict[str, tuple[Ma
 
 
 def _axis(entry: Mapping[str, Any], dims: Shape, key: str) -> int:
+    """Where its variable dimension is, counting the batch dimension."""
+    if entry.get("is_shape_tensor"):
+        raise ConfigError(f"'{key}' cannot take '{entry['name']}', which is a shape tensor", f"parameters[{key}]")
     if dims.count(-1) != 1 or entry.get("allow_ragged_batch") or entry.get("optional"):
         message = (
             f"'{key}' needs '{entry['name']}' to have exactly one variable dimension and be neither ragged nor optional"

@@ -1,6 +1,7 @@
 """A version that a backend runs: it hands its scheduler's batches to whichever of its instances is free."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,7 @@ from despina.base.errors import Code, Error, Unavailable
 from despina.base.memory import release
 from despina.base.records import Request, Response
 from despina.base.timers import Clock, Timer
+from despina.discovery.manager import survive
 from despina.engine.execution.instance import Instance
 from despina.engine.execution.limiter import InstanceLimiter
 from despina.engine.execution.model_version import Health, ModelVersion, Readiness, VersionDescription
@@ -262,8 +264,11 @@ class BackendModel(ModelVersion):
     def add_instance(self, instance: Instance) -> None:
         """For a further one, which has started already."""
         self.register_instance(instance)
-        if not instance.group["passive"]:
+        if instance.group["passive"]:
+            return
+        with self._survive("add_instance"):
             self.scheduler.add_instance(instance.index, monotonic_ns())
+        with self._survive("a dispatch"):
             if instance.working:
                 self.instance_up(instance)
             else:
@@ -272,7 +277,8 @@ class BackendModel(ModelVersion):
     def remove_instance(self, instance: Instance) -> None:
         """It first finishes its batch, its streams and its sequences."""
         if not instance.group["passive"]:
-            self.scheduler.retire_instance(instance.index)
+            with self._survive("retire_instance"):
+                self.scheduler.retire_instance(instance.index)
         self._leaving[instance] = asyncio.create_task(self._remove_when_idle(instance))
 
     async def _remove_when_idle(self, instance: Instance) -> None:
@@ -364,15 +370,19 @@ class BackendModel(ModelVersion):
             yield from (*instance.batch, *instance.ahead, *instance.open)
 
     def stop_delaying(self) -> None:
-        self.scheduler.stop_delaying()
-        self.dispatch()
+        with self._survive("stop_delaying"):
+            self.scheduler.stop_delaying()
+        with self._survive("a dispatch"):
+            self.dispatch()
 
     async def close(self, timeout: float) -> None:
         self._outage = "it has been unloaded"
         self._idle.clear()
         error = Unavailable(f"model '{self.name}' was closed before it could answer")
-        self.scheduler.drop_all(error)
-        self._follow_scheduler()
+        with self._survive("drop_all"):
+            self.scheduler.drop_all(error)
+        with self._survive("wake_at"):
+            self._follow_scheduler()
         instances = self.instances + self._passive
         for instance, task in list(self._leaving.items()):
             if instance in instances:
@@ -385,6 +395,10 @@ class BackendModel(ModelVersion):
         self._timer.cancel()
         # Freeing weights can take long.
         await asyncio.to_thread(release, self._shared.clear)
+
+    def _survive(self, step: str) -> contextlib.AbstractContextManager[None]:
+        """The scheduler may be a plugin's, and a fault in it must not interrupt a commit, a drain or a close."""
+        return survive(f"the scheduler {type(self.scheduler).__name__} of model '{self.name}'", step)
 
 
 @functools.cache
