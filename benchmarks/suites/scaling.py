@@ -16,8 +16,7 @@ from despina.builtin.latency_target.policy import LatencyTarget
 from despina.builtin.padding.lengths import LengthGrouper
 from despina.builtin.sequences.batcher import SequenceBatcher
 from despina.config import normalise
-from despina.scheduling.dynamic import DynamicBatcher, Fifo
-from despina.scheduling.policy import BatchPolicy
+from despina.scheduling.dynamic import BatchPolicy, DynamicBatcher, Fifo
 from despina.scheduling.scheduler import Scheduler
 
 DEPTHS = (100, 1000, 10_000)

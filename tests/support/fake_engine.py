@@ -259,7 +259,7 @@ class World(contextlib.ExitStack):
     def start(self, *plugins, **flags):
         """Returns the failures. The control mode is explicit unless a flag says otherwise."""
         manager = PluginManager(hookspecs)
-        for name in ("on_demand", "rollouts", "sequences"):
+        for name in ("on_demand", "polling", "rollouts", "sequences"):
             manager.add(name, BUILT_IN, functools.partial(importlib.import_module, f"despina.builtin.{name}.plugin"))
         for plugin in (FakeBackend(), *plugins):
             manager.add(type(plugin).__name__, "a test", lambda plugin=plugin: plugin)

@@ -13,7 +13,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from despina.backend import Context
 from despina.config import normalise
 from despina.testing import ServerProcess, write_model
-from despina.testing.config import load_config
+from despina.testing.models import load_config
 from despina.testing.protocols import ask, http_client
 
 

@@ -17,7 +17,7 @@ from despina.builtin.sequences.batcher import DEFAULT_BACKLOG
 from despina.builtin.tracing import settings as tracing
 from despina.cli import flags
 from despina.discovery.manager import BUILT_IN
-from despina.engine.models.parameters import ModelParameters
+from despina.engine.models.config_checks import ModelParameters
 from despina.plugins import CommandSpec
 from despina.server.options import setting_fields
 from despina.server.plugins import load_plugins

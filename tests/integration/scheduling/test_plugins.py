@@ -4,6 +4,8 @@ from time import monotonic_ns
 
 import numpy as np
 import pytest
+import tritonclient.http
+from tritonclient.utils import InferenceServerException
 
 from despina import Error, Server
 from despina.frontends.endpoints import server_metadata
@@ -13,7 +15,7 @@ from despina.plugins.gateway import Request
 from despina.plugins.repository import ModelSource, Repository, StoredModel, fingerprint, stamp
 from despina.plugins.scheduling import Scheduler
 from despina.server.plugins import load_plugins
-from despina.testing import write_model
+from despina.testing import ServerProcess, write_model
 
 TENSORS = """
 backend: "python" max_batch_size: 4
@@ -107,6 +109,21 @@ def test_a_config_that_needs_a_disabled_plugin_is_refused(tmp_path, plugin, conf
 def test_the_metadata_lists_sequences_only_with_their_plugin():
     assert "sequence" in server_metadata("despina", load_plugins())["extensions"]
     assert "sequence" not in server_metadata("despina", load_plugins(["sequences"]))["extensions"]
+
+
+def test_poll_mode_is_refused_without_its_plugin(tmp_path):
+    with pytest.raises(Error, match=r"poll needs the plugin 'polling' \(disabled plugins: polling\)"):
+        Server(model(tmp_path), model_control_mode="poll", disable_plugin="polling").start()
+
+
+def test_classes_are_refused_without_their_plugin(tmp_path):
+    with ServerProcess(model(tmp_path), "--disable-plugin=classification") as server:
+        with tritonclient.http.InferenceServerClient(server.http) as client:
+            assert "classification" not in client.get_server_metadata()["extensions"]
+            tensor = tritonclient.http.InferInput("x", [1, 2], "INT32").set_data_from_numpy(zeros(2)["x"])
+            assert client.infer("m", [tensor]).as_numpy("y").tolist() == [[2, 2]]
+            with pytest.raises(InferenceServerException, match="needs the plugin 'classification'"):
+                client.infer("m", [tensor], outputs=[tritonclient.http.InferRequestedOutput("y", class_count=1)])
 
 
 def test_padding_and_a_latency_target_work_on_one_model(tmp_path):

@@ -1,13 +1,13 @@
 """Joins requests into one set of tensors, and checks and splits the results."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from despina.backend import ragged
 from despina.base.cuda.tensor import join
-from despina.base.datatypes import BY_CONFIG_NAME, NAME_OF
+from despina.base.datatypes import BY_CONFIG_NAME, NAME_OF, Array
 from despina.base.errors import Error
 from despina.base.records import Request, Response
 from despina.base.shapes import Shape, fits, model_shape
@@ -51,7 +51,7 @@ class BatchLayout:
             if len(choices := {request.outputs for request in requests}) > 1:
                 wanted = tuple(name for name in self._outputs if any(name in choice for choice in choices))
         for rule in self._batch_inputs:
-            inputs.update(dict.fromkeys(rule["target_name"], ragged.batch_input(rule, requests)))
+            inputs.update(dict.fromkeys(rule["target_name"], _batch_input(rule, requests)))
         return inputs, wanted
 
     def _join(self, name: str, tensors: list[Any]) -> Tensor:
@@ -85,7 +85,7 @@ class BatchLayout:
 
     def _parts(self, name: str, tensor: Tensor, requests: Sequence[Request]) -> Sequence[Tensor]:
         if name in self._scattered:
-            return ragged.scatter(name, on_host(tensor), self._scattered[name], requests, self._outputs[name][1])
+            return _scatter(name, on_host(tensor), self._scattered[name], requests, self._outputs[name][1])
         parts = []
         start = 0
         for request in requests:
@@ -118,3 +118,35 @@ class BatchLayout:
     def _check_misfit(self, name: str, shape: Shape, pattern: Shape) -> None:
         if name not in self._any_shape or (self._batched and shape[:1] != pattern[:1]):
             raise Error(f"output '{name}' has shape {show_shape(shape)} but the config says {show_shape(pattern)}")
+
+
+def _batch_input(rule: Mapping[str, Any], requests: Sequence[Request]) -> Array:
+    """The tensor for one `batch_input` of a config, by which a model tells the requests of a ragged batch apart."""
+    dtype = BY_CONFIG_NAME[rule["data_type"]].dtype
+    shapes = [request.inputs[rule["source_input"][0]].shape for request in requests]
+    counts = [math.prod(shape) for shape in shapes]
+    kind = rule["kind"]
+    if kind == "BATCH_ELEMENT_COUNT":
+        return np.array(counts, dtype)
+    if kind == "BATCH_ACCUMULATED_ELEMENT_COUNT":
+        return np.cumsum(counts).astype(dtype)
+    if kind == "BATCH_ACCUMULATED_ELEMENT_COUNT_WITH_ZERO":
+        return np.cumsum([0, *counts]).astype(dtype)
+    if kind == "BATCH_MAX_ELEMENT_COUNT_AS_SHAPE":
+        return np.zeros(max(counts), dtype)
+    items = np.array([shape[1:] for shape in shapes for _ in range(shape[0])], dtype)
+    return items.reshape(-1) if kind == "BATCH_ITEM_SHAPE_FLATTEN" else items
+
+
+def _scatter(name: str, output: Array, source: str, requests: Sequence[Request], pattern: Shape) -> list[Array]:
+    """Split `output` among the requests. Each variable dimension of `pattern` takes its size from input `source`."""
+    shapes = [request.inputs[source].shape for request in requests]
+    if any(size < 0 for size in pattern[len(shapes[0]) :]):
+        raise Error(f"output '{name}' has a variable dimension where input '{source}', which splits it, has none")
+    shapes = [tuple(shape[axis] if size < 0 else size for axis, size in enumerate(pattern)) for shape in shapes]
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    if output.size != ends[-1]:
+        raise Error(
+            f"output '{name}' has {output.size} elements, but splitting it by input '{source}' needs {ends[-1]}"
+        )
+    return [part.reshape(shape) for part, shape in zip(np.split(output.reshape(-1), ends[:-1]), shapes, strict=True)]

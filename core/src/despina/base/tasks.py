@@ -18,12 +18,9 @@ class Tasks(set[asyncio.Task[Any]]):
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """An `Error` that the task raises is for whoever awaits it to report. Any other exception is logged."""
         task = asyncio.create_task(work)
-        self.keep(task)
-        return task
-
-    def keep(self, task: asyncio.Task[Any]) -> None:
         self.add(task)
         task.add_done_callback(self._ended)
+        return task
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
         self.discard(task)

@@ -4,7 +4,6 @@ A config is a plain dict in Triton's JSON form: snake_case names, enum names, ev
 unset sub-messages left out.
 """
 
-from despina.base.text import LFS_POINTER, is_lfs_pointer, read_text
 from despina.config.convert import normalise, to_message
 from despina.config.defaults import fill_defaults, is_ensemble
 from despina.config.file import ConfigFile, parse_json, read_config
@@ -12,16 +11,13 @@ from despina.config.ignored import warnings
 from despina.config.rules import check_file_names, validate
 
 __all__ = [
-    "LFS_POINTER",
     "ConfigFile",
     "check_file_names",
     "fill_defaults",
     "is_ensemble",
-    "is_lfs_pointer",
     "normalise",
     "parse_json",
     "read_config",
-    "read_text",
     "to_message",
     "validate",
     "warnings",

@@ -10,7 +10,7 @@ from google.protobuf import json_format
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from despina.base.errors import ConfigError, quote
-from despina.config.vocabulary import clash, is_map, is_repeated, unknown_enum, unknown_field, wanted_value
+from despina.config.diagnose import clash, is_map, is_repeated, unknown_enum, unknown_field, wanted_value
 from despina.schema import message_class
 
 Config = dict[str, Any]

@@ -36,7 +36,6 @@ from despina.engine.models.loader import LoaderContext
 from despina.engine.models.manager import ModelManager
 from despina.engine.models.operation import LoadRequest, Operation
 from despina.engine.models.overrides import read_override
-from despina.engine.models.polling import Poller
 from despina.engine.models.registry import ModelRegistry, index_rows
 from despina.engine.models.states import ModelRecord
 from despina.engine.models.transaction import intercept
@@ -131,6 +130,8 @@ class Engine(LocalGateway):
     async def start(self) -> dict[str, Error]:
         """Load what the settings ask for, and return the failures."""
         settings, models = self.repository, self.models
+        if settings.model_control_mode == "poll" and not models.polled:
+            raise InvalidArgument(f"--model-control-mode=poll needs the plugin 'polling'{self.plugins.absent()}")
         self._route = self.plugins.wrap("despina_route", self._route)
         self._context.limiter = self.plugins.first("despina_instance_limiter")
         models.access.repositories = await models.access.run(
@@ -152,8 +153,6 @@ class Engine(LocalGateway):
                 failures[name] = _unknown(name, listing)
                 log.error("%s", failures[name].message)
         failures |= await models.load(operation, requests)
-        if settings.model_control_mode == "poll" and settings.repository_poll_secs:
-            self.run_in_background(Poller(models, self.registry, self.clock, settings.repository_poll_secs).run())
         await self.plugins.notify("despina_started", names=listing.models.keys())
         return failures
 

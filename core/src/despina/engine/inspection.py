@@ -14,23 +14,21 @@ from despina.backend.rows import RowFinding
 from despina.base.errors import ConfigError, Error
 from despina.config import ConfigFile, fill_defaults, normalise, validate
 from despina.config.convert import to_dict
-from despina.config.diagnose import field_faults, syntax_fault
+from despina.config.diagnose import CONFIG, field_faults, syntax_fault
 from despina.config.file import config_text, parse_text
 from despina.config.outline import Node, drop_trailing_commas, outline
-from despina.config.vocabulary import CONFIG
 from despina.discovery.first_party import FIRST_PARTY, how_to_install, reader_of
 from despina.engine.engine import Engine
 from despina.engine.execution.backend_model import BackendModel
 from despina.engine.execution.model_version import ModelVersion
-from despina.engine.models.config_checks import check_with_plugins
+from despina.engine.models.config_checks import ModelParameters, check_with_plugins
 from despina.engine.models.names import label_file, read_output_labels
-from despina.engine.models.parameters import ModelParameters
 from despina.engine.models.placement import on_device
 from despina.engine.models.row_probe import probe_rows
 from despina.engine.models.snapshot import take_snapshot
 from despina.engine.models.states import ModelRecord
 from despina.repository import ModelSource, Resolved, resolve
-from despina.repository.foreign import named_backend, never_loads, way_forward
+from despina.repository.advice import fatal_fault, named_backend, porting_advice
 from despina.repository.local import LocalModel
 from despina.repository.repositories import Listing
 from despina.schema import message_class
@@ -98,7 +96,7 @@ def _inspect(source: ModelSource, engine: Engine) -> Inspection:
         return found
     found.backend = named_backend(text).name
     directory = Path(engine.hosting.backend_directory)
-    found.fatal = never_loads(source, path, text, engine.backends, directory, bool(engine.gpus))
+    found.fatal = fatal_fault(source, path, text, engine.backends, directory, bool(engine.gpus))
     try:
         found.file = parse_text(text, str(path))
     except Error:
@@ -210,7 +208,7 @@ def backend_needs(model: Inspection, engine: Engine) -> Iterator[tuple[str, str]
         files = {path.name for path in folder.glob("*/*")}
         by_file = "dali" if "model.dali" in files else reader_of(files)
         named = config["backend"] or model.backend
-        names = {(named if config["backend"] or way_forward(named) else named.partition("_")[0]) or by_file}
+        names = {(named if config["backend"] or porting_advice(named) else named.partition("_")[0]) or by_file}
         names -= {"", "ensemble"}
     for name in names:
         places = [folder, *model.source.versions().values(), Path(engine.hosting.backend_directory, name)]
@@ -221,7 +219,7 @@ def backend_needs(model: Inspection, engine: Engine) -> Iterator[tuple[str, str]
             yield f"backend {name}", f"broken: {backends.broken[name]}"
         elif name in FIRST_PARTY:
             yield f"despina-{name}", f"MISSING: {how_to_install(name)}"
-        elif way_forward(name, places) or config["runtime"].endswith(".so"):
+        elif porting_advice(name, places) or config["runtime"].endswith(".so"):
             yield f"backend {name}", "a compiled Triton backend, which Despina cannot load"
         else:
             yield f"backend {name}", "MISSING"

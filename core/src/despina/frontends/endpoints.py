@@ -43,7 +43,7 @@ _FILE = "file:"
 
 # The protocol's extensions in Triton's order, each with whether the core itself has it.
 _EXTENSIONS = {
-    "classification": True,
+    "classification": False,
     "sequence": False,
     "model_repository": True,
     "model_repository(unload_dependents)": True,
@@ -110,7 +110,8 @@ def all_endpoints(plugins: PluginManager) -> list[Endpoint]:
 
 def server_metadata(name: str, plugins: PluginManager) -> dict[str, Any]:
     extensions = _EXTENSIONS | {endpoint.extension: True for endpoint in all_endpoints(plugins) if endpoint.extension}
-    extensions["sequence"] = "sequence_batching" in plugins.collect_items("despina_config_fields")
+    fields = plugins.collect_items("despina_config_fields")
+    extensions |= {"classification": "output.label_filename" in fields, "sequence": "sequence_batching" in fields}
     return {"name": name, "version": __version__, "extensions": [each for each, has in extensions.items() if has]}
 
 

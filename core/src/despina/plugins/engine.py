@@ -9,6 +9,7 @@ from despina.engine.execution.pending import PendingRequests
 from despina.engine.gpus import Gpu
 from despina.engine.models.names import names_difference, renaming, with_labels
 from despina.engine.models.observer import Load, LoadObserver
+from despina.engine.models.operation import LoadRequest, Operation
 from despina.engine.models.registry import NO_VERSION, ModelRegistry
 from despina.engine.models.selection import VersionQuestion, VersionSelection
 from despina.engine.models.states import ModelRecord
@@ -26,9 +27,11 @@ __all__ = [
     "LimitedInstance",
     "Load",
     "LoadObserver",
+    "LoadRequest",
     "ModelRecord",
     "ModelRegistry",
     "ModelVersion",
+    "Operation",
     "PendingRequests",
     "Sample",
     "Times",

@@ -5,6 +5,7 @@ from despina.base.text import EncodingError, is_lfs_pointer, read_text, without_
 from despina.discovery.backends import Backends, find_backends
 from despina.repository.claims import claim_folder, first_free_folder
 from despina.repository.files import Fingerprint, Stamp, fingerprint, read_labels, stamp
+from despina.repository.repositories import Listing
 from despina.repository.resolution import resolve
 from despina.repository.scanning import models_at
 from despina.repository.source import (
@@ -27,6 +28,7 @@ __all__ = [
     "Backends",
     "EncodingError",
     "Fingerprint",
+    "Listing",
     "ModelSource",
     "Repository",
     "Stamp",

@@ -2,8 +2,7 @@
 
 from despina.scheduling.deadlines import Deadlines, sooner
 from despina.scheduling.decision import BatchRule, cut_batch
-from despina.scheduling.dynamic import DynamicBatcher
-from despina.scheduling.policy import BatchPolicy
+from despina.scheduling.dynamic import BatchPolicy, DynamicBatcher
 from despina.scheduling.queue import Queue
 from despina.scheduling.scheduler import Scheduler, queue_full
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 
 from despina.base.errors import Error, InvalidArgument
-from despina.config import LFS_POINTER, read_text
+from despina.base.text import LFS_POINTER, read_text
 from despina.repository.source import SETTINGS, ModelSource, entries, is_version
 
 Fingerprint = tuple[tuple[str, int, Hashable], ...]

@@ -14,10 +14,16 @@ from despina.repository.stored import Repository, StoredModel
 
 @dataclass
 class Listing:
+    """What a scan of the repositories, or a search for one name, has found."""
+
     models: dict[str, list[StoredModel]] = field(default_factory=dict)
     """Under each name, the model of every repository that has one."""
     outages: dict[str, Error] = field(default_factory=dict)
     """The repositories that could not be read."""
+
+    def covers(self, namespace: str) -> bool:
+        """Whether it can be trusted about a model from there: no repository that might hold one was unreadable."""
+        return namespace not in self.outages if namespace else not self.outages
 
 
 class Repositories:

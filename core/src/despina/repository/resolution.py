@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from despina.base.errors import ConfigError, Error, InvalidArgument, NotFound, lookalike, quote, suggest
-from despina.config import LFS_POINTER, check_file_names, is_ensemble, normalise
+from despina.base.text import LFS_POINTER
+from despina.config import check_file_names, is_ensemble, normalise
 from despina.discovery.backends import Backends
 from despina.discovery.first_party import FIRST_PARTY, reader_of
 from despina.discovery.specs import BackendSpec
+from despina.repository.advice import porting_advice, stand_ins, unread_config
 from despina.repository.files import contents
-from despina.repository.foreign import way_forward
 from despina.repository.source import ModelSource, entries, listing
-from despina.repository.stand_ins import stand_ins, unread_config
 
 Config = dict[str, Any]
 
@@ -52,7 +52,7 @@ def resolve(
     if not config["backend"]:
         config["backend"] = _choose(source, config, version_folder, backends, auto_complete)
     spec, script = _backend(config, backends, [version_folder, source.folder, backend_directory / config["backend"]])
-    _settle_platform(config, spec)
+    _fill_platform(config, spec)
     file = script or _model_file(config, spec, version_folder, compute_capability)
     if not os.path.isdir(file):
         _check_content(file)
@@ -82,7 +82,7 @@ def _choose(source: ModelSource, config: Config, folder: Path, backends: Backend
         owners = {name: spec.name for spec in backends.specs for name in (spec.name, *spec.platforms)}
         if platform in owners:
             return owners[platform]
-        if advice := way_forward(platform):
+        if advice := porting_advice(platform):
             raise ConfigError(advice, "platform")
         # A platform starts with its backend's name, so this can say what to install.
         stem = platform.partition("_")[0]
@@ -104,7 +104,7 @@ def _choose(source: ModelSource, config: Config, folder: Path, backends: Backend
     if reader := reader_of(wanted):
         return reader  # It is not installed, and the search for it says how to get it.
     if "model.dali" in wanted:
-        raise ConfigError(way_forward("dali"))
+        raise ConfigError(porting_advice("dali"))
     known = list(dict.fromkeys(name for spec in backends.specs for name in spec.filenames))
     if named:
         advice = "install the backend that reads it" + ("" if source.bare_file else ", or set 'backend'")
@@ -156,7 +156,7 @@ def _backend(config: Config, backends: Backends, folders: Sequence[Path]) -> tup
                     places.append(folder / (config["runtime"] or spec.script))
                     if os.path.isfile(places[-1]):
                         return spec, places[-1]
-        if advice := way_forward(name, folders):
+        if advice := porting_advice(name, folders):
             raise ConfigError(advice, "backend")
     try:
         return backends.get(name), None
@@ -165,7 +165,7 @@ def _backend(config: Config, backends: Backends, folders: Sequence[Path]) -> tup
         raise ConfigError(error.message + where, "backend") from None
 
 
-def _settle_platform(config: Config, spec: BackendSpec) -> None:
+def _fill_platform(config: Config, spec: BackendSpec) -> None:
     platform = config["platform"]
     if not platform and spec.name == config["backend"]:
         config["platform"] = next(iter(spec.platforms), "")

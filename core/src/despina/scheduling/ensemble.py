@@ -2,8 +2,8 @@
 
 import collections
 import itertools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -133,3 +133,26 @@ def _fit(value: Any, dims: Shape, from_batched: bool) -> Any:
     if not from_batched:
         return value.reshape((1, *value.shape)) if fits(value.shape, dims) else value
     return value.reshape(value.shape[1:]) if value.shape[:1] == (1,) and not fits(value.shape, dims) else value
+
+
+T = TypeVar("T", bound=Hashable)
+
+
+class Precedence(Generic[T]):
+    def __init__(self) -> None:
+        self._lines: dict[Hashable, collections.OrderedDict[T, None]] = {}
+
+    def enter(self, line: Hashable, item: T) -> None:
+        self._lines.setdefault(line, collections.OrderedDict())[item] = None
+
+    def first(self, line: Hashable) -> T:
+        return next(iter(self._lines[line]))
+
+    def leave(self, line: Hashable, item: T) -> T | None:
+        """Returns the item whose turn has come by this, if any."""
+        was_first = self.first(line) is item
+        del self._lines[line][item]
+        if not self._lines[line]:
+            del self._lines[line]
+            return None
+        return self.first(line) if was_first else None

@@ -3,9 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from despina.base.shapes import output_shape
-from despina.testing.config import load_config
+from despina.testing.models import load_config, write_model
 from despina.testing.process import ServerProcess
-from despina.testing.repository import write_model
 from despina.testing.sample import SampleModel
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import InferenceServerException
 
+from despina.testing.models import write_model
 from despina.testing.process import ServerProcess
 from despina.testing.protocols import PROTOCOLS, Question, ask, http_client
-from despina.testing.repository import write_model
 from despina.testing.sample import SampleModel, check_answer
 
 

@@ -11,8 +11,7 @@ from despina.base.errors import ConfigError, InvalidArgument
 from despina.config import ConfigFile, fill_defaults, normalise, parse_json, read_config, to_message, validate, warnings
 from despina.config.convert import to_dict
 from despina.engine.inspection import Inspection, _salvage
-from despina.engine.models.config_checks import check_with_plugins
-from despina.engine.models.parameters import ModelParameters
+from despina.engine.models.config_checks import ModelParameters, check_with_plugins
 from despina.schema import message_class
 from despina.server.plugins import load_plugins
 

@@ -7,8 +7,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from despina.builtin.sequences.controls import Controls
-from despina.builtin.sequences.slots import Seats, Slots
-from despina.builtin.sequences.strategies import Direct, Oldest, Ready, Sequence
+from despina.builtin.sequences.slots import Direct, InstanceSlots, Oldest, Ready, Sequence, Slots
 from despina.plugins.errors import Cancelled, Error, InvalidArgument, Unavailable, Unsupported, as_error, quote
 from despina.plugins.gateway import Request, Response
 from despina.plugins.scheduling import Deadlines, Scheduler, queue_full, sooner
@@ -29,7 +28,7 @@ class _Step(NamedTuple):
 class SequenceBatcher(Scheduler):
     """Owns a version's open sequences: their slots, their waiting steps and their implicit state.
 
-    `Slots` says where each sequence sits, a strategy forms an instance's batches, and `Controls` makes the tensors.
+    `Slots` says which slot each sequence holds, a strategy forms an instance's batches, and `Controls` makes the tensors.
     """
 
     observes_results = True
@@ -62,7 +61,7 @@ class SequenceBatcher(Scheduler):
         self._lost: collections.OrderedDict[Hashable, str] = collections.OrderedDict()
         self._steps: dict[Request, _Step] = {}
         self._slots = Slots(self._strategy.slots, instances)
-        self._seats = self._slots.instances
+        self._instances = self._slots.instances
         self._backlog = Ready()
         self._backlog_deadlines: Deadlines[Sequence] = Deadlines()
         self._idle: collections.OrderedDict[Sequence, int] = collections.OrderedDict()
@@ -93,7 +92,7 @@ class SequenceBatcher(Scheduler):
                 f"inference request for sequence {_show(request.sequence_id)} to model '{self._model}' must specify "
                 f"the START flag on the first request of the sequence{fate}"
             )
-        waits = self._slots.vacancy() is None if sequence is None else sequence.slot < 0
+        waits = self._slots.free_slot() is None if sequence is None else sequence.slot < 0
         if waits and self._backlogged >= self._max_backlog:
             error = queue_full(request, f"{self._backlogged} requests wait for a sequence slot")
             if sequence is not None:
@@ -140,7 +139,7 @@ class SequenceBatcher(Scheduler):
 
     def next_batch(self, instance: int, now: int) -> list[Request]:
         self._now = now
-        if not (ready := self._seats[instance].ready):
+        if not (ready := self._instances[instance].ready):
             return []
         rows, reason, due = self._strategy.choose(ready, now)
         self._due = sooner(self._due, due)
@@ -152,7 +151,7 @@ class SequenceBatcher(Scheduler):
         return [self.controls.filler(pattern) if sequence is None else steps[sequence] for sequence in rows]
 
     def _dispatch(self, sequence: Sequence) -> Request:
-        del self._seats[sequence.instance].ready[sequence]
+        del self._instances[sequence.instance].ready[sequence]
         request = sequence.running = sequence.steps.popleft()
         sequence.unanswered.add(request)
         self._waiting -= 1
@@ -162,7 +161,7 @@ class SequenceBatcher(Scheduler):
         request.inputs = {**request.inputs, **flags, **sequence.state}
         request.outputs += tuple(name for name in self.controls.state_outputs if name not in request.outputs)
         if sequence.closed and not sequence.steps:
-            self._unseat(sequence)
+            self._release_slot(sequence)
         return request
 
     def batch_finished(self, instance: int, batch: list[Request], now: int) -> None:
@@ -248,27 +247,30 @@ class SequenceBatcher(Scheduler):
 
     def instance_down(self, instance: int, error: Error) -> None:
         """Whatever the instance remembered of its sequences is gone, so they cannot go on."""
-        self._seats[instance].down = True
-        for sequence in list(self._seats[instance].seated):
+        self._instances[instance].down = True
+        for sequence in list(self._instances[instance].holders):
             self._abort(sequence, error, f"it was lost when {error.message}")
 
     def instance_up(self, instance: int, now: int) -> None:
         self._now = now
-        self._seats[instance].down = False
+        self._instances[instance].down = False
         self._promote()
 
     def add_instance(self, instance: int, now: int) -> None:
-        self._seats[instance] = Seats()
+        self._instances[instance] = InstanceSlots()
         self.instance_up(instance, now)
 
     def retire_instance(self, instance: int) -> None:
-        self._seats[instance].retired = True
+        self._instances[instance].retired = True
 
     def needs_instance(self, instance: int) -> bool:
-        return bool(self._seats[instance].seated)
+        return bool(self._instances[instance].holders)
 
     def drop_all(self, error: Error) -> None:
-        for sequence in [*self._backlog, *(sequence for seats in self._seats.values() for sequence in seats.seated)]:
+        for sequence in [
+            *self._backlog,
+            *(sequence for slots in self._instances.values() for sequence in slots.holders),
+        ]:
             self._abort(sequence, error, error.message)
 
     def _advance(self, sequence: Sequence) -> None:
@@ -276,11 +278,11 @@ class SequenceBatcher(Scheduler):
         if sequence.slot < 0:
             return
         self._idle.pop(sequence, None)
-        ready = self._seats[sequence.instance].ready
+        ready = self._instances[sequence.instance].ready
         if not sequence.steps:
             ready.pop(sequence, None)
             if sequence.closed:
-                self._unseat(sequence)
+                self._release_slot(sequence)
             elif not sequence.unanswered:
                 self._idle[sequence] = self._now
         elif sequence.running is None and sequence not in ready:
@@ -313,10 +315,10 @@ class SequenceBatcher(Scheduler):
 
     def _promote(self) -> None:
         """Move sequences from the backlog into free slots."""
-        while self._backlog and (vacancy := self._slots.vacancy()) is not None:
+        while self._backlog and (free_slot := self._slots.free_slot()) is not None:
             sequence = next(iter(self._backlog))
             self._leave_backlog(sequence)
-            self._slots.seat(sequence, vacancy)
+            self._slots.assign(sequence, free_slot)
             self._advance(sequence)
 
     def _leave_backlog(self, sequence: Sequence) -> None:
@@ -324,8 +326,8 @@ class SequenceBatcher(Scheduler):
         self._backlog_deadlines.discard(sequence)
         self._backlogged -= len(sequence.steps)
 
-    def _unseat(self, sequence: Sequence) -> None:
-        self._slots.unseat(sequence)
+    def _release_slot(self, sequence: Sequence) -> None:
+        self._slots.release(sequence)
         self._promote()
 
 

@@ -12,8 +12,7 @@ from despina.base.gateway import cancel, pause
 from despina.base.records import Request, Response
 from despina.base.tensors import on_host
 from despina.engine.execution.model_version import Health, ModelLookup, ModelVersion, Readiness, VersionDescription
-from despina.scheduling.ensemble import EnsemblePlan, Firing, Flow, Sequencing, Tensors
-from despina.scheduling.precedence import Precedence
+from despina.scheduling.ensemble import EnsemblePlan, Firing, Flow, Precedence, Sequencing, Tensors
 from despina.scheduling.wiring import Step, Wiring
 
 _PLANS = 256

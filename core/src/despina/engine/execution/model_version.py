@@ -13,7 +13,6 @@ from despina.backend.names import Names
 from despina.base.errors import Code, Error, Unsupported
 from despina.base.records import Callback, Request, Response
 from despina.base.tasks import Signal
-from despina.engine.execution.classification import Classifier
 from despina.engine.execution.validation import RequestValidator
 from despina.engine.statistics.counters import Statistics
 from despina.engine.statistics.distribution import BACKLOG
@@ -98,7 +97,8 @@ class ModelVersion(abc.ABC):
         self.entry_point: Callable[[Request], None] = self.enqueue
         """Where a checked request goes: `enqueue`, wrapped in the plugins' interceptors."""
         self.validator = RequestValidator(config)
-        self._classifier = Classifier(config, description.labels)
+        self.classify: Callable[[Mapping[str, int], Callback], Callback] = _refuse_classes
+        """Wraps the callback of a request that has `top_classes`. A plugin sets it, in `despina_model_loaded`."""
 
     def submit(self, request: Request, callback: Callback) -> None:
         """Raise, or call `callback` later, on the loop, up to and including one final response."""
@@ -111,7 +111,7 @@ class ModelVersion(abc.ABC):
                     "use a gRPC stream, generate_stream or a streaming call"
                 )
             self.validator.check(request)
-            request.callback = self._classifier.wrap(request.top_classes, callback) if request.top_classes else callback
+            request.callback = self.classify(request.top_classes, callback) if request.top_classes else callback
             self.entry_point(request)
         except Error:
             self.statistics.failures["OTHER"] += 1
@@ -234,6 +234,10 @@ class ModelVersion(abc.ABC):
     @abc.abstractmethod
     async def close(self, timeout: float) -> None:
         """Fail what is still open, and release everything. Instances get `timeout` seconds to clean up."""
+
+
+def _refuse_classes(counts: Mapping[str, int], callback: Callback) -> Callback:
+    raise Unsupported("the parameter 'classification' needs the plugin 'classification', which is disabled")
 
 
 class ModelLookup(Protocol):

@@ -12,7 +12,7 @@ from despina.base.errors import ConfigError, InvalidArgument
 from despina.base.records import Request
 from despina.base.shapes import client_shape, convert, fits, model_shape
 from despina.base.tensors import blank_array, bytes_array, from_raw, read_only
-from despina.config import is_lfs_pointer
+from despina.base.text import is_lfs_pointer
 from despina.scheduling.scheduler import Scheduler
 
 Config = Mapping[str, Any]

@@ -1,12 +1,14 @@
-"""The last checks of a completed config, against what this server and its plugins act on."""
+"""Checks a config, and its `despina.*` parameters, against what this server and its plugins act on."""
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from despina.base.errors import ConfigError, ConfigWarning, InvalidArgument, quote
+from despina.base.errors import ConfigError, ConfigWarning, InvalidArgument, quote, suggest
 from despina.config import ConfigFile, validate, warnings
 from despina.config.ignored import unclaimed
+from despina.config.parameters import number_parameter
 from despina.discovery.manager import PluginManager
 
 log = logging.getLogger("despina")
@@ -72,3 +74,41 @@ def _namespaces_in(config: Mapping[str, Any]) -> Iterator[ConfigError]:
         if step["model_namespace"]:
             message = "'model_namespace' has no effect without --model-namespacing=true"
             yield ConfigWarning(message, f"ensemble_scheduling.step[{index}].model_namespace")
+
+
+_PREFIX = "despina."
+
+
+@dataclass(frozen=True)
+class ModelParameters:
+    """The `despina.*` parameters that the core acts on. They ask for what Triton lacks, and Triton ignores them."""
+
+    hosting: str
+    execution_deadline_ms: float
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any], plugins: PluginManager) -> "ModelParameters":
+        """Raises for a `despina.*` parameter that neither the core nor a plugin acts on."""
+        fields = plugins.collect_items("despina_config_fields")
+        known = [field.removeprefix("parameters[")[:-1] for field in fields if field.startswith("parameters[")]
+        known += [_PREFIX + name for name in cls.__annotations__]
+        for key in config["parameters"]:
+            field = f"parameters[{key}]"
+            if key.startswith(_PREFIX) and "ensemble_scheduling" in config:
+                raise ConfigError(f"'{key}' has no effect on an ensemble; set it on the models of its steps", field)
+            if key.startswith(_PREFIX) and key not in known:
+                raise ConfigError(f"unknown parameter {quote(key)}{suggest(key, known)}{plugins.absent()}", field)
+        return cls(
+            hosting=_hosting(config),
+            execution_deadline_ms=number_parameter(config, "despina.execution_deadline_ms"),
+        )
+
+
+def _hosting(config: Mapping[str, Any]) -> str:
+    key = "despina.hosting"
+    if key not in config["parameters"]:
+        return ""
+    text: str = config["parameters"][key]["string_value"].strip()
+    if text not in ("thread", "process"):
+        raise ConfigError(f"'{key}' is {quote(text)} but takes thread or process", f"parameters[{key}]")
+    return text

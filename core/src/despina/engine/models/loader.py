@@ -24,9 +24,8 @@ from despina.engine.execution.model_version import ModelLookup, ModelVersion, Ve
 from despina.engine.execution.warmup import warm_up_batches
 from despina.engine.gpus import Gpu
 from despina.engine.models.composing import compose
-from despina.engine.models.config_checks import check_config, check_with_plugins
+from despina.engine.models.config_checks import ModelParameters, check_config, check_with_plugins
 from despina.engine.models.names import gather_names
-from despina.engine.models.parameters import ModelParameters
 from despina.engine.models.placement import Config, Place, count_active, gpus_of, on_device, places_of
 from despina.engine.models.row_probe import joins_unasked, kept_apart, probe_rows
 from despina.engine.settings import HostingSettings, RepositorySettings

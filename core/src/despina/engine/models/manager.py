@@ -19,9 +19,8 @@ from despina.engine.models.snapshot import ModelSnapshot, take_snapshot
 from despina.engine.models.states import UNPUBLISHED, ModelRecord
 from despina.engine.models.transaction import LoadTransaction
 from despina.engine.models.unloader import UNLOADED, Unloader
-from despina.repository.foreign import never_loads
+from despina.repository.advice import fatal_fault
 from despina.repository.local import LocalModel
-from despina.repository.repositories import Listing
 
 log = logging.getLogger("despina")
 
@@ -31,7 +30,7 @@ FORGET_AFTER = 60  # Seconds for which the index still says what became of a mod
 class ModelManager:
     """The only way to change what is loaded.
 
-    Control calls, the poller and plugins say which models they want, with `load`, `unload` and `evict`. The manager
+    Control calls and plugins say which models they want, with `load`, `unload` and `evict`. The manager
     reads each model's files, loads an ensemble's members first, and runs a `LoadTransaction` under the model's lock.
     """
 
@@ -39,6 +38,8 @@ class ModelManager:
         self.access = RepositoryAccess(context.repository)
         self.lazy = False
         """Whether models wait to be asked for, instead of loading at start or when a poll finds them."""
+        self.polled = False
+        """Set by the plugin that follows the repositories. Without one, poll mode is refused."""
         self.pinned: frozenset[str] = frozenset()
         """The names of the models that load at start, and stay, even so."""
         self._registry = registry
@@ -177,7 +178,7 @@ class ModelManager:
         text = config_text(path) if override is None else ""
         if isinstance(stored, LocalModel):
             directory = Path(context.hosting.backend_directory)
-            if fault := never_loads(source, path, text, context.backends, directory, bool(context.gpus)):
+            if fault := fatal_fault(source, path, text, context.backends, directory, bool(context.gpus)):
                 raise InvalidArgument(fault)
         return take_snapshot(
             stored,
@@ -354,7 +355,8 @@ class ModelManager:
             for record in list(self._registry.records.values()):
                 if not record.is_vacant or record.key in present:
                     continue
-                if self._clock.now() - record.changed_at >= FORGET_AFTER * SECOND and covers(listing, record):
+                overdue = self._clock.now() - record.changed_at >= FORGET_AFTER * SECOND
+                if overdue and listing.covers(record.namespace):
                     self._registry.forget(record)
                 else:
                     self._changed(record)
@@ -372,8 +374,3 @@ class ModelManager:
             await asyncio.wait(self._tasks)
         await self._unloader.close(timeout)
         await self.access.close()
-
-
-def covers(listing: Listing, record: ModelRecord) -> bool:
-    """Whether a scan can be trusted about a model: no repository that might hold it was unreadable."""
-    return record.namespace not in listing.outages if record.namespace else not listing.outages

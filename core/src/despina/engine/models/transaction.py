@@ -20,9 +20,9 @@ from despina.engine.models.snapshot import ModelSnapshot
 from despina.engine.models.states import Event, LoadedVersion, ModelRecord, State
 from despina.engine.models.unloader import UNLOADED, Unloader
 from despina.engine.statistics.counters import Statistics
+from despina.repository.advice import stand_ins, unread_config, with_stand_ins
 from despina.repository.files import Stamp
 from despina.repository.plan import Recipe, plan_load
-from despina.repository.stand_ins import stand_ins, unread_config, with_stand_ins
 
 log = logging.getLogger("despina")
 

@@ -2,14 +2,11 @@
 
 import logging
 
-from despina.base.errors import Error
-from despina.base.tasks import Tasks
-from despina.base.timers import Clock
-from despina.engine.models.manager import ModelManager, covers
-from despina.engine.models.operation import LoadRequest, Operation
-from despina.engine.models.registry import ModelRegistry
-from despina.engine.models.states import ModelRecord
-from despina.repository.repositories import Listing
+from despina.plugins import hookimpl
+from despina.plugins.engine import Engine, LoadRequest, ModelRecord, Operation
+from despina.plugins.errors import Error
+from despina.plugins.repository import Listing
+from despina.plugins.tasks import Tasks
 
 log = logging.getLogger("despina")
 
@@ -19,22 +16,33 @@ Changes = dict[str, LoadRequest | None]
 """By key, a model that is not as it was last loaded, or None for one that has gone."""
 
 
+@hookimpl
+def despina_configure(engine: Engine) -> object:
+    return Poller(engine) if engine.repository.model_control_mode == "poll" else None
+
+
 class Poller:
     """Compares the repositories with the registry, and tells the manager what to load and unload."""
 
-    def __init__(self, manager: ModelManager, registry: ModelRegistry, clock: Clock, interval: float) -> None:
-        self._manager = manager
-        self._registry = registry
-        self._clock = clock
-        self._interval = interval
+    def __init__(self, engine: Engine) -> None:
+        engine.models.polled = True
+        self._engine = engine
+        self._manager = engine.models
+        self._registry = engine.registry
+        self._interval = engine.repository.repository_poll_secs
         self._outages: set[str] = set()
         self._tasks = Tasks()
 
-    async def run(self) -> None:
+    @hookimpl
+    def despina_started(self) -> None:
+        if self._interval:
+            self._engine.run_in_background(self._run())
+
+    async def _run(self) -> None:
         """Runs until it is cancelled."""
         unconfirmed: dict[str, object] = {}
         while True:
-            await self._clock.sleep(min(self._interval, _SECOND_LOOK) if unconfirmed else self._interval)
+            await self._engine.clock.sleep(min(self._interval, _SECOND_LOOK) if unconfirmed else self._interval)
             try:
                 unconfirmed = await self._poll(unconfirmed)
             except Exception:
@@ -87,7 +95,8 @@ class Poller:
                 changes[request.key] = request
         present = {request.key for request in requests}
         for record in records.values():
-            if record.wanted and record.key not in present and _at_rest(record, operation) and covers(listing, record):
+            gone = record.wanted and record.key not in present
+            if gone and _at_rest(record, operation) and listing.covers(record.namespace):
                 changes[record.key] = None
         return changes
 
@@ -95,7 +104,7 @@ class Poller:
         if request.conflict:
             return record.failure != request.conflict
         evicted = not record.wanted and self._manager.lazy and record.name not in self._manager.pinned
-        return record.stamp != request.expected_stamp and not evicted and covers(listing, record)
+        return record.stamp != request.expected_stamp and not evicted and listing.covers(record.namespace)
 
     def _report(self, outages: dict[str, Error]) -> None:
         for name in outages.keys() - self._outages:

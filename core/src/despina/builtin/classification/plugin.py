@@ -6,12 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from despina.base.datatypes import BFLOAT16, Array, from_bfloat16
-from despina.base.errors import InvalidArgument
-from despina.base.records import Callback, Response
-from despina.base.tensors import bytes_array, on_host
+from despina.backend import BFLOAT16, Array, from_bfloat16, on_host
+from despina.plugins import hookimpl
+from despina.plugins.engine import ModelVersion
+from despina.plugins.errors import InvalidArgument
+from despina.plugins.gateway import Callback, Response
+from despina.plugins.tensors import bytes_array
 
 MAX_ELEMENTS = 1_000_000
+
+
+@hookimpl
+def despina_config_fields() -> list[str]:
+    return ["output.label_filename"]
+
+
+@hookimpl
+def despina_model_loaded(model: ModelVersion) -> None:
+    model.classify = Classifier(model.config, model.labels).wrap
 
 
 class Classifier:

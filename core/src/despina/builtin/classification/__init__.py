@@ -1,0 +1,1 @@
+"""Returns an output as its best classes, with their labels, for a request that asks for that."""

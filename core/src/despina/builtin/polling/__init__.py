@@ -1,0 +1,1 @@
+"""`--model-control-mode=poll`: loads, reloads and unloads models as their files change."""
