@@ -38,7 +38,7 @@ def setting_facts():
         for plugin, command in load_plugins().specs("despina_commands", CommandSpec)
         if plugin.origin == BUILT_IN
     ]
-    for command in (*cli._OWN, *added):
+    for command in (*cli._OWN.values(), *added):
         facts[f"command {command.name}"] = ""
         if command.name != "serve":
             facts |= _flags_of(command)

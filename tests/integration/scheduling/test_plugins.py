@@ -117,13 +117,15 @@ def test_poll_mode_is_refused_without_its_plugin(tmp_path):
 
 
 def test_classes_are_refused_without_their_plugin(tmp_path):
-    with ServerProcess(model(tmp_path), "--disable-plugin=classification") as server:
-        with tritonclient.http.InferenceServerClient(server.http) as client:
-            assert "classification" not in client.get_server_metadata()["extensions"]
-            tensor = tritonclient.http.InferInput("x", [1, 2], "INT32").set_data_from_numpy(zeros(2)["x"])
-            assert client.infer("m", [tensor]).as_numpy("y").tolist() == [[2, 2]]
-            with pytest.raises(InferenceServerException, match="needs the plugin 'classification'"):
-                client.infer("m", [tensor], outputs=[tritonclient.http.InferRequestedOutput("y", class_count=1)])
+    with (
+        ServerProcess(model(tmp_path), "--disable-plugin=classification") as server,
+        tritonclient.http.InferenceServerClient(server.http) as client,
+    ):
+        assert "classification" not in client.get_server_metadata()["extensions"]
+        tensor = tritonclient.http.InferInput("x", [1, 2], "INT32").set_data_from_numpy(zeros(2)["x"])
+        assert client.infer("m", [tensor]).as_numpy("y").tolist() == [[2, 2]]
+        with pytest.raises(InferenceServerException, match="needs the plugin 'classification'"):
+            client.infer("m", [tensor], outputs=[tritonclient.http.InferRequestedOutput("y", class_count=1)])
 
 
 def test_padding_and_a_latency_target_work_on_one_model(tmp_path):

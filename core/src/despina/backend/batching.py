@@ -15,7 +15,7 @@ from despina.base.tensors import DeviceTensor, Tensor, as_tensor, on_host, show_
 
 
 class BatchLayout:
-    """A config's rules for batches, compiled once."""
+    """How one config's requests are joined and its outputs split. `TensorModel` calls it around each `run`."""
 
     def __init__(self, config: Mapping[str, Any], unenforced_shapes: Mapping[str, Sequence[int]] | None = None) -> None:
         self._batched = config["max_batch_size"] > 0
@@ -32,10 +32,11 @@ class BatchLayout:
             for name, entry in declared
         }
         # Where the config only repeats a shape that the runtime does not hold to, any shape with the right rows passes.
+        first = 1 if self._batched else 0
         self._any_shape = {
             name
             for name, shape in (unenforced_shapes or {}).items()
-            if name in self._outputs and self._outputs[name][1][self._batched :] == tuple(shape[self._batched :])
+            if name in self._outputs and self._outputs[name][1][first:] == tuple(shape[first:])
         }
         self.states_on_device: frozenset[str] = frozenset()
         """The outputs that come back as inputs, and so stay on the device whoever the caller is."""

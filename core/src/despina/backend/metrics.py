@@ -48,6 +48,8 @@ class Metric:
 
 
 class Metrics:
+    """An instance's `context.metrics`. It opens series, which the engine holds and the metrics port shows."""
+
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._handles = itertools.count()

@@ -1,4 +1,4 @@
-"""The primitive that every backend rests on: an instance that executes a batch of requests."""
+"""`Model`, the base class of every backend: one instance, which executes a batch of requests."""
 
 import abc
 from collections.abc import Mapping, Sequence

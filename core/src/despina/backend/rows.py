@@ -43,11 +43,11 @@ _EXTREME = 1000.0
 
 # The most that one run of a full batch may take, so that a large model is not slow to load.
 _FULL_ROWS, _FULL_ELEMENTS, _FULL_SECONDS = 4096, 1 << 18, 0.25
-# The batch to try where the config has none yet.
+# The batch size to try if the config has no `max_batch_size` yet.
 _USUAL_BATCH = 64
 
-# As shares of a row's largest answer. A runtime may round differently for another batch size, but not for other
-# values in a batch of the same size.
+# Tolerances, as shares of a row's largest answer. A runtime may round differently for another batch size, but not
+# for other values in a batch of the same size.
 _ACROSS_SIZES, _SAME_SIZE, _HALF_PRECISION, _NEGLIGIBLE = 1e-2, 1e-5, 3e-2, 1e-6
 
 
@@ -90,7 +90,7 @@ class _Inconclusive(Exception):
 
 
 def examine_rows(config: Config, run: Run, hints: RowHints) -> RowFinding:
-    """The config has a `max_batch_size` above 1, or else every tensor's `dims` start with -1."""
+    """Judge a model whose config has a `max_batch_size` above 1, or else whose tensors' `dims` all start with -1."""
     if hints.independent:
         return RowFinding("independent")
     served = {entry["name"] for entry in (*config["input"], *config["output"])}
@@ -228,6 +228,7 @@ class _Probe:
         patterns = {entry["name"]: self._shapes.get(entry["name"], model_shape(entry, False)) for entry in inputs}
         free = [name for name, pattern in patterns.items() if -1 in pattern]
         discrete = any(dtype.kind in "iuO" for dtype in dtypes.values())
+        styles = (False, True) if discrete else (False,)  # The values of `plain` that give different rows.
         count = min(3, self._config["max_batch_size"])
         sizes = _FREE_SIZES if free else _FREE_SIZES[:1]
         for size in sizes:
@@ -235,7 +236,7 @@ class _Probe:
             elements = {name: math.prod(shape) for name, shape in shapes.items()}
             if sum(elements.values()) > _MOST_ELEMENTS or any(elements[name] > _MOST_FREE_ELEMENTS for name in free):
                 continue
-            for plain in (False, True) if discrete else (False,):
+            for plain in styles:
                 random = np.random.default_rng(0)
                 yield [
                     {name: _made_up(random, shapes[name], dtypes[name], place, plain) for name in shapes}

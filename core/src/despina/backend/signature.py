@@ -111,7 +111,7 @@ def _fill(entry: Config, spec: TensorSpec, batched: bool) -> None:
     if entry["data_type"] == "TYPE_INVALID" and spec.datatype is not None:
         entry["data_type"] = BY_NAME[spec.datatype].config_name
     if not entry["dims"] and spec.shape is not None:
-        entry["dims"] = list(spec.shape[batched:])
+        entry["dims"] = list(spec.shape[1:] if batched else spec.shape)
         if not entry["dims"]:
             # The protocol has no scalars.
             entry.update(dims=[1], reshape={"shape": []})

@@ -17,7 +17,7 @@ class TensorModel(Model):
     """A model that maps tensors to tensors. Write `run`; batches are joined, checked and split around it."""
 
     runs_on_any_thread = False
-    """Whether `run` only computes, on whichever thread calls it. The server may then skip the hop for a quick model."""
+    """Whether `run` only computes, and may be called on any thread. A quick model may then run on the event loop."""
 
     _joins_batches = True
 

@@ -1,4 +1,4 @@
-"""The limits of Linux's control groups, in version 1 or 2. Elsewhere there are none. `root` is `/`, but for tests."""
+"""The limits of Linux's control groups, version 1 or 2. Elsewhere there are none. `root` is `/` outside tests."""
 
 import contextlib
 import math

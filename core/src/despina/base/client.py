@@ -16,7 +16,7 @@ from despina.base.parameters import check_options
 from despina.base.records import Parameters, Request, Response, current_batch
 from despina.base.tensors import as_tensor
 
-# Unread responses at which a call asks its model to wait.
+# With this many responses unread, a call asks its model to wait.
 _BACKLOG = 16
 
 

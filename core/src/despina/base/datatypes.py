@@ -16,6 +16,8 @@ BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 
 @dataclass(frozen=True)
 class DataType:
+    """One datatype under its three names, such as `FP32`, `TYPE_FP32` and numpy's `float32`."""
+
     name: str
     config_name: str
     dtype: np.dtype[Any]

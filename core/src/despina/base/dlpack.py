@@ -67,8 +67,8 @@ class DLTensor(ctypes.Structure):
         self.code, self.bits = _CODES[dtype]
 
 
-class _Disguise:
-    """Shows device memory to numpy as an array, which nothing ever reads."""
+class _ArrayInterface:
+    """Presents device memory to numpy as if it were host memory, only so that numpy makes a capsule for it."""
 
     def __init__(self, tensor: DeviceTensor, address: int) -> None:
         self.owner = tensor
@@ -83,7 +83,7 @@ def export_cuda(tensor: DeviceTensor, address: int, device: int) -> Any:
     numpy makes it and we correct the device and the type, because a deleter written with ctypes cannot run safely
     while an exception is being raised.
     """
-    capsule = np.asarray(_Disguise(tensor, address)).__dlpack__()
+    capsule = np.asarray(_ArrayInterface(tensor, address)).__dlpack__()
     header = DLTensor.of(capsule)
     header.device_type, header.device_id = CUDA, device
     header.dtype = tensor.dtype

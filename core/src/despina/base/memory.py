@@ -20,7 +20,7 @@ def keep_free_memory(size: int) -> None:
 
 
 def release(free: Callable[[], None]) -> None:
-    """Call `free` with none kept, since `trim_heap` does not reach the end of a thread's arena."""
+    """Call `free` while glibc keeps no spare bytes, since `trim_heap` cannot shrink the end of a thread's arena."""
     if _kept is None:
         free()
         return
@@ -33,6 +33,6 @@ def release(free: Callable[[], None]) -> None:
 
 
 def trim_heap() -> None:
-    """glibc keeps what a model has freed in the arena of a thread that may have ended."""
+    """Return free pages to the system. glibc would keep them, in the arena of a thread that may have ended."""
     with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -99,14 +99,14 @@ class Request:
     callback: Callback
     length = 0  # Its size along the axis that varies, if its scheduler groups requests by that.
     cancelled = False
-    ticket = 0  # Its name in a worker process.
-    owed = 0  # The cost of delivered responses that the model has not yet been told of.
+    ticket = 0  # The number by which the engine and a worker process refer to it.
+    owed = 0  # Flow control: the size of the responses that were delivered, and not yet confirmed to the model.
 
     # Set where the model runs.
     outlet: Outlet
     answered = False
-    unconfirmed = 0  # The cost of responses sent and not yet known to be delivered.
-    watcher: Callable[[], None] | None = None
+    unconfirmed = 0  # Flow control: the size of the responses that were sent, and not yet confirmed.
+    watcher: Callable[[], None] | None = None  # Called when it is cancelled, or when it may send more.
 
     def __init__(self, model: str, version: str, inputs: dict[str, Any]) -> None:
         self.model = model
@@ -118,12 +118,12 @@ class Request:
         self.outputs: tuple[str, ...] = ()
         self.priority = 0
         self.sequence_id: int | str = 0
-        self.announce = False
+        self.announce = False  # The caller wants `DECOUPLED` first, if the model is decoupled.
         self.top_classes: Mapping[str, int] = NO_PARAMETERS  # Outputs to return as their best k classes.
         self.shared_memory: Any = None  # A `protocol.plan.Placement`, if some tensors live in the client's regions.
         self.wire = ""  # "HTTP" or "GRPC", if a frontend received it.
         self.read_header: Callable[[bytes], bytes] | None = None  # Finds the `trace`, if that has not been set.
-        self.received = 0  # When the frontend began to.
+        self.received = 0  # When the frontend began to receive it.
 
         # Set by the engine.
         self.owner: Owner | None = None  # None before admission and after the final response.

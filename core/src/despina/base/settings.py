@@ -55,9 +55,14 @@ def scoped_pairs(flag: str, items: Iterable[str], form: str) -> dict[str, dict[s
     return scopes
 
 
+def by_model(items: Iterable[str]) -> dict[str, str]:
+    """Read values of the form `[MODEL=]VALUE`. One with no model goes under the empty string."""
+    return {model: value for model, _, value in (item.rpartition("=") for item in items)}
+
+
 def for_model(items: Iterable[str], model: str) -> str:
     """Among values of the form `[MODEL=]VALUE`, this model's own, or else the one for all models, or else nothing."""
-    choices = dict(item.rpartition("=")[::2] for item in items)
+    choices = by_model(items)
     return choices.get(model) or choices.get("", "")
 
 

@@ -20,12 +20,13 @@ def compatible(first: Sequence[int], second: Sequence[int]) -> bool:
 
 def client_shape(entry: Mapping[str, Any], batched: bool) -> Shape:
     """The pattern that clients see for an input or output of a config."""
-    return (-1,) * batched + tuple(entry["dims"])
+    return (-1, *entry["dims"]) if batched else tuple(entry["dims"])
 
 
 def model_shape(entry: Mapping[str, Any], batched: bool) -> Shape:
     """The pattern that the model sees, after any `reshape`."""
-    return (-1,) * batched + tuple(entry["reshape"]["shape"] if "reshape" in entry else entry["dims"])
+    dims = entry["reshape"]["shape"] if "reshape" in entry else entry["dims"]
+    return (-1, *dims) if batched else tuple(dims)
 
 
 def convert(shape: Sequence[int], source: Sequence[int], target: Sequence[int]) -> Shape:

@@ -11,16 +11,18 @@ from despina.cli.tables import escaped
 from despina.discovery.specs import CommandSpec
 from despina.server.plugins import load_plugins
 
-_OWN = (
+_SPECS = (
     CommandSpec("serve", "despina.cli.serve:main", "serve a repository, a model's folder or a model file"),
     CommandSpec("backends", "despina.cli.backends:main", "list the installed backends, and those that fail to import"),
     CommandSpec("plugins", "despina.cli.plugins:main", "list the built-in and installed plugins, and those that fail"),
 )
+_OWN = {command.name: command for command in _SPECS}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if arguments is None else arguments
     try:
-        status = _run(*((sys.argv[1:] if arguments is None else arguments) or ["--help"]))
+        status = _run(*words or ["--help"])
         print(end="", flush=True)
     except BrokenPipeError:
         # The reader, such as `head`, has left. Python would try again at exit, and complain.
@@ -33,10 +35,8 @@ def _run(name: str, *rest: str) -> int:
     if name == "--version":
         print(f"despina {__version__}")
         return 0
-    commands = {command.name: command for command in _OWN}
-    broken: dict[str, str] = {}
-    if name not in commands:
-        commands = _with_plugins(commands, broken)
+    # The core's own commands load the plugins themselves, without those that are disabled.
+    commands, broken = (_OWN, {}) if name in _OWN else _all_commands()
     if name in ("--help", "-h", "help"):
         print("usage: despina COMMAND [--help]\n")
         print(*(f"  {command.name:10} {command.help}" for command in commands.values()), sep="\n")
@@ -58,15 +58,16 @@ def _run(name: str, *rest: str) -> int:
 
 def run_command(name: str, arguments: Sequence[str]) -> int:
     """Run a subcommand in this process, and return its exit status. An `Error` is raised, and not printed."""
-    broken: dict[str, str] = {}
-    commands = _with_plugins({command.name: command for command in _OWN}, broken)
+    commands, broken = _all_commands()
     if name not in commands:
         raise NotFound(broken.get(name) or f"there is no command {quote(name)}")
     return int(pkgutil.resolve_name(commands[name].target)(list(arguments)))
 
 
-def _with_plugins(own: dict[str, CommandSpec], broken: dict[str, str]) -> dict[str, CommandSpec]:
-    commands, owners = dict(own), dict.fromkeys(own, "Despina")
+def _all_commands() -> tuple[dict[str, CommandSpec], dict[str, str]]:
+    """The commands by name, and why each other command or plugin cannot be used."""
+    commands, owners = dict(_OWN), dict.fromkeys(_OWN, "Despina")
+    broken: dict[str, str] = {}
     plugins = load_plugins()
     for plugin, command in plugins.specs("despina_commands", CommandSpec):
         package = plugin.origin
@@ -78,4 +79,4 @@ def _with_plugins(own: dict[str, CommandSpec], broken: dict[str, str]) -> dict[s
     for plugin in plugins.plugins:
         if plugin.fault:
             broken.setdefault(plugin.name, plugin.fault)
-    return commands | own
+    return commands | _OWN, broken

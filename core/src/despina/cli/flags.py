@@ -140,7 +140,7 @@ def _group_help(group: Any, width: int) -> Iterator[str]:
     yield f"\n{group.__doc__}"
     for field in dataclasses.fields(group):
         rules, default = field.metadata, field.default
-        plain = "true|false" if isinstance(default, bool) else "N" if isinstance(default, (int, float)) else "TEXT"
+        plain = {bool: "true|false", int: "N", float: "N"}.get(type(default), "TEXT")
         yield f"  {flag_of(field.name)}={rules['value'] or '|'.join(rules['choices']) or plain}"
         note = _default_note(default)
         yield textwrap.fill(rules["help"] + note, width, initial_indent=" " * 6, subsequent_indent=" " * 6)

@@ -104,7 +104,8 @@ def _check_state(state: Config, field: str) -> Faults:
         yield ConfigError(f"{title} has dims {show_shape(dims)}; only -1 stands for any size", f"{field}.dims")
     if len(state["initial_state"]) > 1:
         yield ConfigError(f"{title} has more than one initial_state", f"{field}.initial_state[1]")
-    for initial in state["initial_state"][:1]:
+    if state["initial_state"]:
+        initial = state["initial_state"][0]
         about, where = f"the initial_state of {title}", f"{field}.initial_state[0]"
         if initial["data_type"] != state["data_type"]:
             yield ConfigError(f"{about} must have the state's data_type, {state['data_type']}", f"{where}.data_type")

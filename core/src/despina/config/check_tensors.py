@@ -40,7 +40,7 @@ def _check_shape(entry: Config, title: str, field: str) -> Faults:
         yield ConfigError(f"{title} has dims {show_shape(dims)}; {rule}", f"{field}.dims")
     elif shape is not None and not _valid(shape):
         yield ConfigError(f"{title} has reshape {show_shape(shape)}; {rule}", f"{field}.reshape")
-    elif shape is not None and _runs(dims) != _runs(shape):
+    elif shape is not None and _fixed_counts(dims) != _fixed_counts(shape):
         if dims.count(-1) != shape.count(-1):
             reason = "they have different numbers of variable dimensions"
         else:
@@ -60,7 +60,7 @@ def _valid(dims: Sequence[int]) -> bool:
     return all(size > 0 or size == -1 for size in dims)
 
 
-def _runs(dims: Sequence[int]) -> list[int]:
+def _fixed_counts(dims: Sequence[int]) -> list[int]:
     """The element counts before, between and after the variable dimensions."""
     edges = [-1, *(index for index, size in enumerate(dims) if size == -1)]
     return [math.prod(dims[start + 1 : end]) for start, end in zip(edges, [*edges[1:], len(dims)], strict=True)]

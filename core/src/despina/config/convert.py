@@ -15,6 +15,7 @@ from despina.schema import message_class
 
 Config = dict[str, Any]
 
+# For these kinds of field, the Python type that can be assigned as it is.
 _EXACT: dict[int, type] = {FieldDescriptor.TYPE_STRING: str, FieldDescriptor.TYPE_BOOL: bool} | dict.fromkeys(
     (FieldDescriptor.TYPE_INT32, FieldDescriptor.TYPE_INT64, FieldDescriptor.TYPE_UINT32, FieldDescriptor.TYPE_UINT64),
     int,

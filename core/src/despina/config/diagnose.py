@@ -11,7 +11,7 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from despina.base.errors import quote, suggest
 from despina.base.text import LFS_POINTER
-from despina.config.outline import Node, Stop, Token, outline, tokens
+from despina.config.outline import Node, SyntaxFault, Token, outline, tokens
 from despina.schema import POOL
 
 CONFIG: Descriptor = POOL.FindMessageTypeByName("inference.ModelConfig")
@@ -36,22 +36,22 @@ def unknown_field(name: str, block: Descriptor) -> str:
         return f'{message}; write each parameter as parameters {{ key: "NAME" value {{ string_value: "TEXT" }} }}'
     if name == "shape" and "dims" in block.fields_by_name:
         return f"{message}; did you mean 'dims'?"
-    # The homes nearest to this block are the likeliest.
-    homes = list(_homes(name, block, "")) or list(_homes(name, CONFIG, ""))
-    if homes and not difflib.get_close_matches(name, list(block.fields_by_name), cutoff=0.85):
-        if "" in homes:
+    # A block that has such a field is the likelier to be meant if it lies inside this one.
+    places = list(_blocks_with(name, block, "")) or list(_blocks_with(name, CONFIG, ""))
+    if places and not difflib.get_close_matches(name, list(block.fields_by_name), cutoff=0.85):
+        if "" in places:
             return f"{message} here; it belongs at the top level (is a '}}' missing above?)"
-        return f"{message} here; it belongs inside {' or '.join(map(repr, sorted(homes, key=len)[:2]))}"
+        return f"{message} here; it belongs inside {' or '.join(map(repr, sorted(places, key=len)[:2]))}"
     names = [field.name for field in block.fields]
     return message + (suggest(name, names) or f"; the fields here are {', '.join(names) or 'none'}")
 
 
-def _homes(name: str, block: Descriptor, path: str) -> Iterator[str]:
+def _blocks_with(name: str, block: Descriptor, path: str) -> Iterator[str]:
     for field in block.fields:
         if field.name == name:
             yield path
         if field.message_type is not None:
-            yield from _homes(name, field.message_type, f"{path}.{field.name}".lstrip("."))
+            yield from _blocks_with(name, field.message_type, f"{path}.{field.name}".lstrip("."))
 
 
 def unknown_enum(value: object, field: FieldDescriptor) -> str:
@@ -104,7 +104,7 @@ def diagnose(text: str) -> Fault | None:
     return fault
 
 
-def syntax_fault(stop: Stop, text: str) -> str:
+def syntax_fault(stop: SyntaxFault, text: str) -> str:
     token = stop.token
     if token.kind == "placeholder":
         names = list(dict.fromkeys(each.text for each in tokens(text) if each.kind == "placeholder"))

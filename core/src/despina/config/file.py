@@ -20,6 +20,8 @@ SIZE_LIMIT = 4 * MIB
 
 @dataclass(frozen=True)
 class ConfigFile:
+    """A parsed config, with the path or request that it came from. `explain` gives a fault its line."""
+
     config: Config
     origin: str
     text: str = field(default="", repr=False, compare=False)

@@ -1,6 +1,5 @@
 """Fields that only tune speed or memory, and that nothing here acts on."""
 
-import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -39,10 +38,10 @@ def warnings(config: Mapping[str, Any], *, acted_on: Collection[str] = ()) -> li
         ConfigError(f"'{path}' is ignored: it only tunes speed or memory, and has no effect on this model here", field)
         for path, field in unclaimed(config, _IGNORED, acted_on)
     ]
-    return [*found, *_idle(config, acted_on)]
+    return [*found, *_without_effect(config, acted_on)]
 
 
-def _idle(config: Mapping[str, Any], acted_on: Collection[str]) -> Iterator[ConfigError]:
+def _without_effect(config: Mapping[str, Any], acted_on: Collection[str]) -> Iterator[ConfigError]:
     """Settings that Triton loads and that do nothing there either."""
     runtime = config["runtime"]
     usual = ("", f"libtriton_{config['backend']}.so", config["default_model_filename"])
@@ -68,9 +67,9 @@ def _idle(config: Mapping[str, Any], acted_on: Collection[str]) -> Iterator[Conf
 def unclaimed(config: Mapping[str, Any], paths: Iterable[str], acted_on: Collection[str]) -> Iterator[tuple[str, str]]:
     """Each of `paths` that is set and not acted on, with the first field that sets it."""
     for path in paths:
-        if not any(f"{path}.".startswith(f"{prefix}.") for prefix in acted_on):
-            for field in itertools.islice(_set_at(config, path.split("."), ""), 1):
-                yield path, field
+        claimed = any(f"{path}.".startswith(f"{prefix}.") for prefix in acted_on)
+        if not claimed and (field := next(_set_at(config, path.split("."), ""), None)):
+            yield path, field
 
 
 def _set_at(value: Any, names: list[str], field: str) -> Iterator[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 _COMMENT = r"\#[^\n]*"
 _STRING = r""" "(?:[^"\\\n]|\\.)*" | '(?:[^'\\\n]|\\.)*' """
-# None of these is valid protobuf text.
+# The placeholders of template languages. None of them is valid protobuf text.
 PLACEHOLDER = r"\$\{[^}\n]{0,80}\} | \{\{[^}\n]{0,80}\}\} | \{%[^\n]{0,200}?%\} | \$\w+ | \{\w+\} | <\w+> | %[sd]\b"
 _TOKEN = re.compile(
     rf"""(?P<skip>\s+|{_COMMENT}) | (?P<string>{_STRING}) | (?P<placeholder>{PLACEHOLDER}) | (?P<word>[\w.+-]+)
@@ -34,14 +34,15 @@ class Node:
     value: Token | None = None
     children: list["Node"] | None = None
     listed: bool = False
+    """Whether it was written inside a list's brackets."""
 
     def named(self, name: str) -> list["Node"]:
         return [child for child in self.children or () if child.name == name]
 
 
 @dataclass
-class Stop(Exception):
-    """The text stops making sense at `token`."""
+class SyntaxFault(Exception):
+    """The text cannot be parsed from `token` on."""
 
     token: Token
     expected: str
@@ -49,8 +50,10 @@ class Stop(Exception):
 
 @dataclass
 class Outline:
+    """A config's text as a tree, as far as it could be parsed. `stop` says why it could not be parsed further."""
+
     root: Node = field(default_factory=lambda: Node("", 0, children=[]))
-    stop: Stop | None = None
+    stop: SyntaxFault | None = None
 
     def line_of(self, path: str) -> int:
         """The line of a field such as `input[0].dims`, else of the nearest block around it, else 0."""
@@ -95,13 +98,15 @@ def outline(text: str) -> Outline:
     """Read as far as the text makes sense."""
     result = Outline()
     try:
-        _Reader(text).block(result.root, "", 0)
-    except Stop as stop:
+        _Parser(text).block(result.root, "", 0)
+    except SyntaxFault as stop:
         result.stop = stop
     return result
 
 
-class _Reader:
+class _Parser:
+    """Fills in a tree of nodes by recursive descent, with one token of look-ahead."""
+
     def __init__(self, text: str) -> None:
         self._tokens = tokens(text)
         self._next = next(self._tokens)
@@ -112,19 +117,23 @@ class _Reader:
         return token
 
     def _skip(self, *marks: str) -> bool:
-        return self._next.text in marks and self._take() is not None
+        """Take the next token if it is one of these."""
+        if self._next.text not in marks:
+            return False
+        self._take()
+        return True
 
     def block(self, node: Node, closer: str, depth: int) -> None:
         while not self._skip(closer):
             if self._next.kind != "word":
                 closing = f" or the '{closer}' that closes '{node.name}' of line {node.line}" if closer else ""
-                raise Stop(self._next, f"a field name{closing}")
+                raise SyntaxFault(self._next, f"a field name{closing}")
             self._field(node, self._take(), depth)
             self._skip(",", ";")
 
     def _field(self, parent: Node, name: Token, depth: int) -> None:
         if not self._skip(":") and self._next.text not in ("[", *_CLOSERS):
-            raise Stop(self._next, f"':' or '{{' after '{name.text}'")
+            raise SyntaxFault(self._next, f"':' or '{{' after '{name.text}'")
         if not self._skip("["):
             self._value(parent, Node(name.text, name.line), depth)
             return
@@ -133,7 +142,7 @@ class _Reader:
             self._value(parent, Node(name.text, self._next.line, listed=True), depth)
             more = self._skip(",")
         if not self._skip("]"):
-            raise Stop(self._next, f"',' or the ']' that closes '{name.text}' of line {name.line}")
+            raise SyntaxFault(self._next, f"',' or the ']' that closes '{name.text}' of line {name.line}")
 
     def _value(self, parent: Node, node: Node, depth: int) -> None:
         assert parent.children is not None
@@ -144,10 +153,10 @@ class _Reader:
             self.block(node, _CLOSERS[token.text], depth + 1)
         elif token.kind == "word" and self._next.text in (":", "[", "{"):
             # That word is the next field's name.
-            raise Stop(Token("word", token.text, node.line), f"a value for '{node.name}'")
+            raise SyntaxFault(Token("word", token.text, node.line), f"a value for '{node.name}'")
         elif token.kind in ("word", "string"):
             node.value = token
             while token.kind == self._next.kind == "string":
                 self._take()
         else:
-            raise Stop(token, f"a value for '{node.name}'")
+            raise SyntaxFault(token, f"a value for '{node.name}'")

@@ -1,4 +1,4 @@
-"""Checks a completed config. Rules that need another model or a file are left to those who hold them."""
+"""Checks a completed config. Rules that need another model or a file are checked later, as the model loads."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence

@@ -16,6 +16,8 @@ class Backend:
 
 @dataclass
 class Backends:
+    """The installed backends by name. `find_backends` makes it once for an engine, and each load asks it."""
+
     found: dict[str, Backend] = field(default_factory=dict)
     broken: dict[str, str] = field(default_factory=dict)
     """Why a backend cannot be used, by its name, or by its entry point's name if it never got to say."""

@@ -21,6 +21,8 @@ BUILT_IN = "built-in"
 
 @dataclass(eq=False)
 class Plugin:
+    """One plugin as `despina plugins` lists it, whether or not it can be used."""
+
     name: str
     origin: str
     """`built-in`, or the package that it came from, with its version."""

@@ -13,6 +13,8 @@ hookimpl = pluggy.HookimplMarker("despina")
 
 @dataclass(frozen=True)
 class BackendSpec:
+    """A backend, as a plugin describes it in `despina_backends`."""
+
     name: str
     """The config's `backend`."""
     target: str
@@ -40,6 +42,8 @@ class BackendSpec:
 
 @dataclass(frozen=True)
 class CommandSpec:
+    """A subcommand, as a plugin describes it in `despina_commands`."""
+
     name: str
     """The word after `despina`."""
     target: str
@@ -49,6 +53,8 @@ class CommandSpec:
 
 @dataclass(frozen=True)
 class RoutesSpec:
+    """A FastAPI router, as a plugin describes it in `despina_routes`."""
+
     prefix: str
     """The path that all of its routes start with, such as `/v1`."""
     target: str

@@ -18,7 +18,7 @@ from despina.base.datatypes import BY_CONFIG_NAME
 from despina.base.errors import Error, InvalidArgument, NotFound, Unavailable, error_for, quote, suggest
 from despina.base.gateway import LocalGateway
 from despina.base.records import DECOUPLED, Callback, Request, Submit
-from despina.base.settings import scoped_pairs
+from despina.base.settings import by_model, scoped_pairs
 from despina.base.shapes import client_shape
 from despina.base.tasks import Signal, Tasks, wait_for_any
 from despina.base.timers import Clock, FineClock
@@ -157,8 +157,8 @@ class Engine(LocalGateway):
         return failures
 
     def _warn_of_unknown_names(self, listing: Listing) -> None:
-        for item in self.hosting.hosting:
-            if (name := item.rpartition("=")[0]) and name not in listing.models:
+        for name in by_model(self.hosting.hosting):
+            if name and name not in listing.models:
                 log.warning("--hosting names model %s, which no repository has", quote(name))
         for name in scoped_pairs("--backend-config", self.hosting.backend_config, "[BACKEND,]KEY=VALUE"):
             if name and name not in self.backends.found and not Path(self.hosting.backend_directory, name).is_dir():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from despina.base.errors import InvalidArgument, quote
-from despina.base.settings import scoped_pairs, setting
+from despina.base.settings import by_model, scoped_pairs, setting
 
 
 @dataclass(frozen=True)
@@ -68,4 +68,4 @@ class HostingSettings:
 
     def hosting_of(self, model: str) -> str:
         """The choice for one model or, with an empty name, for all."""
-        return dict(item.rpartition("=")[::2] for item in self.hosting).get(model, "")
+        return by_model(self.hosting).get(model, "")

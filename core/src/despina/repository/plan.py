@@ -19,6 +19,8 @@ class Recipe(NamedTuple):
 
 
 class LoadPlan(NamedTuple):
+    """What a load does with each version, by its number."""
+
     keep: list[int]
     resize: list[int]
     build: list[int]

@@ -18,6 +18,8 @@ Sequencing = tuple[int | str, bool, bool]
 
 
 class Firing(NamedTuple):
+    """A step that has all its inputs. `number` counts that step's firings for one request."""
+
     step: Step
     number: int
     inputs: Tensors
@@ -53,7 +55,7 @@ class EnsemblePlan:
 
 
 class Flow:
-    """After each call, start the steps in `firings` and send what is in `results`."""
+    """Holds one request's tensors between steps. After each call, start the `firings` and send the `results`."""
 
     def __init__(self, plan: EnsemblePlan, inputs: Tensors, sequencing: Sequencing) -> None:
         self._plan = plan
@@ -139,6 +141,8 @@ T = TypeVar("T", bound=Hashable)
 
 
 class Precedence(Generic[T]):
+    """Queues in which the requests of one sequence wait, so that they reach each step in the order that they came."""
+
     def __init__(self) -> None:
         self._lines: dict[Hashable, collections.OrderedDict[T, None]] = {}
 

@@ -14,6 +14,8 @@ Config = Mapping[str, Any]
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One step of an ensemble, with what its member's config says of it."""
+
     index: int
     model: str
     version: str
@@ -45,6 +47,8 @@ def step_version(step: Config) -> str:
 
 
 class Wiring:
+    """An ensemble's steps in dependency order, and the source of each tensor. It is made once for each load."""
+
     def __init__(self, config: Config, members: Sequence[Config]) -> None:
         """`members` has the config of each step's model. Raises `ConfigError` at the first fault."""
         self.batched = config["max_batch_size"] > 0

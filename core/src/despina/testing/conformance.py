@@ -116,8 +116,8 @@ class Conformance:
 
     def test_variable_shapes(self) -> None:
         rig, sample = self._rig, self._sample("variable_shape_model")
-        skip = parse_config(sample).max_batch_size > 0
-        shapes = {tuple(array.shape[skip:] for array in on_wire(request).values()) for request in sample.requests}
+        first = 1 if parse_config(sample).max_batch_size > 0 else 0
+        shapes = {tuple(array.shape[first:] for array in on_wire(request).values()) for request in sample.requests}
         assert len(shapes) > 1, "variable_shape_model() needs requests of different shapes"
         # The second protocol returns to the first shape, which finds buffers that only grow or only shrink.
         rig.check(rig.serve(sample), sample)
@@ -245,7 +245,7 @@ class Conformance:
     _cleanup: ClassVar[contextlib.ExitStack]
 
     def __init_subclass__(cls) -> None:
-        # Pytest would report a test with no cases as skipped, but does not collect None.
+        # A test of what the backend lacks is set to None, which pytest does not collect. It would show as skipped.
         for name, test in vars(Conformance).items():
             if name.startswith("test_"):
                 arguments = test.__code__.co_varnames[1 : test.__code__.co_argcount]
@@ -255,7 +255,9 @@ class Conformance:
 
     @classmethod
     def _cases(cls, argument: str) -> list[str]:
-        return list(cls.lacks) if argument == "lack" else [case for case in _RANGES[argument] if case not in cls.lacks]
+        if argument == "lack":
+            return list(cls.lacks)
+        return [case for case in _RANGES[argument] if case not in cls.lacks]
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if hasattr(Conformance, metafunc.function.__name__):

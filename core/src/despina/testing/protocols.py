@@ -20,7 +20,7 @@ PROTOCOLS = ("http", "grpc")
 TIMEOUT = 300
 
 Question = tuple[Mapping[str, Array], Sequence[str]]
-"""A request's inputs, and the outputs that it asks for. None means all."""
+"""A request's inputs, and the outputs that it asks for. An empty list means all."""
 
 
 @contextlib.contextmanager

@@ -23,6 +23,8 @@ def parse_config(sample: SampleModel) -> Any:
 
 
 class Rig:
+    """Writes, loads, asks and unloads models on one server. `Conformance` has one for each class of tests."""
+
     def __init__(self, server: ServerProcess, repository: Path, backend: str, kind: str) -> None:
         self.server = server
         self._repository = repository

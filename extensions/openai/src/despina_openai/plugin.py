@@ -1,3 +1,5 @@
+"""Registers the routes under `/v1`."""
+
 from despina.plugins import RoutesSpec, hookimpl
 
 

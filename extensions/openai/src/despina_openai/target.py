@@ -63,7 +63,8 @@ class Target:
         names = ["embedding"] if "embedding" in self.outputs else list(self.outputs.keys() - {"num_input_tokens"})
         if len(names) != 1 or self.outputs[names[0]]["datatype"] not in _FLOATS:
             return None
-        leading = self.outputs[names[0]]["shape"][self.max_rows > 0 : -1]
+        shape = self.outputs[names[0]]["shape"]
+        leading = shape[1:-1] if self.max_rows > 0 else shape[:-1]
         return names[0] if all(size == 1 for size in leading) else None
 
     @property

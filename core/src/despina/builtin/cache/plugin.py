@@ -53,6 +53,8 @@ def despina_configure(engine: Engine, options: Options) -> object:
 
 
 class _Off:
+    """The plugin's state without `--cache-config`. It warns of each config that asks for the cache."""
+
     @hookimpl
     def despina_check_config(self, config: dict[str, Any]) -> Iterator[ConfigWarning]:
         if config.get("response_cache", {}).get("enable"):

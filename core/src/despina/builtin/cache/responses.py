@@ -30,7 +30,7 @@ _PREFIX = b"despina:1:"
 Enqueue = Callable[[Request], None]
 
 
-class _Entry(msgspec.Struct, array_like=True):
+class _CachedResponse(msgspec.Struct, array_like=True):
     outputs: dict[str, tuple[str, list[int], bytes]]
     parameters: dict[str, bool | int | float | str]
 
@@ -119,7 +119,7 @@ def _key(lineage: bytes, content: bytes) -> bytes:
 
 
 def _content(request: Request) -> bytes | None:
-    """A digest of the question, or None if it has a parameter that JSON cannot spell."""
+    """A digest of the request, or None if it has a parameter that JSON cannot hold."""
     tensors = sorted((name, on_host(tensor)) for name, tensor in request.inputs.items())
     shapes = [(name, NAME_OF[tensor.dtype], tensor.shape) for name, tensor in tensors]
     try:
@@ -136,12 +136,12 @@ def _encode(response: Response) -> bytes:
     outputs = {
         name: (NAME_OF[t.dtype], list(t.shape), bytes(to_raw(on_host(t)))) for name, t in response.outputs.items()
     }
-    return msgspec.msgpack.encode(_Entry(outputs, dict(response.parameters)))
+    return msgspec.msgpack.encode(_CachedResponse(outputs, dict(response.parameters)))
 
 
 def _decode(value: bytes) -> Response | None:
     try:
-        entry = msgspec.msgpack.decode(value, type=_Entry)
+        entry = msgspec.msgpack.decode(value, type=_CachedResponse)
         outputs = {
             name: from_raw(bytearray(raw), BY_NAME[kind].dtype, shape)
             for name, (kind, shape, raw) in entry.outputs.items()

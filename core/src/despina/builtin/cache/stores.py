@@ -26,7 +26,7 @@ _DEFAULT_TIMEOUT = 250  # Milliseconds.
 
 
 class LocalStore(CacheStore):
-    """Evicts the least recently used."""
+    """Keeps entries in this process, within a size in bytes, and evicts the least recently used."""
 
     def __init__(self, options: Mapping[str, str]) -> None:
         refuse_unknown(f"{FLAG}=local", options, ["size"])
@@ -71,7 +71,7 @@ class LocalStore(CacheStore):
 
 
 class RedisStore(CacheStore):
-    """A Redis that is down or slow costs hits, and one timeout a second, but never a request."""
+    """Keeps entries in Redis. One that is down or slow costs hits, and a timeout a second, but never a request."""
 
     shared = True
 

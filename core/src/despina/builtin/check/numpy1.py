@@ -56,14 +56,13 @@ def _is_gone(name: str) -> bool:
 
 def _unguarded(node: ast.AST) -> Iterator[ast.AST]:
     """Every node but those that ask which numpy they have, or that are ready for a name to be missing."""
+    guarded = False
     if isinstance(node, (ast.If, ast.IfExp)):
-        guard, signs = ast.unparse(node.test), ("hasattr(", "__version__")
+        guarded = any(sign in ast.unparse(node.test) for sign in ("hasattr(", "__version__"))
     elif isinstance(node, ast.Try):
-        guard = " ".join(ast.unparse(handler.type) for handler in node.handlers if handler.type)
-        signs = ("AttributeError", "ImportError")
-    else:
-        guard, signs = "", ("", "")
-    if not guard or not any(sign in guard for sign in signs):
+        caught = " ".join(ast.unparse(handler.type) for handler in node.handlers if handler.type)
+        guarded = "AttributeError" in caught or "ImportError" in caught
+    if not guarded:
         yield node
         for child in ast.iter_child_nodes(node):
             yield from _unguarded(child)

@@ -33,7 +33,7 @@ class Blob(NamedTuple):
 
 
 class Bucket:
-    """Every method blocks, and may be called from any thread."""
+    """Lists, reads and writes the objects under one `Location`. Every method blocks, and any thread may call it."""
 
     def __init__(self, location: Location) -> None:
         try:

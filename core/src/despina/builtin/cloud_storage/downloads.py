@@ -25,6 +25,8 @@ _MOUNTS = {"s3": "TRITON_AWS_MOUNT_DIRECTORY", "gs": "TRITON_GCS_MOUNT_DIRECTORY
 
 
 class Downloads:
+    """Owns one repository's download cache and threads. `RemoteModel` has it `place` the files that a load needs."""
+
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
         location = bucket.location

@@ -12,7 +12,7 @@ _HEADROOM = (0.5, 0.8)  # The share of the target that plans may use. The rest i
 
 
 class CostModel:
-    """A batch's time as `fixed + per_row * rows`, by least squares that forget."""
+    """A batch's time as `fixed + per_row * rows`, fitted by least squares in which older batches count less."""
 
     def __init__(self) -> None:
         self.fixed = self.per_row = 0.0
@@ -38,7 +38,7 @@ class CostModel:
         if variance > 0.04 * mean_rows**2:
             slope = (self._product / self._weight - mean_rows * mean_time) / variance
             noise = max(self._time_squared / self._weight - mean_time**2 - slope**2 * variance, 0.0)
-            # Noisy times could talk it out of batching by chance, so the slope is taken one standard error lower.
+            # Noisy times could make batching look useless by chance, so the slope is taken one standard error lower.
             slope -= (noise / variance / self._weight) ** 0.5
             fixed = min(max(mean_time - slope * mean_rows, 0.0), 0.98 * mean_time)
             self._fixed_share = fixed / (fixed + (mean_time - fixed) / mean_rows)
@@ -48,7 +48,7 @@ class CostModel:
         self.most_rows = max(self.most_rows, rows)
 
     def doubt(self) -> None:
-        """Lean a little further towards batching."""
+        """Assume that a little more of a batch's time is fixed, so that a larger batch is tried in the end."""
         self._fixed_share += 0.002 * (0.98 - self._fixed_share)
 
 

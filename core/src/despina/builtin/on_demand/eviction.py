@@ -7,12 +7,14 @@ from despina.plugins.tasks import SECOND
 
 
 class Evictor:
+    """Unloads idle models on a timer, and chooses those that `MemoryBudget` evicts to make room."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._registry = engine.registry
 
     def _may_go(self, record: ModelRecord) -> bool:
-        """Apart from being an ensemble's step. A model with pending requests has only just been loaded for them."""
+        """Whether it is loaded, unpinned and idle. The callers also check that no ensemble uses it."""
         engine = self._engine
         if (
             not record.serving
@@ -24,7 +26,7 @@ class Evictor:
         return not any(model.busy for model in record.serving.values())
 
     def choose(self, sizes: Mapping[ModelRecord, int], needed: int) -> list[ModelRecord]:
-        """The least recently used that free this many bytes, or none if there are not enough."""
+        """The least recently used models that free `needed` bytes, or none if there are not enough."""
         candidates = sorted(filter(self._may_go, {*sizes, *self._registry.ensembles}), key=_last_used)
         chosen: list[ModelRecord] = []
         while needed > 0:

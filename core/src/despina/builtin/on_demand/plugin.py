@@ -57,6 +57,8 @@ def despina_configure(engine: Engine, options: Options) -> object:
 
 
 class _OnDemand:
+    """The plugin's state for a server with `--load-on-demand`. It joins the three parts to the engine's hooks."""
+
     def __init__(self, engine: Engine, settings: OnDemandSettings) -> None:
         engine.models.lazy, engine.models.pinned = True, frozenset(settings.pin_model)
         self._engine = engine

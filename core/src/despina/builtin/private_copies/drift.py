@@ -15,6 +15,8 @@ _SHOWN = 3
 
 
 class InPlaceLoad(LoadObserver):
+    """Takes each version's fingerprint as it loads, and compares it whenever one of its instances starts again."""
+
     def __init__(self) -> None:
         self._files: dict[int, Fingerprint] = {}
         self._checks = Tasks()

@@ -11,15 +11,15 @@ from typing import Any
 
 from despina.plugins.repository import ModelSource, is_version, is_visible
 
-# With one of these, a model may name a path outside its folder.
+# A model with a file of one of these kinds may name a path outside its folder.
 _CODE = (".py", ".so", ".json")
 _LONGEST_CODE = 256 << 10
 _LONGEST_BARE_FILE = 64 << 20  # A larger one holds its own weights.
-_CROWDED = 200
+_CROWDED = 200  # From a folder with more entries, only those that the model mentions are linked.
 
 
-class Layout:
-    """Every path here is a real one, with no link among its parents."""
+class CopyLayout:
+    """What one copy holds: files to copy, folders to make, and links. No path has a link among its parents."""
 
     def __init__(self, source: ModelSource, versions: Collection[int], config: Mapping[str, Any], store: Path) -> None:
         """`store` is the folder that holds the copies."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from despina.builtin.private_copies.drift import InPlaceLoad
-from despina.builtin.private_copies.store import Copies
+from despina.builtin.private_copies.store import CopyStore
 from despina.plugins import hookimpl
 from despina.plugins.engine import Engine, Load, LoadObserver, ModelRecord, ModelVersion
 from despina.plugins.errors import quote
@@ -49,7 +49,7 @@ class _PrivateCopies:
         self._registry = engine.registry
         self._access = engine.models.access
         self._in_place = in_place
-        self.copies = Copies()
+        self.copies = CopyStore()
         self._returning: weakref.WeakKeyDictionary[ModelRecord, asyncio.Lock] = weakref.WeakKeyDictionary()
         """Held while a model's writes go to the repository. The record's own lock would mark it as changing."""
         self._closing = asyncio.Event()

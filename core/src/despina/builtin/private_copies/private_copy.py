@@ -34,29 +34,35 @@ def signature_of(status: os.stat_result) -> Signature:
 
 
 @dataclass
-class File:
+class FileState:
     """How a file looked, in the repository and in the copy, when the two were last compared."""
 
     original: Signature = field(default_factory=list)
     copy: Signature = field(default_factory=list)
     ctime: int = 0
-    """The original's, which `cp -p` cannot set."""
+    """The original's change time, which `cp -p` cannot set."""
     written: bool = False
-    """The original is the model's own work."""
+    """Whether the model wrote the original."""
     behind: bool = False
-    """The original is from another copy of the model, and this one has not seen it."""
+    """Whether another copy of the model has written the original since this copy was made."""
 
 
 class PrivateCopy:
+    """One load's copy of a model's files, under `root`. `CopyStore` makes it and calls it.
+
+    It remembers how each file looked, so that it can tell the model's writes from the user's changes.
+    """
+
     def __init__(self, root: Path, model_folder: Path) -> None:
         self.root = root
         self.model_folder = model_folder
         """In the repository."""
-        self.files: dict[str, File] = {}
+        self.files: dict[str, FileState] = {}
         """By the original's path."""
         self.links: set[str] = set()
         self.made = time.monotonic()
         self._aside = model_folder / f".written-{secrets.token_hex(4)}"
+        """Where a write goes if it would replace someone else's change."""
         self._refused: dict[Path, Signature] = {}
         """What the repository would not take, which is offered again once it has changed."""
         self._warnings: set[str] = set()
@@ -76,7 +82,7 @@ class PrivateCopy:
     def recover(cls, root: Path) -> "PrivateCopy | None":
         try:
             record = json.loads((root / _RECORD).read_text())
-            files = {path: File(**file) for path, file in record["files"].items()}
+            files = {path: FileState(**file) for path, file in record["files"].items()}
         except (OSError, ValueError, TypeError):
             return None  # It was never finished, so no model ran in it.
         copy = cls(root, Path(record["model_folder"]))
@@ -92,7 +98,7 @@ class PrivateCopy:
             os.link(older.path_of(path), self.path_of(path))
         except OSError:
             return False
-        self.files[str(path)] = File(**asdict(file))
+        self.files[str(path)] = FileState(**asdict(file))
         return True
 
     def return_writes(self, copies: Sequence["PrivateCopy"], *, retry: bool = False) -> list[Path]:
@@ -149,8 +155,8 @@ class PrivateCopy:
                 source.rename(place / name)
             self._warn(f"what the model wrote could not be put in {self.model_folder}, so it is kept in {place}")
 
-    def _file(self, path: Path) -> File:
-        return self.files.get(str(path)) or File()
+    def _file(self, path: Path) -> FileState:
+        return self.files.get(str(path)) or FileState()
 
     def _return(self, path: Path, replaced: bool, others: Sequence["PrivateCopy"]) -> bool:
         file, source, original = self._file(path), self.path_of(path), signature(path)
@@ -159,7 +165,7 @@ class PrivateCopy:
         if not _same_content(source, path):
             if (original != file.original and str(path) not in self.links) or (replaced and not original):
                 if self._write(source, aside):
-                    self.files[str(path)] = File(file.original, copy, written=file.written)
+                    self.files[str(path)] = FileState(file.original, copy, written=file.written)
                     self._warn(f"{self.model_folder} has changed since the load, so the model writes to {self._aside}")
                 return False
             if file.behind and self._write(path, aside):
@@ -168,12 +174,12 @@ class PrivateCopy:
                 return False
         self._refused.pop(path, None)
         now, ctime = signature(path), path.lstat().st_ctime_ns
-        self.files[str(path)] = File(now, copy, ctime, written=True)
+        self.files[str(path)] = FileState(now, copy, ctime, written=True)
         for other in others:
             if _same_file(source, other.path_of(path)):
-                other.files[str(path)] = File(now, copy, ctime, written=True)
+                other.files[str(path)] = FileState(now, copy, ctime, written=True)
             elif other._file(path).original == original:
-                other.files[str(path)] = File(now, other._file(path).copy, ctime, written=True, behind=True)
+                other.files[str(path)] = FileState(now, other._file(path).copy, ctime, written=True, behind=True)
         return True
 
     def _removed_by_the_model(self, gone: list[Path], present: dict[Path, Signature]) -> list[Path]:
@@ -195,7 +201,7 @@ class PrivateCopy:
             path.unlink()
             for other in others:
                 if other._file(path).original == original:
-                    other.files[str(path)] = File([], other._file(path).copy, written=True)
+                    other.files[str(path)] = FileState([], other._file(path).copy, written=True)
             with contextlib.suppress(OSError):
                 for folder in path.parents:
                     if self.path_of(folder).exists():

@@ -18,8 +18,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from despina.builtin.private_copies.layout import Layout
-from despina.builtin.private_copies.private_copy import File, PrivateCopy, signature, signature_of
+from despina.builtin.private_copies.layout import CopyLayout
+from despina.builtin.private_copies.private_copy import FileState, PrivateCopy, signature, signature_of
 from despina.plugins.errors import Unavailable
 from despina.plugins.repository import ModelSource, Stamp, cache_root, claim_folder, first_free_folder, stamp
 
@@ -34,7 +34,9 @@ _REST = 100  # How many times longer a copy is left alone than it took to return
 Identity = tuple[int, ...]
 
 
-class Copies:
+class CopyStore:
+    """Owns one server's folder in the cache and every `PrivateCopy` in it. The plugin calls it from threads."""
+
     def __init__(self) -> None:
         self._work: Path | None = None
         self._claim: int | None = None
@@ -59,7 +61,7 @@ class Copies:
         try:
             work = self._work_folder()
             root = first_free_folder(work, f"{zlib.crc32(os.fsencode(source.name)):08x}-")
-            layout = Layout(source, versions, config, work.parent)
+            layout = CopyLayout(source, versions, config, work.parent)
             copy = PrivateCopy(root, layout.model_folder)
             self._fill(copy, layout, self._oldest_first(older))
         except BaseException as error:
@@ -93,7 +95,7 @@ class Copies:
         copies = [self._copies[root][0] for root in roots if root in self._copies]
         return sorted(copies, key=lambda copy: copy.made)
 
-    def _fill(self, copy: PrivateCopy, layout: Layout, older: list[PrivateCopy]) -> None:
+    def _fill(self, copy: PrivateCopy, layout: CopyLayout, older: list[PrivateCopy]) -> None:
         for folder in sorted(layout.folders):
             copy.path_of(folder).mkdir(exist_ok=True)
         for file in layout.files:
@@ -105,7 +107,7 @@ class Copies:
                     continue
                 status = self._copy_file(file, target)
                 self._remember(status, copy.root, target)
-                copy.files[str(file)] = File(signature_of(status), signature(target), status.st_ctime_ns)
+                copy.files[str(file)] = FileState(signature_of(status), signature(target), status.st_ctime_ns)
         # Links come last, so that nothing is ever written through one.
         targets = {link: link for link in layout.links if link not in layout.folders}
         targets |= {alias: copy.path_of(target) for alias, target in layout.aliases.items()}

@@ -53,6 +53,8 @@ def despina_configure(options: Options) -> object:
 
 
 class _Off:
+    """The plugin's state without `--rate-limit`. It warns of each config that sets a `rate_limiter`."""
+
     @hookimpl
     def despina_check_config(self, config: dict[str, Any]) -> Iterator[ConfigWarning]:
         for index, group in enumerate(config["instance_group"]):

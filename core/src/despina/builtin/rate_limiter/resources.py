@@ -15,7 +15,7 @@ CPU = -1
 
 @dataclass(eq=False)
 class Claim:
-    """One instance's standing with the limiter."""
+    """What one instance, the `holder`, needs for a turn, and its place in the order of turns."""
 
     demand: Mapping[Pool, int]
     priority: int
@@ -25,6 +25,8 @@ class Claim:
 
 
 class RateLimiter:
+    """Counts the resources in use, and says whose turn is next. It does no I/O; `InstanceRateLimiter` calls it."""
+
     def __init__(self, capacities: Mapping[Pool, int]) -> None:
         """In `capacities`, a device of None stands for every device. With none given, demands set them."""
         self._given = capacities
@@ -33,7 +35,7 @@ class RateLimiter:
         self._used: collections.Counter[Pool] = collections.Counter()
         self._waiting: dict[Claim, None] = {}
         self._holding: set[Claim] = set()
-        self._clock = 0
+        self._last_score = 0
 
     def register(self, options: Mapping[str, Any], device: int, holder: Any) -> Claim:
         """`options` is an instance group's `rate_limiter`."""
@@ -70,7 +72,7 @@ class RateLimiter:
         """The instance is free and has work."""
         if claim not in self._holding and claim not in self._waiting:
             # Time spent idle, or not yet loaded, earns the next turn but not a run of them.
-            claim.score = max(claim.score, self._clock)
+            claim.score = max(claim.score, self._last_score)
             self._waiting[claim] = None
 
     def grant(self) -> Claim | None:
@@ -81,7 +83,7 @@ class RateLimiter:
         del self._waiting[first]
         self._holding.add(first)
         self._used.update(first.demand)
-        self._clock = first.score
+        self._last_score = first.score
         return first
 
     def release(self, claim: Claim, *, executed: bool) -> None:
@@ -89,7 +91,8 @@ class RateLimiter:
         if claim in self._holding:
             self._holding.remove(claim)
             self._used.subtract(claim.demand)
-            claim.score += claim.priority * executed
+            if executed:
+                claim.score += claim.priority
 
     def starves(self, claim: Claim, stuck: Collection[Claim]) -> bool:
         """Whether `claim` waits for ever if the `stuck` never release what they hold."""

@@ -64,14 +64,14 @@ class _Rollouts:
     async def _status(self, name: str) -> calls.Status:
         record = await self._record(name)
         assert record.live is not None
-        selection = record.selection if isinstance(record.selection, RolloutSelection) else None
-        kept = "none"
-        if selection is not None and selection.rollout is not None:
-            kept = "repository" if selection.rollout == selection.stored else "memory"
-        canary = selection and selection.canary
+        selection = record.selection
+        rollout, kept, canary = Rollout(record.live), "none", None
+        if isinstance(selection, RolloutSelection) and selection.rollout is not None:
+            rollout, canary = selection.rollout, selection.canary
+            kept = "repository" if rollout == selection.stored else "memory"
         status = {
             "name": record.name,
-            **dataclasses.asdict((selection and selection.rollout) or Rollout(record.live)),
+            **dataclasses.asdict(rollout),
             "versions": sorted(record.serving),
             "kept": kept,
             "mirrored": dict(canary.mirrored) if canary else {"sent": 0, "failed": 0, "skipped": 0},

@@ -15,6 +15,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Rollout:
+    """One state of a model's rollout, as `rollout.json` holds it. Each move returns the next state."""
+
     live: int
     """Answers the requests that name no version."""
     previous: int | None = None

@@ -31,7 +31,8 @@ def select(question: VersionQuestion) -> "RolloutSelection | None":
         rollout = current.rollout
     if isinstance(question.change, Change):
         rollout = question.change.apply(rollout)
-        _check_exists(question, rollout)
+        if rollout is not None:
+            _check_exists(question, rollout)
         return RolloutSelection(question, rollout, stored, persist=question.change.persist)
     return RolloutSelection(question, rollout, stored, persist=False) if stored or had_rollout else None
 
@@ -82,7 +83,7 @@ class RolloutSelection(VersionSelection):
     def activate(self, serving: Mapping[int, ModelVersion], previous: VersionSelection | None) -> None:
         rollout, name = self.rollout, self._model.name
         before = previous if isinstance(previous, RolloutSelection) else None
-        if rollout != (before and before.rollout):
+        if rollout != (None if before is None else before.rollout):
             log.info("model '%s': %s", name, rollout or "its version_policy chooses the live version")
         canary = None if before is None else before.canary
         self.canary = self.router = None
@@ -109,8 +110,8 @@ def rolled_out(policy: Mapping[str, Any] | None, available: Collection[int], rol
     return sorted(version for version in available if version in (*chosen, rollout.live, rollout.staged))
 
 
-def _check_exists(question: VersionQuestion, rollout: Rollout | None) -> None:
-    for version in () if rollout is None else (rollout.live, rollout.staged):
+def _check_exists(question: VersionQuestion, rollout: Rollout) -> None:
+    for version in (rollout.live, rollout.staged):
         if version is not None and version not in question.available:
             held = ", ".join(map(str, question.available))
             raise NotFound(f"{question.source.folder} has no version {version}, only {held}")

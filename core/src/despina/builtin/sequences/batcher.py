@@ -28,7 +28,7 @@ class _Step(NamedTuple):
 class SequenceBatcher(Scheduler):
     """Owns a version's open sequences: their slots, their waiting steps and their implicit state.
 
-    `Slots` says which slot each sequence holds, a strategy forms an instance's batches, and `Controls` makes the tensors.
+    `Slots` says who holds each slot, a strategy forms an instance's batches, and `Controls` makes the tensors.
     """
 
     observes_results = True

@@ -95,7 +95,7 @@ class Region:
 
 
 class Regions:
-    """`kind` is `system` or `cuda`. The two share one set of names."""
+    """Owns the registered regions, and moves tensors in and out. `kind` is `system` or `cuda`, which share names."""
 
     def __init__(self, allowed: bool) -> None:
         self._allowed = allowed

@@ -18,12 +18,14 @@ from despina.plugins.tensors import NAME_OF, from_bfloat16
 log = logging.getLogger("despina")
 
 _BACKLOG = 256 << 20  # Bytes of traces that may wait for the disk.
-_TRACE_BYTES = 4096  # What one counts as, without its tensors.
+_TRACE_BYTES = 4096  # What a trace counts as towards that, without its tensors.
 _CHUNK = 2048  # Elements to format before other threads get a turn.
 _CLOSING = 30  # Seconds.
 
 
 class TraceFile:
+    """The `Sink` of the `triton` trace mode. It owns the file, and the thread that writes to it."""
+
     def __init__(self, path: str) -> None:
         self._name, self._path = os.path.abspath(path), os.path.realpath(path)
         exists = os.path.exists(self._path)

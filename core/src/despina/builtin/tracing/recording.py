@@ -19,7 +19,7 @@ _COMPUTE = ("COMPUTE_START", "COMPUTE_INPUT_END", "COMPUTE_OUTPUT_START", "COMPU
 
 
 class Recording:
-    """Calls `done` exactly once, when nothing more will be added to the trace."""
+    """Fills in one request's trace, and calls `done` exactly once, when nothing more will be added."""
 
     def __init__(self, trace: Trace, model: ModelVersion, request: Request, done: Callable[[], None]) -> None:
         self._trace = trace

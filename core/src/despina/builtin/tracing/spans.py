@@ -27,14 +27,18 @@ _EVENTS = 60  # Kept from each end of a long stream. The SDK would drop the firs
 _CLOSING = 5  # Seconds to wait at shutdown for a collector that may be down.
 
 
-class _Open(NamedTuple):
+class _OpenSpans(NamedTuple):
+    """The spans of a trace that has not finished: the frontend's, if it came through one, and the model's."""
+
     outer: Span | None
     model: Span
     epoch: int
-    """InstanceRateLimiter monotonic time into the time of day."""
+    """Add it to a monotonic time to get the time of day."""
 
 
 class Spans:
+    """The `Sink` of the `opentelemetry` trace mode. It owns a tracer provider and its exporter."""
+
     def __init__(self, options: TraceOptions) -> None:
         resource = Resource.create(options.resource)
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
@@ -70,7 +74,7 @@ class Spans:
         model = self._tracer.start_span(
             trace.model, context, attributes=attributes, start_time=epoch + trace.stamps[0][1]
         )
-        trace.state = _Open(outer, model, epoch)
+        trace.state = _OpenSpans(outer, model, epoch)
         ids = model.get_span_context()
         # With OTEL_SDK_DISABLED a span has no ids of its own, and each open trace needs a different answer.
         return f"00-{ids.trace_id:032x}-{ids.span_id if model.is_recording() else trace.id:016x}-01"

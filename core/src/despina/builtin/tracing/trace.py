@@ -9,6 +9,8 @@ Stamp = tuple[str, int]
 
 @dataclass(eq=False)
 class Trace:
+    """One request's times and tensors at one model. A `Recording` fills it in, and a `Sink` writes it out."""
+
     id: int
     parent: "Trace | None"
     """That of the ensemble or model which made the request."""
@@ -30,7 +32,7 @@ class Trace:
 
 
 class Sink(Protocol):
-    """Called on the engine's loop."""
+    """Where `Tracer` sends traces. It is called on the engine's loop."""
 
     def start(self, trace: Trace, traceparent: str) -> str:
         """Take a trace that goes under `traceparent`, if that is not empty, and return the one for its own calls."""

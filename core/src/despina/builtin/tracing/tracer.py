@@ -80,7 +80,7 @@ class Tracer:
 
     @hookimpl(tryfirst=True)
     def despina_intercept(self, model: ModelVersion, next: Enqueue) -> Enqueue | None:
-        """A traced request's steps and calls are traced whatever their own settings, so it is all models or none."""
+        """A traced request's steps and calls are traced whatever their own settings, so all models get one or none."""
         if all(scope.get("trace_level", _OFF) == _OFF for scope in self._scopes.values()):
             return None
         return functools.partial(self._sample_request, model, next)

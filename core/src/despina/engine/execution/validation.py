@@ -178,7 +178,7 @@ def _shape_hint(shape: Shape, pattern: Shape, batched: bool) -> str:
         return "; is the batch dimension missing?"
     if shape[:1] == (1,) and fits(shape[1:], pattern):
         return "; is there a batch dimension too many?"
-    dims = pattern[batched:]
+    dims = pattern[1:] if batched else pattern
     if len(dims) > 1 and sorted(shape[-len(dims) :]) == sorted(dims):
         missing = ", and is the batch dimension missing" if len(shape) < len(pattern) else ""
         return f"; are the axes in another order{missing}?"

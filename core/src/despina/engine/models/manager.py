@@ -168,7 +168,8 @@ class ModelManager:
         if request.conflict:
             raise InvalidArgument(request.conflict)
         override = standing_override(request.override, record.override, stamp)
-        stored = (override and override.stored(record.name)) or request.stored
+        uploaded = None if override is None else override.stored(record.name)
+        stored = uploaded or request.stored
         if stored is None:
             raise InvalidArgument("failed to poll from model repository: its folder has gone")
         source = stored.open()

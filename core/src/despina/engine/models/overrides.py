@@ -24,6 +24,8 @@ _OUTSIDE = re.compile(r"""(^|[\s,;:=|"'(\[])(/[^\s/]|//(?<!://)|~[\w-]*(/|$)|\$[
 
 @dataclass
 class Override:
+    """What a load call brought. It stays on the model's record until an unload, or a change in the repository."""
+
     file: ConfigFile
     upload: Path | None = None
     """A temporary repository that holds the request's files."""

@@ -15,7 +15,7 @@ BOUNDS = (*(step * 10**power for power in range(4, 10) for step in (10, 25, 50))
 
 
 class Statistics:
-    """Durations are nanoseconds, summed over requests."""
+    """One version's counters, which `ModelVersion` adds to. Durations are nanoseconds, summed over requests."""
 
     def __init__(self) -> None:
         self.latency = Distribution(BOUNDS)

@@ -16,6 +16,8 @@ from despina.plugins.engine import from_properties
 
 @dataclass
 class Checked:
+    """What `add` reads of one model in the report of `despina check --json`."""
+
     backend: str
     faults: list[str]
     config: dict[str, Any] | None

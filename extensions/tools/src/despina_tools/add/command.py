@@ -85,7 +85,7 @@ def main(arguments: list[str]) -> int:
             version = _add_model(parts, loader, flags)
     print(plain(f"Added {name}, version {version}, in {folder}"))
     if version == 1 and (folder / CONFIG).exists():
-        print(f"\n{plain((folder / CONFIG).read_text(encoding='utf-8', errors='replace'), chr(10))}")
+        print(plain("\n" + (folder / CONFIG).read_text(encoding="utf-8", errors="replace"), keep="\n"))
         print(plain(f"Serve it with: despina serve {shlex.quote(str(repository))}"))
     return 0
 
@@ -180,9 +180,9 @@ def _write_config(parts: Parts, loader: _TrialLoader, flags: argparse.Namespace,
         if not fitting and flags.labels:
             shapes = ", ".join(f"{quote(entry['name'])} {entry['dims']}" for entry in config["output"])
             raise InvalidArgument(f"{flags.labels} has {len(labels)} labels, which fit no output: {shapes}")
-        for entry in fitting[:1]:
-            entry["label_filename"] = LABELS
-        if not fitting:
+        if fitting:
+            fitting[0]["label_filename"] = LABELS
+        else:
             (loader.staged / LABELS).unlink()
     # Zeros may be no input for this model, and a Python model may act on what it is sent.
     if config["backend"] == "python" or loader.load(config_text(config, warm_up=True)).config is None:
@@ -241,7 +241,7 @@ def _add_version(parts: Parts, loader: _TrialLoader, flags: argparse.Namespace) 
 
 
 def _doubt_rows(new: Checked, loader: _TrialLoader) -> None:
-    """Only where the live version is joined without evidence has the config's author vouched for the rows."""
+    """Refuse rows of unknown independence, unless the live version's are too: then the config's author has vouched."""
     doubt = plain(f"nothing shows that this version's rows are independent: {new.rows_reason}")
     if loader.examine(loader.final).rows != "unknown":
         raise InvalidArgument(

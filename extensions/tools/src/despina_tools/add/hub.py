@@ -28,7 +28,9 @@ _TASKS = {
 _SETTINGS = (".json", ".txt", ".model", ".jinja")
 
 
-class _Repository:
+class _HubRepository:
+    """One commit of a model on Hugging Face: its task and its list of files."""
+
     def __init__(self, identifier: str, revision: str | None) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         import huggingface_hub
@@ -63,7 +65,7 @@ class _Repository:
 
 
 def from_hub(identifier: str, revision: str | None, file: str, backend: str, backends: Backends) -> Parts:
-    repository, name = _Repository(identifier, revision), identifier.partition("/")[2]
+    repository, name = _HubRepository(identifier, revision), identifier.partition("/")[2]
     onnx = [each for each in repository.files if each.endswith(".onnx")]
     if file:
         if file not in repository.files:
@@ -77,7 +79,7 @@ def from_hub(identifier: str, revision: str | None, file: str, backend: str, bac
     installed = all(importlib.util.find_spec(module) for module in ("torch", "transformers"))
     if servable and installed and backend in ("", "python"):
         return _with_transformers(repository, name, weights)
-    usual = [each for each in ("model.onnx", "onnx/model.onnx") if each in onnx] or onnx * (len(onnx) == 1)
+    usual = onnx if len(onnx) == 1 else [each for each in ("model.onnx", "onnx/model.onnx") if each in onnx]
     if usual and backend != "python":
         return _one_file(repository, name, usual[0], backend, backends)
     if servable and not installed:
@@ -96,7 +98,7 @@ def _labels(settings: dict[str, Any]) -> list[str]:
     return [" ".join(str(names.get(str(index), "")).split()) for index in range(len(names))]
 
 
-def _one_file(repository: _Repository, name: str, file: str, backend: str, backends: Backends) -> Parts:
+def _one_file(repository: _HubRepository, name: str, file: str, backend: str, backends: Backends) -> Parts:
     path = repository.download(file)
     partners: Sequence[str] = external_data(path) if file.endswith(".onnx") else [path.with_suffix(".bin").name]
     for partner in partners:
@@ -107,7 +109,7 @@ def _one_file(repository: _Repository, name: str, file: str, backend: str, backe
     return parts
 
 
-def _with_transformers(repository: _Repository, name: str, weights: list[str]) -> Parts:
+def _with_transformers(repository: _HubRepository, name: str, weights: list[str]) -> Parts:
     small = [each for each in repository.files if each.endswith(_SETTINGS) and re.fullmatch(r"(\d_\w+/)?[^/]+", each)]
     files: dict[str, Path | str] = {f"weights/{each}": repository.download(each) for each in (*small, *weights)}
     if any(re.match(r"\d_Dense/", each) for each in repository.files):

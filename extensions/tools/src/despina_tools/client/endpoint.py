@@ -1,4 +1,4 @@
-"""Where a server is, and how to be let in."""
+"""A server's address and credentials, from a URL or from the flags."""
 
 import argparse
 import os
@@ -17,6 +17,8 @@ _PORTS = {"http": 8000, "grpc": 8001}
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A server's address, with the headers and TLS settings to reach it. It opens no connection."""
+
     protocol: str
     host: str
     port: int

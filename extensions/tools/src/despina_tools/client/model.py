@@ -51,6 +51,8 @@ class Slot:
 
 @dataclass(frozen=True)
 class Model:
+    """A served model's tensors and config. `Remote.model` makes it, and every command builds its requests from it."""
+
     name: str
     version: str
     inputs: dict[str, Slot]
@@ -69,7 +71,7 @@ class Model:
                 each["name"]: Slot(
                     each["name"],
                     each["datatype"],
-                    tuple(map(int, each["shape"][batched:])),
+                    tuple(map(int, each["shape"][1:] if batched else each["shape"])),
                     batched,
                     side == "inputs" and each["name"] in optional,
                     features=names.features.get(each["name"], ()) if side == "inputs" else (),

@@ -81,5 +81,7 @@ class GrpcRemote(Remote):
             status, details = error.code().name, error.details() or ""
             if status == "DEADLINE_EXCEEDED" or details.startswith(("failed to connect", "errors resolving", "DNS")):
                 raise self.endpoint.unreachable(details.rpartition(": ")[2]) from None
-            message = (details or status) + KEY_HINT * (status == "UNAUTHENTICATED")
+            message = details or status
+            if status == "UNAUTHENTICATED":
+                message += KEY_HINT
             raise error_for(_CODES.get(status, Code.INTERNAL), message) from None

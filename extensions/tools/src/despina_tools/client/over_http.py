@@ -87,7 +87,9 @@ class HttpRemote(Remote):
                 connection.request(method, endpoint.prefix + path, body, {**headers, **dict(endpoint.headers)})
             response = connection.getresponse()
             if response.status != 200:
-                message = wire.http_error(response.status, response.read()) + KEY_HINT * (response.status == 401)
+                message = wire.http_error(response.status, response.read())
+                if response.status == 401:
+                    message += KEY_HINT
                 raise error_for(_CODES.get(response.status, Code.INTERNAL), message)
             yield response
         except OSError as error:

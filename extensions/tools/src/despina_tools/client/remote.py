@@ -14,6 +14,8 @@ KEY_HINT = "; give a key in $DESPINA_API_KEY, or with -H 'Authorization: Bearer 
 
 
 class Remote(abc.ABC):
+    """One server, over one connection. `connect` returns the subclass for an endpoint's protocol."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
 

@@ -25,6 +25,8 @@ _NOT_OUTPUTS = ("model_name", "model_version", "id", "sequence_id", "sequence_st
 
 @dataclass(frozen=True)
 class Query:
+    """One inference request, before it is encoded for either protocol."""
+
     inputs: Tensors
     outputs: Mapping[str, int] = field(default_factory=dict)
     """The outputs to ask for, each with a number of top classes or 0 for the tensor. Empty means all."""

@@ -103,12 +103,13 @@ def _lines(result: Comparison) -> Iterator[str]:
     yield f"{'ok  ' if result.passed else 'FAIL'}  {result.model}{version}, {counted(result.requests, 'request')}"
     rows = [("fault", " ".join(fault.split())) for fault in result.faults]
     for name, found in result.outputs.items():
-        largest = f", by at most {found.largest:.3g}" if found.largest else ""
+        distance = f"by at most {found.largest:.3g}"
         if found.differing:
+            largest = f", {distance}" if found.largest else ""
             rows.append(("output", f"{name}: {found.differing:,} of {found.values:,} values differ{largest}"))
             rows.append(("", found.example))
         else:
-            within = f"within the tolerance, apart{largest[1:]}" if largest else "identical"
+            within = f"within the tolerance, apart {distance}" if found.largest else "identical"
             rows.append(("output", f"{name}: {found.example or within}"))
     for item in result.config:
         warning = " (this can break clients)" if item.breaking else ""

@@ -22,6 +22,8 @@ FREE_SIZE = 8
 
 @dataclass
 class Comparison:
+    """One model's part of the report. Its fields are those of the JSON."""
+
     model: str
     version: str
     requests: int = 0
@@ -104,7 +106,8 @@ def _exchange(
     with progress(len(queries), result.model, unit="request") as bar:
         for number, query in enumerate(queries, 1):
             # They take turns at going first.
-            asked = {side: _ask(remotes[side], models[side], query) for side in ((0, 1) if number % 2 else (1, 0))}
+            order = (0, 1) if number % 2 else (1, 0)
+            asked = {side: _ask(remotes[side], models[side], query) for side in order}
             (a, a_time), (b, b_time) = asked[0], asked[1]
             if isinstance(a, Error) and isinstance(b, Error):
                 result.refused_by_both += 1
@@ -122,8 +125,10 @@ def _exchange(
     result.requests, result.outputs = len(times), outputs.by_name
     both = refusals.pop("both", "")
     result.faults += refusals.values()
-    if both:
-        (result.notes if times else result.faults).append(both if times else f"not compared: {both}")
+    if both and times:
+        result.notes.append(both)
+    elif both:
+        result.faults.append(f"not compared: {both}")
     if times:
         a_median, b_median = (statistics.median(column) for column in zip(*times, strict=True))
         result.median_latency_ms = a_median, b_median

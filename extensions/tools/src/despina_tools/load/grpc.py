@@ -71,7 +71,7 @@ class GrpcLink(LoadLink):
             self._tasks.spawn(self._connect(self._dialling))
 
     def _open(self, connection: Connection, lane: Lane, data: bytes) -> None:
-        connection.open(_Call(self, lane, data), data, True)
+        connection.open(_UnaryCall(self, lane, data), data, True)
 
     async def _connect(self, connection: Connection) -> None:
         if failure := await self._dial(lambda: connection):
@@ -101,7 +101,7 @@ class GrpcLink(LoadLink):
                 connection.transport.abort()
 
 
-class _Call:
+class _UnaryCall:
     __slots__ = ("_data", "_lane", "_link")
 
     def __init__(self, link: GrpcLink, lane: Lane, data: bytes) -> None:

@@ -17,6 +17,8 @@ _ERROR_EVENT = re.compile(rb'data: ?(\{\s*"error"\s*:.*)', re.DOTALL)
 
 
 class HttpLink(LoadLink):
+    """Encodes each query once, and sends it on an idle connection or a new one."""
+
     def __init__(
         self, endpoint: Endpoint, model: Model, queries: Sequence[wire.Query], *, streaming: bool, binary: bool
     ) -> None:

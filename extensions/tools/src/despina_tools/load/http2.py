@@ -47,6 +47,8 @@ def _frame(kind: int, flags: int, stream: int, payload: bytes | memoryview = b""
 
 
 class Connection(asyncio.Protocol):
+    """One connection and its streams. `GrpcLink` opens a stream for each call, whose `Handler` gets the reply."""
+
     def __init__(self, headers: Sequence[tuple[str, str]], on_change: Callable[["Connection"], None]) -> None:
         """`on_change` is called when the server's settings have arrived, and when the connection has gone."""
         self.limit = 0
@@ -56,7 +58,7 @@ class Connection(asyncio.Protocol):
         self._request_headers = headers
         self._on_change = on_change
         self._encoder, self._decoder = hpack.Encoder(), hpack.Decoder(1 << 20)
-        self._settled = b""
+        self._header_block = b""
         self._decoded: dict[bytes, dict[str, str]] = {}
         self._next_id = 1
         self._window = self._stream_window = _DEFAULT_WINDOW
@@ -80,7 +82,7 @@ class Connection(asyncio.Protocol):
         if self._next_id > _LARGEST:
             self.limit, self._retired = 0, True
         stream = self.streams[number] = Stream(number, handler, self._stream_window)
-        block = self._settled or self._encode_headers()
+        block = self._header_block or self._encode_headers()
         head = _FRAME.pack(len(block) << 8 | _HEADERS, _END_HEADERS, number) + block
         if size <= self._frame_size and size <= self._window and size <= stream.window:
             self._window -= size
@@ -118,7 +120,7 @@ class Connection(asyncio.Protocol):
         block = bytes(self._encoder.encode(self._request_headers))
         # Once a block leaves the table as it was, the same bytes serve for every later request.
         if not resized and before == tuple(self._encoder.header_table.dynamic_entries):
-            self._settled = block
+            self._header_block = block
         return block
 
     def _decode_headers(self, block: bytes) -> dict[str, str]:
@@ -222,7 +224,7 @@ class Connection(asyncio.Protocol):
 
     def _settings(self, values: dict[int, int]) -> None:
         if values.get(1, 4096) < self._encoder.header_table_size:
-            self._encoder.header_table_size, self._settled = values.get(1, 4096), b""
+            self._encoder.header_table_size, self._header_block = values.get(1, 4096), b""
         if not self._retired:
             self.limit = values.get(3, self.limit if self._greeted else _LARGEST)
         for stream in self.streams.values():

@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Workload:
+    """The requests for one model on one server. It makes a `Generator`, with its connections, for each level."""
+
     endpoint: Endpoint
     model: Model
     queries: Sequence[Query]

@@ -76,7 +76,9 @@ def _levels(flags: argparse.Namespace) -> Iterator[Level]:
         parts = [read(part) for part in text.split(":")]
     except argparse.ArgumentTypeError as error:
         raise InvalidArgument(f"{flag}: {error}") from None
-    start, end, step = (*parts, *(parts[0], 1)[len(parts) - 1 :])[:3]
+    start = parts[0]
+    end = parts[1] if len(parts) > 1 else start
+    step = parts[2] if len(parts) > 2 else 1
     if end == 0 and flags.latency_threshold:
         end = most
     if len(parts) > 3 or not 0 < start <= end or step <= 0:

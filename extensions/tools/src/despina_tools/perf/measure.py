@@ -23,6 +23,8 @@ _FEWEST = 5  # A window lasts until it holds this many requests.
 
 @dataclass(frozen=True)
 class Method:
+    """How a level of load is measured: in windows until they agree, or by a number of requests."""
+
     interval: float = 1.0
     tolerance: float = 0.1
     max_windows: int = 10

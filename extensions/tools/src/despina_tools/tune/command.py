@@ -145,7 +145,7 @@ def _search(bench: Bench, candidates: Sequence[space.Point], flags: argparse.Nam
 
         def show(trial: Trial) -> None:
             bar.write(f"  {trial.point!s:<52}{_figures(trial)}")
-            # The final takes about as long as four trials.
+            # Confirming the finalists takes about as long as four trials.
             bar.n = min(max(next(done) / (limit + 5), (time.monotonic() - start) / flags.time_budget), 0.99)
             bar.refresh()
 

@@ -26,6 +26,8 @@ def default_trials(candidates: int) -> int:
 
 
 class Search:
+    """Holds the candidates as points in a unit cube. `tune` asks it for the `next` one after each trial."""
+
     def __init__(self, candidates: Sequence[Point]) -> None:
         self._candidates = list(candidates)
         axes = zip(*((p.batch, p.delay_us, p.instances, p.threads) for p in candidates), strict=True)

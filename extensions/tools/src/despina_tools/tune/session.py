@@ -1,4 +1,4 @@
-"""A whole tuning run: the current config, the search, and a final between the best."""
+"""A whole tuning run: the current config, the search, and a second measurement of the best few."""
 
 import math
 import time
@@ -58,7 +58,8 @@ def confirm(bench: Bench, trials: Sequence[Trial], deadline: float = math.inf) -
         if time.monotonic() > deadline:
             break
         for trial, clients, probes in entries:
-            probes += filter(None, [bench.repeat(trial, clients, 2 * bench.interval)])
+            if probe := bench.repeat(trial, clients, 2 * bench.interval):
+                probes.append(probe)
         entries.reverse()
     for trial, _, probes in entries:
         if probes:

@@ -23,7 +23,7 @@ _LARGEST_BATCH = 64
 
 @dataclass(frozen=True)
 class Point:
-    """None leaves a setting as the config has it."""
+    """One combination of settings to try. None leaves a setting as the config has it."""
 
     batch: int | None = None
     delay_us: int | None = None
@@ -31,13 +31,16 @@ class Point:
     threads: int | None = None
 
     def __str__(self) -> str:
-        parts = [
-            self.batch and f"batch {self.batch}",
-            self.delay_us is not None and (f"delay {number(self.delay_us / 1000)} ms" if self.delay_us else "no delay"),
-            self.instances and counted(self.instances, "instance"),
-            self.threads and counted(self.threads, "thread"),
-        ]
-        return ", ".join(part for part in parts if isinstance(part, str)) or "the current config"
+        parts = []
+        if self.batch:
+            parts.append(f"batch {self.batch}")
+        if self.delay_us is not None:
+            parts.append(f"delay {number(self.delay_us / 1000)} ms" if self.delay_us else "no delay")
+        if self.instances:
+            parts.append(counted(self.instances, "instance"))
+        if self.threads:
+            parts.append(counted(self.threads, "thread"))
+        return ", ".join(parts) or "the current config"
 
 
 CURRENT = Point()

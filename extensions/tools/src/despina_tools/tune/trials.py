@@ -23,6 +23,8 @@ _PROBES = 5
 
 @dataclass(frozen=True)
 class Probe:
+    """One measurement of one setting, at one number of clients."""
+
     clients: int
     throughput: float
     """Rows a second."""
@@ -34,6 +36,8 @@ class Probe:
 
 @dataclass
 class Trial:
+    """Every probe of one setting. `Bench` fills it in."""
+
     point: Point
     budget_ms: float
     probes: list[Probe] = field(default_factory=list)
