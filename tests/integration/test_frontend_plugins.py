@@ -17,7 +17,7 @@ from despina.testing import ServerProcess, write_model
 from despina.testing.rig import wait_until
 
 BODY = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [2]}]}
-BUILT_INS = ("metrics", "http2", "grpcio", "api_keys", "generate", "api_docs", "frontend_processes")
+BUILT_INS = ("metrics", "grpc", "api_keys", "generate", "api_docs", "frontend_processes")
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +139,7 @@ def test_frontend_processes_refuse_a_plugin_that_they_cannot_import(models):
 def test_without_the_built_ins_the_server_serves_http(models):
     with ServerProcess(models, *(f"--disable-plugin={name}" for name in BUILT_INS)) as server:
         assert (server.grpc, server.metrics) == ("", "")
-        assert "gRPC is off: no plugin provides --grpc-transport=direct" in server.log
+        assert "gRPC is off: no plugin provides the gRPC port" in server.log
         assert "/docs" not in server.log
         with web(server.http) as client:
             assert client.post("/v2/models/echo/infer", json=BODY).status_code == 200
@@ -151,8 +151,7 @@ def test_without_the_built_ins_the_server_serves_http(models):
 @pytest.mark.parametrize(
     ("plugin", "options"),
     [
-        ("grpcio", {"grpc_port": 0, "grpc_transport": "grpcio"}),
-        ("http2", {"grpc_port": 0, "grpc_transport": "direct"}),
+        ("grpc", {"grpc_port": 0, "grpc_transport": "grpcio"}),
         ("api_keys", {"api_key_file": "keys"}),
         ("frontend_processes", {"frontends": 2}),
         ("metrics", {"metrics_port": 0}),

@@ -8,8 +8,8 @@ import time
 
 import uvloop
 
-from despina.builtin.http2.connection import Connection
-from despina.frontends.grpc.interface import Refusal, Status
+from despina.builtin.grpc.http2.connection import Connection
+from despina.builtin.grpc.interface import Refusal, Status
 from despina.frontends.settings import GrpcSettings, LimitSettings
 from despina.plugins.ports import Connections
 

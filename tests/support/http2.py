@@ -7,9 +7,9 @@ from urllib.parse import unquote
 import hpack
 from support.echo_service import EchoService
 
-from despina.builtin.http2.reader import FrameReader
-from despina.builtin.http2.session import Session
-from despina.builtin.http2.timeouts import ConnectionTimeouts
+from despina.builtin.grpc.http2.reader import FrameReader
+from despina.builtin.grpc.http2.session import Session
+from despina.builtin.grpc.http2.timeouts import ConnectionTimeouts
 from despina.frontends.settings import GrpcSettings, LimitSettings
 
 # These repeat RFC 9113, so that a wrong number in the transport fails a test.

@@ -6,8 +6,8 @@ import hpack
 import pytest
 from support.http2 import END_HEADERS, END_STREAM, HEADERS, Peer, frame, request
 
-from despina.builtin.http2 import huffman
-from despina.builtin.http2.hpack import literal
+from despina.builtin.grpc.http2 import huffman
+from despina.builtin.grpc.http2.hpack import literal
 from despina.frontends.http.port import Port
 from despina.frontends.http.replies import Refusal
 from despina.frontends.net.access import Access

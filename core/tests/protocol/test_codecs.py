@@ -13,7 +13,8 @@ from tritonclient.grpc import service_pb2
 from despina.base.datatypes import NAME_OF
 from despina.base.errors import InvalidArgument
 from despina.base.records import Response
-from despina.protocol import json_arrays, json_infer, protobuf_infer
+from despina.builtin.grpc import codec as protobuf_infer
+from despina.protocol import json_arrays, json_infer
 
 DTYPES = st.sampled_from([dtype for dtype in NAME_OF if dtype.kind in "biuf"])
 TENSORS = arrays.arrays(DTYPES, arrays.array_shapes(min_side=1, max_side=7))

@@ -8,7 +8,7 @@ from grpc_reflection.v1alpha import reflection_pb2
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from despina.base.errors import Error
-from despina.frontends.grpc.calls import status_of
+from despina.builtin.grpc.calls import status_of
 
 SERVICE = "inference.GRPCInferenceService"
 

@@ -17,7 +17,6 @@ from despina.base.parameters import flag
 from despina.base.version import __version__
 from despina.config import to_message
 from despina.discovery.manager import PluginManager
-from despina.protocol.protobuf_infer import read_values
 from despina.schema import SERVICE
 
 GROUPS = (
@@ -124,6 +123,16 @@ def from_base64(key: str, text: Any) -> bytes:
         return base64.b64decode("".join(text.split()), validate=True)
     except (AttributeError, ValueError):
         raise InvalidArgument(f"{quote(key)} must be a string in base64") from None
+
+
+def parameter_values(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """A protobuf map of parameters, each a one-of message, as plain values."""
+    values = {}
+    for key in parameters:
+        parameter = parameters[key]
+        choice = parameter.WhichOneof("parameter_choice")
+        values[key] = getattr(parameter, choice) if choice else None
+    return values
 
 
 class Index(msgspec.Struct):
@@ -293,7 +302,7 @@ _CORE = (
         ],
         GrpcMethod(
             "RepositoryModelLoad",
-            lambda message: _load(message.repository_name, message.model_name, read_values(message.parameters)),
+            lambda message: _load(message.repository_name, message.model_name, parameter_values(message.parameters)),
         ),
     ),
     Endpoint(
@@ -310,7 +319,7 @@ _CORE = (
         ],
         GrpcMethod(
             "RepositoryModelUnload",
-            lambda message: _unload(message.repository_name, message.model_name, read_values(message.parameters)),
+            lambda message: _unload(message.repository_name, message.model_name, parameter_values(message.parameters)),
         ),
     ),
     Endpoint(
@@ -327,7 +336,7 @@ _CORE = (
             ),
         ],
         GrpcMethod(
-            "LogSettings", lambda message: control.ChangeLogSettings(read_values(message.settings)), _log_fields
+            "LogSettings", lambda message: control.ChangeLogSettings(parameter_values(message.settings)), _log_fields
         ),
     ),
 )

@@ -1,7 +1,7 @@
 """For opening a port."""
 
 from despina.frontends.net.admission import AdmissionController
-from despina.frontends.net.port import Connections, PortConnection, PortContext, PortServer, PortSpec, grpc_port
+from despina.frontends.net.port import Connections, PortConnection, PortContext, PortServer, PortSpec
 from despina.frontends.settings import AccessSettings, GrpcSettings, HttpSettings, LimitSettings
 
 __all__ = [
@@ -15,5 +15,4 @@ __all__ = [
     "PortContext",
     "PortServer",
     "PortSpec",
-    "grpc_port",
 ]

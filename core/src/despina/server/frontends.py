@@ -143,7 +143,7 @@ class FrontendManager:
         options, grpc = self._options, self._options[GrpcSettings]
         wanted = wanted_ports(options, self._plugins)
         if grpc.allow_grpc and "grpc" not in wanted:
-            fault = f"no plugin provides --grpc-transport={grpc.grpc_transport}{self._plugins.absent()}"
+            fault = f"no plugin provides the gRPC port{self._plugins.absent()}"
             if "grpc_transport" in options.given or "http" not in wanted:
                 raise InvalidArgument(fault)
             log.warning("gRPC is off: %s", fault)

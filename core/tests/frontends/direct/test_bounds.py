@@ -24,9 +24,9 @@ from support.http2 import (
     window_update,
 )
 
-from despina.builtin.http2 import bounds
-from despina.builtin.http2.hpack import literal
-from despina.frontends.grpc.interface import Status
+from despina.builtin.grpc.http2 import bounds
+from despina.builtin.grpc.http2.hpack import literal
+from despina.builtin.grpc.interface import Status
 
 BLOCK = b"".join(literal(name.encode(), value.encode()) for name, value in request("Manual"))
 

@@ -23,8 +23,8 @@ from support.http2 import (
     window_update,
 )
 
-from despina.builtin.http2 import bounds
-from despina.frontends.grpc.interface import Status
+from despina.builtin.grpc.http2 import bounds
+from despina.builtin.grpc.interface import Status
 
 
 def noise(size):

@@ -6,7 +6,7 @@ import pytest
 from support.echo_service import OVERLOADED
 from support.http2 import INT31, Peer, data_frames, prefixed, reset, split_messages, window_update
 
-from despina.frontends.grpc.interface import Status
+from despina.builtin.grpc.interface import Status
 
 GZIP = ("grpc-encoding", "gzip")
 CODECS = {"gzip": gzip, "deflate": zlib}

@@ -14,8 +14,8 @@ import pytest
 from h2.settings import SettingCodes
 from support.http2 import PREFACE, Machine, Peer, frame, prefixed, request, split_messages
 
-from despina.builtin.http2.frames import Violation
-from despina.builtin.http2.hpack import HpackDecoder, text_of
+from despina.builtin.grpc.http2.frames import Violation
+from despina.builtin.grpc.http2.hpack import HpackDecoder, text_of
 
 FLAGS = {"grpc_http2_max_ping_strikes": 0, "grpc_infer_response_compression_level": "low"}
 

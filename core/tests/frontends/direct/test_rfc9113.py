@@ -36,8 +36,8 @@ from support.http2 import (
     window_update,
 )
 
-from despina.builtin.http2 import bounds
-from despina.builtin.http2.hpack import literal
+from despina.builtin.grpc.http2 import bounds
+from despina.builtin.grpc.http2.hpack import literal
 
 
 def block(fields):

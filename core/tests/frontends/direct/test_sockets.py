@@ -27,7 +27,7 @@ from support.http2 import (
 from support.python_models import settled
 from support.triton import wait_until
 
-from despina.builtin.http2.hpack import literal
+from despina.builtin.grpc.http2.hpack import literal
 from despina.frontends.settings import LimitSettings
 
 OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]

@@ -18,8 +18,8 @@ from support.http2 import (
     window_update,
 )
 
-from despina.builtin.http2 import bounds
-from despina.frontends.grpc.interface import Status
+from despina.builtin.grpc.http2 import bounds
+from despina.builtin.grpc.interface import Status
 from despina.frontends.settings import LimitSettings
 
 A_PING = frame(PING, 0, 0, bytes(8))

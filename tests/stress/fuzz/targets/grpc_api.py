@@ -5,11 +5,11 @@ from stress.fuzz.served import ECHOED, Served
 from stress.fuzz.tensors import raw_of, sample
 from support.http2 import END_HEADERS, HEADERS, PREFACE, Peer, data_frames, frame, prefixed, request, settings
 
-from despina.builtin.http2.reader import FrameReader
-from despina.builtin.http2.session import Session
-from despina.builtin.http2.timeouts import ConnectionTimeouts
+from despina.builtin.grpc.http2.reader import FrameReader
+from despina.builtin.grpc.http2.session import Session
+from despina.builtin.grpc.http2.timeouts import ConnectionTimeouts
+from despina.builtin.grpc.service import GrpcService
 from despina.frontends.endpoints import all_endpoints
-from despina.frontends.grpc.service import GrpcService
 from despina.frontends.settings import GrpcSettings, LimitSettings
 from despina.plugins.ports import PortContext
 from despina.schema import SERVICE, message_class

@@ -3,8 +3,8 @@
 import hpack
 from support.http2 import request
 
-from despina.builtin.http2.frames import Violation
-from despina.builtin.http2.hpack import HpackDecoder, text_of
+from despina.builtin.grpc.http2.frames import Violation
+from despina.builtin.grpc.http2.hpack import HpackDecoder, text_of
 
 BETWEEN = b"\xfe\xfd\xfe"
 

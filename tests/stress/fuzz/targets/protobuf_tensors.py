@@ -7,7 +7,7 @@ from stress.fuzz.tensors import assert_holds, raw_of, sample
 from despina.base.datatypes import BY_NAME
 from despina.base.errors import InvalidArgument
 from despina.base.records import Response
-from despina.protocol import protobuf_infer
+from despina.builtin.grpc import codec as protobuf_infer
 from despina.schema import message_class
 
 Message, Answer = message_class("ModelInferRequest"), message_class("ModelInferResponse")

@@ -10,9 +10,9 @@ from stress.fuzz.targets import protobuf_tensors
 from despina.base.errors import Code, InvalidArgument, error_for
 from despina.base.records import Response
 from despina.base.tensors import to_raw
+from despina.builtin.grpc import codec as protobuf_infer
 from despina.ipc import arena
 from despina.ipc.frames import Codec, Splitter
-from despina.protocol import protobuf_infer
 
 arena.THRESHOLD = 16  # So that small tensors go through shared memory too.
 _there, _back = arena.create(), arena.create()

@@ -9,7 +9,6 @@ from despina.base.tasks import Signal
 from despina.frontends.endpoints import Endpoint
 from despina.frontends.net.admission import AdmissionController
 from despina.frontends.net.tls import Tls, close_transport
-from despina.frontends.settings import GrpcSettings
 
 
 class Connections(set["PortConnection"]):
@@ -113,18 +112,3 @@ class PortSpec:
     any_process: bool = False
     """Whether it needs only a gateway, so that frontend processes may serve it."""
     listens_itself: bool = False
-
-
-def grpc_port(settings: GrpcSettings, serve: Callable[[PortContext], PortServer], *, listens_itself: bool) -> PortSpec:
-    """The gRPC port as its flags describe it, for a plugin that is a transport."""
-    return PortSpec(
-        "grpc",
-        settings.grpc_port,
-        serve,
-        address=settings.grpc_address,
-        reuse=settings.reuse_grpc_port,
-        title="GRPCInferenceService",
-        tls_settings=settings,
-        any_process=not listens_itself,
-        listens_itself=listens_itself,
-    )

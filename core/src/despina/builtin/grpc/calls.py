@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from despina.base.errors import Code, Error, explained
-from despina.frontends.grpc.interface import Handler, Metadata, Refusal, Status, Stream
-from despina.frontends.inference import Forwarder
-from despina.frontends.net.access import Denied
-from despina.frontends.net.admission import AdmissionController
+from despina.builtin.grpc.interface import Handler, Metadata, Refusal, Status, Stream
+from despina.plugins.access import Denied
+from despina.plugins.errors import Code, Error, explained
+from despina.plugins.inference import Forwarder
+from despina.plugins.ports import AdmissionController
 
 STATUS_OF = {
     Code.UNKNOWN: Status.UNKNOWN,

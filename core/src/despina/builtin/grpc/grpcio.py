@@ -12,8 +12,9 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 import grpc
 
+from despina.builtin.grpc.interface import Budget, Handler, Message, Metadata, Method, Refusal, Status
+from despina.builtin.grpc.service import INFER, GrpcService
 from despina.plugins.errors import Unavailable
-from despina.plugins.grpc import INFER, Budget, GrpcService, Handler, Message, Metadata, Method, Refusal, Status
 from despina.plugins.ports import GrpcSettings, LimitSettings, PortContext, PortServer
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}

@@ -10,10 +10,9 @@ from google.protobuf import descriptor_pb2, message_factory, text_format
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
-from despina.base.control import ServerReady
-from despina.base.errors import NotFound, quote
-from despina.base.gateway import Gateway
-from despina.schema import POOL, SERVICE
+from despina.plugins.errors import NotFound, quote
+from despina.plugins.gateway import Gateway, ServerReady
+from despina.plugins.schema import POOL, SERVICE
 
 HEALTH = "grpc.health.v1.Health"
 # The two versions differ only in name.

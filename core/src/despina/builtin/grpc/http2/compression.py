@@ -2,8 +2,8 @@
 
 import zlib
 
-from despina.builtin.http2.buffers import join
-from despina.plugins.grpc import Buffer, Status
+from despina.builtin.grpc.http2.buffers import join
+from despina.builtin.grpc.interface import Buffer, Status
 
 WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 LEVELS = {"none": 0, "low": 1, "medium": 6, "high": 9}

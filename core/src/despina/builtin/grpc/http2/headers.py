@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from despina.builtin.http2.bounds import MAX_METADATA
-from despina.builtin.http2.compression import WINDOW_BITS
-from despina.builtin.http2.hpack import ENTRY_OVERHEAD, HpackDecoder, Value, literal, most_bytes, text_of
-from despina.builtin.http2.metadata import DEFINING, HeaderLayout, Malformed, is_value, read_metadata, show
-from despina.builtin.http2.responses import ACCEPTED, RESPONSE, refusal
-from despina.plugins.grpc import Handler, NotKept, Refusal, Service, Status, Stream
+from despina.builtin.grpc.http2.bounds import MAX_METADATA
+from despina.builtin.grpc.http2.compression import WINDOW_BITS
+from despina.builtin.grpc.http2.hpack import ENTRY_OVERHEAD, HpackDecoder, Value, literal, most_bytes, text_of
+from despina.builtin.grpc.http2.metadata import DEFINING, HeaderLayout, Malformed, is_value, read_metadata, show
+from despina.builtin.grpc.http2.responses import ACCEPTED, RESPONSE, refusal
+from despina.builtin.grpc.interface import Handler, Refusal, Service, Status, Stream
+from despina.plugins.inference import NotKept
 
 # The units of grpc-timeout, by their letters.
 _SECONDS = dict(zip(b"HMSmun", (3600.0, 60.0, 1.0, 1e-3, 1e-6, 1e-9), strict=True))

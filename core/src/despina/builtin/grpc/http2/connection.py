@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from despina.builtin.http2.reader import FrameReader
-from despina.builtin.http2.session import Session
-from despina.builtin.http2.timeouts import ConnectionTimeouts
-from despina.plugins.grpc import GrpcService, Service
+from despina.builtin.grpc.http2.reader import FrameReader
+from despina.builtin.grpc.http2.session import Session
+from despina.builtin.grpc.http2.timeouts import ConnectionTimeouts
+from despina.builtin.grpc.interface import Service
+from despina.builtin.grpc.service import GrpcService
 from despina.plugins.ports import Connections, GrpcSettings, LimitSettings, PortConnection, PortContext, PortServer
 from despina.plugins.tasks import SECOND, Timer
 

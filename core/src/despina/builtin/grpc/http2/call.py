@@ -4,18 +4,18 @@ from collections import deque
 from struct import Struct
 from typing import Protocol
 
-from despina.builtin.http2 import frames
-from despina.builtin.http2.bounds import STREAM_WINDOW
-from despina.builtin.http2.buffers import LARGE, allocate
-from despina.builtin.http2.compression import Deflater, Inflater
-from despina.builtin.http2.frames import PREFIX
-from despina.builtin.http2.headers import CallTemplate, HeaderReader
-from despina.builtin.http2.hpack import Value
-from despina.builtin.http2.loop import LoopAccess
-from despina.builtin.http2.metadata import HeaderLayout
-from despina.builtin.http2.responses import OK, RESPONSE, trailers
-from despina.builtin.http2.writer import Writer
-from despina.plugins.grpc import PROBE_SIZE, Budget, Buffer, Handler, Message, Metadata, Status
+from despina.builtin.grpc.http2 import frames
+from despina.builtin.grpc.http2.bounds import STREAM_WINDOW
+from despina.builtin.grpc.http2.buffers import LARGE, allocate
+from despina.builtin.grpc.http2.compression import Deflater, Inflater
+from despina.builtin.grpc.http2.frames import PREFIX
+from despina.builtin.grpc.http2.headers import CallTemplate, HeaderReader
+from despina.builtin.grpc.http2.hpack import Value
+from despina.builtin.grpc.http2.loop import LoopAccess
+from despina.builtin.grpc.http2.metadata import HeaderLayout
+from despina.builtin.grpc.http2.responses import OK, RESPONSE, trailers
+from despina.builtin.grpc.http2.writer import Writer
+from despina.builtin.grpc.interface import PROBE_SIZE, Budget, Buffer, Handler, Message, Metadata, Status
 
 # The fast paths pack whole replies from these pieces. First, the two HEADERS frames' headers up to their stream id.
 _BEGIN = frames.frame(frames.HEADERS, frames.END_HEADERS, 0, RESPONSE)[:5]

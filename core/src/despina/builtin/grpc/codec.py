@@ -13,11 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from despina.base.datatypes import NAME_OF, Array
-from despina.base.errors import InvalidArgument, quote
-from despina.base.records import Request, Response
-from despina.base.tensors import bytes_array, show_shape, to_raw
-from despina.protocol.plan import (
+from despina.plugins.endpoints import parameter_values
+from despina.plugins.errors import InvalidArgument, quote, refusal
+from despina.plugins.gateway import Request, Response
+from despina.plugins.inference import (
     PLAIN,
     SMALL,
     Buffer,
@@ -25,10 +24,10 @@ from despina.protocol.plan import (
     check_tensor,
     place_input,
     read_raw,
-    refusal,
     repeated_input,
 )
-from despina.schema import message_class
+from despina.plugins.schema import message_class
+from despina.plugins.tensors import NAME_OF, Array, bytes_array, show_shape, to_raw
 
 T = TypeVar("T")
 
@@ -170,17 +169,17 @@ def _read_input(entry: bytes) -> _Input:
     contents = parsed.contents.ListFields() if parsed.HasField("contents") else []
     dtype = check_tensor(name, datatype, shape)
     raw_size = -1 if dtype.hasobject else math.prod(shape) * dtype.itemsize
-    return name, datatype, dtype, shape, raw_size, read_values(parsed.parameters), contents
+    return name, datatype, dtype, shape, raw_size, parameter_values(parsed.parameters), contents
 
 
 def _read_output(entry: bytes) -> tuple[str, Mapping[str, Any]]:
     parsed = _Request.InferRequestedOutputTensor.FromString(entry)
-    return parsed.name, read_values(parsed.parameters)
+    return parsed.name, parameter_values(parsed.parameters)
 
 
 def _read_parameter(field: bytes) -> Mapping[str, Any]:
     """A whole field is a request of its own, with one parameter and nothing else."""
-    return read_values(_Request.FromString(field).parameters)
+    return parameter_values(_Request.FromString(field).parameters)
 
 
 def _cached(function: Callable[..., T]) -> Callable[..., T]:
@@ -190,16 +189,6 @@ def _cached(function: Callable[..., T]) -> Callable[..., T]:
 _cached_input = _cached(_read_input)
 _cached_output = _cached(_read_output)
 _cached_parameter = _cached(_read_parameter)
-
-
-def read_values(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """A map of one-of messages, as plain values."""
-    values = {}
-    for key in parameters:
-        parameter = parameters[key]
-        choice = parameter.WhichOneof("parameter_choice")
-        values[key] = getattr(parameter, choice) if choice else None
-    return values
 
 
 def _from_contents(

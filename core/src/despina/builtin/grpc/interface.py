@@ -7,7 +7,8 @@ import enum
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-Buffer = bytes | memoryview
+from despina.plugins.inference import Buffer as Buffer
+
 Message = bytes | list[Buffer]
 """An outgoing message. A large one comes in parts, so that its tensors need not be copied to join them."""
 

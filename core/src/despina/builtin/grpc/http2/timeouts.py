@@ -3,11 +3,11 @@
 import math
 import random
 
-from despina.builtin.http2 import bounds, frames
-from despina.builtin.http2.call import Http2Call
-from despina.builtin.http2.frames import Code, Violation
-from despina.builtin.http2.session import Phase, Session
-from despina.plugins.grpc import Status
+from despina.builtin.grpc.http2 import bounds, frames
+from despina.builtin.grpc.http2.call import Http2Call
+from despina.builtin.grpc.http2.frames import Code, Violation
+from despina.builtin.grpc.http2.session import Phase, Session
+from despina.builtin.grpc.interface import Status
 from despina.plugins.ports import GrpcSettings, LimitSettings
 
 _KEEPALIVE = b"alive..?"

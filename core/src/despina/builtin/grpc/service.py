@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from despina.base.errors import InvalidArgument, Unavailable, quote
-from despina.frontends.endpoints import PUBLIC, GrpcMethod
-from despina.frontends.grpc import standard
-from despina.frontends.grpc.calls import Caller, status_of
-from despina.frontends.grpc.inference import NO_MESSAGE, Infer, StreamInfer
-from despina.frontends.grpc.interface import (
+from despina.builtin.grpc import standard
+from despina.builtin.grpc.calls import Caller, status_of
+from despina.builtin.grpc.inference import NO_MESSAGE, Infer, StreamInfer
+from despina.builtin.grpc.interface import (
     Budget,
     Buffer,
     Handler,
@@ -24,10 +22,12 @@ from despina.frontends.grpc.interface import (
     Status,
     Stream,
 )
-from despina.frontends.inference import Forwarder
-from despina.frontends.net.port import PortContext
-from despina.frontends.settings import GrpcSettings
-from despina.schema import SERVICE, message_class
+from despina.plugins.access import PUBLIC
+from despina.plugins.endpoints import GrpcMethod
+from despina.plugins.errors import InvalidArgument, Unavailable, quote
+from despina.plugins.inference import Forwarder
+from despina.plugins.ports import GrpcSettings, PortContext
+from despina.plugins.schema import SERVICE, message_class
 
 INFER = f"/{SERVICE.full_name}/ModelInfer"
 

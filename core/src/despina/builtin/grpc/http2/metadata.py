@@ -5,10 +5,10 @@ import operator
 import re
 from collections.abc import Collection, Sequence
 
-from despina.builtin.http2.frames import Violation
-from despina.builtin.http2.hpack import Value, text_of
+from despina.builtin.grpc.http2.frames import Violation
+from despina.builtin.grpc.http2.hpack import Value, text_of
+from despina.builtin.grpc.interface import Refusal, Status
 from despina.plugins.errors import quote
-from despina.plugins.grpc import Refusal, Status
 
 TIMEOUT, LENGTH = b"grpc-timeout", b"content-length"
 

@@ -3,12 +3,12 @@
 import re
 from struct import Struct
 
-from despina.builtin.http2 import bounds, frames
-from despina.builtin.http2.control_frames import ControlFrames
-from despina.builtin.http2.data_frames import CREDIT_AT, Bytes, DataFrames, read_header
-from despina.builtin.http2.frames import Code, Violation
-from despina.builtin.http2.session import Phase, Session
-from despina.builtin.http2.timeouts import ConnectionTimeouts
+from despina.builtin.grpc.http2 import bounds, frames
+from despina.builtin.grpc.http2.control_frames import ControlFrames
+from despina.builtin.grpc.http2.data_frames import CREDIT_AT, Bytes, DataFrames, read_header
+from despina.builtin.grpc.http2.frames import Code, Violation
+from despina.builtin.grpc.http2.session import Phase, Session
+from despina.builtin.grpc.http2.timeouts import ConnectionTimeouts
 
 _prefix = frames.PREFIX.unpack_from
 _increment = Struct(">i").unpack_from

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from hpack.hpack import encode_integer
 from hpack.table import HeaderTable
 
-from despina.builtin.http2 import huffman
-from despina.builtin.http2.frames import DEFAULT_TABLE, Code, Violation
+from despina.builtin.grpc.http2 import huffman
+from despina.builtin.grpc.http2.frames import DEFAULT_TABLE, Code, Violation
 
 Value = bytes | tuple[bytes]
 """A field's value, or its Huffman code in a tuple."""

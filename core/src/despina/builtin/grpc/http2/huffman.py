@@ -4,7 +4,7 @@ from typing import Any
 
 from hpack.huffman_table import HUFFMAN_COMPLETE, HUFFMAN_EMIT_SYMBOL, HUFFMAN_FAIL, HUFFMAN_TABLE
 
-from despina.builtin.http2.frames import Code, Violation
+from despina.builtin.grpc.http2.frames import Code, Violation
 
 # A state is a plain list, which Python indexes fastest. At each byte it has the next state and the text so produced,
 # or None until that step is first taken. Then come its number in the library's table, and whether a string may end.

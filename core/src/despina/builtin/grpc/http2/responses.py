@@ -3,8 +3,8 @@
 import re
 from urllib.parse import quote_from_bytes
 
-from despina.builtin.http2.hpack import literal
-from despina.plugins.grpc import Status
+from despina.builtin.grpc.http2.hpack import literal
+from despina.builtin.grpc.interface import Status
 
 # These use HPACK's static table: its entry 31 is the name `content-type`, and its entry 8 is `:status: 200`.
 _CONTENT_TYPE = b"\x0f\x10\x10application/grpc"

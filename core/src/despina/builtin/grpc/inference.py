@@ -6,14 +6,13 @@ import functools
 from time import monotonic_ns
 from typing import Any
 
-from despina.base.errors import Unavailable
-from despina.base.records import DECOUPLED, Request, Response
-from despina.base.tasks import Tasks
-from despina.frontends.grpc.calls import Caller, status_of
-from despina.frontends.grpc.interface import Buffer, Message, Refusal, Status, Stream
-from despina.frontends.inference import HEAVY, add_parameters, decoding_fault
-from despina.protocol.plan import ResponsePlan
-from despina.protocol.protobuf_infer import decode, encode, encode_for_stream, encode_stream_error, identify, is_heavy
+from despina.builtin.grpc.calls import Caller, status_of
+from despina.builtin.grpc.codec import decode, encode, encode_for_stream, encode_stream_error, identify, is_heavy
+from despina.builtin.grpc.interface import Buffer, Message, Refusal, Status, Stream
+from despina.plugins.errors import Unavailable
+from despina.plugins.gateway import Request, Response
+from despina.plugins.inference import DECOUPLED, HEAVY, ResponsePlan, add_parameters, decoding_fault
+from despina.plugins.tasks import Tasks
 
 NO_MESSAGE = "the call ended without a request message"
 

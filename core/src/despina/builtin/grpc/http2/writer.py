@@ -3,10 +3,10 @@
 import asyncio
 from typing import Protocol
 
-from despina.builtin.http2 import frames
-from despina.builtin.http2.hpack import EMPTY_TABLE
-from despina.builtin.http2.loop import LoopAccess
-from despina.plugins.grpc import Buffer
+from despina.builtin.grpc.http2 import frames
+from despina.builtin.grpc.http2.hpack import EMPTY_TABLE
+from despina.builtin.grpc.http2.loop import LoopAccess
+from despina.builtin.grpc.interface import Buffer
 
 # The bytes that one call may send before the next has its turn, and that all may send in one turn of the loop.
 _PER_CALL = 256 << 10

@@ -1,11 +1,11 @@
 """Checks and acts on every whole frame but DATA."""
 
-from despina.builtin.http2 import bounds, frames
-from despina.builtin.http2.call import Http2Call
-from despina.builtin.http2.frames import Code, Violation
-from despina.builtin.http2.metadata import are_trailers
-from despina.builtin.http2.session import GOAWAY_PING, Session
-from despina.builtin.http2.timeouts import ConnectionTimeouts
+from despina.builtin.grpc.http2 import bounds, frames
+from despina.builtin.grpc.http2.call import Http2Call
+from despina.builtin.grpc.http2.frames import Code, Violation
+from despina.builtin.grpc.http2.metadata import are_trailers
+from despina.builtin.grpc.http2.session import GOAWAY_PING, Session
+from despina.builtin.grpc.http2.timeouts import ConnectionTimeouts
 
 _NOTHING = memoryview(b"")
 

@@ -6,15 +6,15 @@ import enum
 import logging
 import math
 
-from despina.builtin.http2 import bounds, frames
-from despina.builtin.http2.call import Http2Call
-from despina.builtin.http2.compression import LEVELS
-from despina.builtin.http2.frames import Code, Violation
-from despina.builtin.http2.headers import HeaderReader
-from despina.builtin.http2.loop import LoopAccess
-from despina.builtin.http2.metadata import Malformed
-from despina.builtin.http2.writer import Writer
-from despina.plugins.grpc import Refusal, Service, Status
+from despina.builtin.grpc.http2 import bounds, frames
+from despina.builtin.grpc.http2.call import Http2Call
+from despina.builtin.grpc.http2.compression import LEVELS
+from despina.builtin.grpc.http2.frames import Code, Violation
+from despina.builtin.grpc.http2.headers import HeaderReader
+from despina.builtin.grpc.http2.loop import LoopAccess
+from despina.builtin.grpc.http2.metadata import Malformed
+from despina.builtin.grpc.http2.writer import Writer
+from despina.builtin.grpc.interface import Refusal, Service, Status
 from despina.plugins.ports import GrpcSettings
 
 log = logging.getLogger("despina")

@@ -9,11 +9,11 @@ bytes are joined again and parsed in the ordinary way.
 from mmap import mmap
 from struct import Struct
 
-from despina.builtin.http2 import bounds, frames
-from despina.builtin.http2.call import Http2Call
-from despina.builtin.http2.control_frames import ControlFrames
-from despina.builtin.http2.frames import Code, Violation
-from despina.builtin.http2.session import Session
+from despina.builtin.grpc.http2 import bounds, frames
+from despina.builtin.grpc.http2.call import Http2Call
+from despina.builtin.grpc.http2.control_frames import ControlFrames
+from despina.builtin.grpc.http2.frames import Code, Violation
+from despina.builtin.grpc.http2.session import Session
 
 Bytes = bytes | mmap
 """What a read fills. A slice of either type is `bytes`."""

@@ -1,1 +1,0 @@
-"""Carries gRPC over grpcio, with --grpc-transport=grpcio."""

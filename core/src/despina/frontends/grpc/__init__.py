@@ -1,1 +1,0 @@
-"""The gRPC service. The transports that carry it are plugins."""
