@@ -14,6 +14,7 @@ EXTRAS = {
     "backends/fil": ("sklearn",),
     "backends/onnxruntime": ("cpu",),
     "backends/openvino": (),
+    "backends/function": (),
     "backends/python": (),
     "backends/pytorch": (),
     "backends/tensorflow": ("cpu",),

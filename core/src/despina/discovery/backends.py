@@ -1,11 +1,13 @@
 """The backends that the plugins provide. A broken one costs only its own models."""
 
+import pkgutil
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from despina.base.errors import Unavailable, quote, suggest
 from despina.discovery.first_party import FIRST_PARTY, how_to_install
 from despina.discovery.manager import BUILT_IN, PluginManager
-from despina.discovery.specs import API, BackendSpec
+from despina.discovery.specs import API, BackendSpec, FileContents
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,13 @@ class Backends:
         else:
             advice = suggest(name, [*self.found, *FIRST_PARTY]) or "; install the package that provides it"
         raise Unavailable(f"backend {quote(name)} is not installed{advice} {self.summary()}")
+
+    def recognise(self, file: Path, backend: str = "") -> tuple[BackendSpec, FileContents] | None:
+        """The backend whose `finder` claims a file, with what it found there. With `backend`, only that is asked."""
+        for spec in self.specs:
+            if spec.finder and backend in ("", spec.name) and (contents := pkgutil.resolve_name(spec.finder)(file)):
+                return spec, contents
+        return None
 
     def summary(self) -> str:
         broken = "".join(f"; '{name}' failed: {reason}" for name, reason in self.broken.items())

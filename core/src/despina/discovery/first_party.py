@@ -20,6 +20,7 @@ FIRST_PARTY = {
     "fil": FirstParty(("xgboost.json", "xgboost.ubj", "xgboost.model", "checkpoint.tl")),
     "vllm": FirstParty(("model.json",), "runtime"),
     "python": FirstParty(("model.py",)),
+    "function": FirstParty(("app.py",)),
 }
 
 

@@ -38,6 +38,22 @@ class BackendSpec:
     """If set, an unknown `backend: "x"` means this backend with `<backend-directory>/x/<script>`."""
     settings: tuple[str, ...] | None = None
     """The `--backend-config` keys that it reads. The others get a warning. With None, it must report them itself."""
+    finder: str = ""
+    """For a backend that knows its files by their content: a function from a path to `FileContents`, or to None if the
+    file is another backend's, as `module:function`. It runs in the server's process, and may raise `despina.Error`."""
+
+
+@dataclass(frozen=True)
+class FileContents:
+    """What a backend's `finder` sees in a model file. Paths are relative to that file's folder."""
+
+    models: tuple[str, ...]
+    """Their names. A file that is named on the command line is served as each of them."""
+    _: KW_ONLY
+    modules: tuple[str, ...] = ()
+    """The files that are part of its code. A change to one is a change to the models."""
+    data: tuple[str, ...] = ()
+    """Other files that it reads, which `despina add` takes along too."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,6 @@ This module is quick to import, and is all that a backend or a command needs. Th
 the other hooks take and return. Despina's built-in plugins use nothing else.
 """
 
-from despina.discovery.specs import API, BackendSpec, CommandSpec, RoutesSpec, hookimpl
+from despina.discovery.specs import API, BackendSpec, CommandSpec, FileContents, RoutesSpec, hookimpl
 
-__all__ = ["API", "BackendSpec", "CommandSpec", "RoutesSpec", "hookimpl"]
+__all__ = ["API", "BackendSpec", "CommandSpec", "FileContents", "RoutesSpec", "hookimpl"]

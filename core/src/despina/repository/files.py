@@ -35,7 +35,10 @@ def fingerprint(source: ModelSource, version: int) -> Fingerprint:
             for path in _entries(source.folder)
             if path.name not in SETTINGS and (path.name == str(version) or not is_version(path.name))
         ]
-    return tuple(_walk(tops, "", set()))
+    files = list(_walk(tops, "", set()))
+    for name in source.modules:
+        files += _walk([source.folder / name], name.removesuffix(Path(name).name), set())
+    return tuple(files)
 
 
 def contents(folder: Path) -> Fingerprint:

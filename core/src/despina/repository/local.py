@@ -1,10 +1,12 @@
 """A repository on a file system."""
 
+import dataclasses
 import os
 import secrets
 from pathlib import Path
 
-from despina.base.errors import Unavailable, Unsupported
+from despina.base.errors import InvalidArgument, Unavailable, Unsupported
+from despina.discovery.backends import Backends
 from despina.repository.files import Fingerprint, Stamp, fingerprint, stamp
 from despina.repository.scanning import models_at
 from despina.repository.source import ModelSource
@@ -48,10 +50,13 @@ class LocalModel(StoredModel):
 
 
 class LocalRepository(Repository):
-    def __init__(self, path: str, *, shorthand: bool) -> None:
-        """With `shorthand`, the path may also be one model's folder or a model file."""
+    def __init__(self, path: str, *, shorthand: bool, backends: Backends | None = None) -> None:
+        """With `shorthand`, the path may also be one model's folder, or a file. `backends` may find several there."""
         self.name = path.rstrip("/") or path
         self._path = Path(path)
+        self._backends = backends or Backends()
+        self._recognised = False
+        """Whether a backend has ever found models in the file."""
         # Decided once: a repository that is being filled or emptied can look like something else.
         self._single = any(self._path in (s.folder, s.bare_file, s.config_path()) for s in self._sources(shorthand))
 
@@ -59,7 +64,18 @@ class LocalRepository(Repository):
         return models_at(self._path, shorthand=shorthand)
 
     def models(self) -> list[StoredModel]:
-        return [LocalModel(source, self.name) for source in self._sources(self._single)]
+        return [LocalModel(each, self.name) for source in self._sources(self._single) for each in self._split(source)]
+
+    def _split(self, source: ModelSource) -> list[ModelSource]:
+        """A source for each model in a bare file."""
+        if source.bare_file is None:
+            return [source]
+        if found := self._backends.recognise(source.bare_file):
+            self._recognised, contents = True, found[1]
+            return [dataclasses.replace(source, name=name, modules=contents.modules) for name in contents.models]
+        if self._recognised:
+            raise InvalidArgument(f"{source.bare_file} no longer defines any model")
+        return [source]
 
     def find(self, name: str) -> list[StoredModel]:
         if not self._single and os.path.isdir(self._path):

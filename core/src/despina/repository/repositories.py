@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from despina.base.errors import Error, Unsupported
+from despina.discovery.backends import find_backends
 from despina.discovery.manager import PluginManager
 from despina.repository.local import LocalModel, LocalRepository
 from despina.repository.source import is_model_name
@@ -35,13 +36,13 @@ class Repositories:
     @classmethod
     def open(cls, paths: Sequence[str], shorthand: Sequence[str], plugins: PluginManager) -> "Repositories":
         """Each of `paths` is a repository. Each `shorthand` is a repository, one model's folder or a model file."""
-        opened = cls()
+        opened, backends = cls(), find_backends(plugins)
         try:
             for path in dict.fromkeys([*paths, *shorthand]):
                 if is_url(path):
                     opened._all.append(_open_url(path, plugins))
                 else:
-                    opened._all.append(LocalRepository(path, shorthand=path not in paths))
+                    opened._all.append(LocalRepository(path, shorthand=path not in paths, backends=backends))
         except BaseException:
             opened.close()
             raise

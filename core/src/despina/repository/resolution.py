@@ -49,6 +49,8 @@ def resolve(
         return Resolved(None, config, version_folder)
     if source.bare_file is not None:
         config["default_model_filename"] = source.bare_file.name
+    if not config["platform"] and (config["backend"] or auto_complete):
+        _choose_by_content(config, version_folder, backends)
     if not config["backend"]:
         config["backend"] = _choose(source, config, version_folder, backends, auto_complete)
     spec, script = _backend(config, backends, [version_folder, source.folder, backend_directory / config["backend"]])
@@ -77,6 +79,15 @@ def _check_names(source: ModelSource, config: Config) -> None:
         raise ConfigError(f"backend is {quote(config['backend'])} but must be a name, not a path", "backend")
 
 
+def _choose_by_content(config: Config, folder: Path, backends: Backends) -> None:
+    """Set the backend and the file, if some backend's `finder` claims one."""
+    named = config["default_model_filename"]
+    for name in [named] if named else [name for spec in backends.specs if spec.finder for name in spec.filenames]:
+        if found := backends.recognise(folder / name, config["backend"]):
+            config["backend"], config["default_model_filename"] = found[0].name, name
+            return
+
+
 def _choose(source: ModelSource, config: Config, folder: Path, backends: Backends, auto_complete: bool) -> str:
     if platform := config["platform"]:
         owners = {name: spec.name for spec in backends.specs for name in (spec.name, *spec.platforms)}
@@ -101,11 +112,11 @@ def _choose(source: ModelSource, config: Config, folder: Path, backends: Backend
         chosen = source.name.rpartition(".")[2]
     if chosen:
         return chosen
-    if reader := reader_of(wanted):
+    if (reader := reader_of(wanted)) and reader not in backends.found:
         return reader  # It is not installed, and the search for it says how to get it.
     if "model.dali" in wanted:
         raise ConfigError(porting_advice("dali"))
-    known = list(dict.fromkeys(name for spec in backends.specs for name in spec.filenames))
+    known = list(dict.fromkeys(name for spec in backends.specs if not spec.finder for name in spec.filenames))
     if named:
         advice = "install the backend that reads it" + ("" if source.bare_file else ", or set 'backend'")
         message = f"no installed backend reads files like {quote(named)}; {advice} {backends.summary()}"
@@ -136,7 +147,8 @@ def _suffix(name: str) -> str:
 def _best(backends: Backends, matches: Callable[[str], bool]) -> str:
     """The backend for the file names that match, or nothing."""
     # A name that two backends share goes to the one that lists it earlier.
-    claims = sorted((rank, spec.name, name) for spec in backends.specs for rank, name in enumerate(spec.filenames))
+    specs = [spec for spec in backends.specs if not spec.finder]
+    claims = sorted((rank, spec.name, name) for spec in specs for rank, name in enumerate(spec.filenames))
     owners: dict[str, BackendSpec] = {}
     for _, backend, name in claims:
         if matches(name):

@@ -63,6 +63,8 @@ class ModelSource:
     repository: Path
     bare_file: Path | None = None
     """A model file that was named on its own. It has no config, and is version 1."""
+    modules: tuple[str, ...] = ()
+    """The files beside a bare file that are part of its code, by their paths in the folder."""
     flat: bool = False
     """Whether the folder holds the model file itself, as version 1, instead of version folders."""
     scratch: Path | None = None

@@ -18,6 +18,7 @@ _THREADS = (
     *("intra_op_thread_count", "num_threads", "inference_num_threads", "cpu_threads_num", "cpu_nthread"),
     "tf_num_intra_threads",
 )
+_SCRIPTS = ("python", "function")  # The backends that run a user's own code.
 _FAR = 10  # How many times a full batch's own time a delay may be.
 _NOTICEABLE_US = 1000
 _FREE_SIZE = 16
@@ -31,7 +32,7 @@ async def advise(engine: Engine, name: str) -> list[ConfigError]:
         return []
     advice = list(_threads(config))
     streams = config.get("model_transaction_policy", {}).get("decoupled")
-    if not config["model_warmup"] and not streams and config["backend"] != "python":
+    if not config["model_warmup"] and not streams and config["backend"] not in _SCRIPTS:
         message = "there is no warm-up, so the first requests after each load will be slow; add model_warmup"
         advice.append(ConfigError(message, "model_warmup"))
     delay = config.get("dynamic_batching", {}).get("max_queue_delay_microseconds", 0)
@@ -57,7 +58,7 @@ def _threads(config: Config) -> Iterator[ConfigError]:
                 yield ConfigError(message, f"parameters[{key}]")
             return
     # A Python model may spend its time waiting.
-    if instances > max(cores, 2) and config["backend"] != "python":
+    if instances > max(cores, 2) and config["backend"] not in _SCRIPTS:
         message = f"{instances} instances compete for this machine's {cores} cores; use fewer"
         yield ConfigError(message, "instance_group[0].count")
 

@@ -1,1 +1,1 @@
-"""`--model-control-mode=poll`: loads, reloads and unloads models as their files change."""
+"""`--model-control-mode=poll` and `--reload`: loads, reloads and unloads models as their files change."""

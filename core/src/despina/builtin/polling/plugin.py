@@ -1,36 +1,57 @@
 """Poll mode: follows the repositories, and acts on a change only once it has stopped changing."""
 
 import logging
+from dataclasses import dataclass
 
 from despina.plugins import hookimpl
 from despina.plugins.engine import Engine, LoadRequest, ModelRecord, Operation
-from despina.plugins.errors import Error
+from despina.plugins.errors import Error, InvalidArgument
 from despina.plugins.repository import Listing
+from despina.plugins.settings import Options, setting
 from despina.plugins.tasks import Tasks
 
 log = logging.getLogger("despina")
 
 _SECOND_LOOK = 5.0  # Seconds between the two looks that must agree, if the poll interval is longer.
+_RELOAD_INTERVAL = 0.15  # Seconds.
 
 Changes = dict[str, LoadRequest | None]
 """By key, a model that is not as it was last loaded, or None for one that has gone."""
 
 
+@dataclass(frozen=True)
+class ReloadSettings:
+    """Development"""
+
+    reload: bool = setting(False, "load a model again as soon as its files are edited")
+
+
 @hookimpl
-def despina_configure(engine: Engine) -> object:
-    return Poller(engine) if engine.repository.model_control_mode == "poll" else None
+def despina_settings() -> list[type]:
+    return [ReloadSettings]
+
+
+@hookimpl
+def despina_configure(engine: Engine, options: Options) -> object:
+    mode = engine.repository.model_control_mode
+    if options[ReloadSettings].reload:
+        if mode != "none":
+            raise InvalidArgument(f"--reload decides what is loaded, so it cannot go with --model-control-mode={mode}")
+        return Poller(engine, _RELOAD_INTERVAL)
+    return Poller(engine, engine.repository.repository_poll_secs) if mode == "poll" else None
 
 
 class Poller:
     """Compares the repositories with the registry, and tells the manager what to load and unload."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, interval: float) -> None:
         engine.models.polled = True
         self._engine = engine
         self._manager = engine.models
         self._registry = engine.registry
-        self._interval = engine.repository.repository_poll_secs
-        self._outages: set[str] = set()
+        self._interval = interval
+        self._outages: dict[str, str] = {}
+        """The last error of each repository that cannot be read."""
         self._tasks = Tasks()
 
     @hookimpl
@@ -107,11 +128,14 @@ class Poller:
         return record.stamp != request.expected_stamp and not evicted and listing.covers(record.namespace)
 
     def _report(self, outages: dict[str, Error]) -> None:
-        for name in outages.keys() - self._outages:
-            log.error("%s; its loaded models go on serving", outages[name].message)
-        for name in self._outages - outages.keys():
+        for name, error in outages.items():
+            # Each new fault in a file is worth a line. A store's errors may differ at every try.
+            new_fault = isinstance(error, InvalidArgument) and error.message != self._outages.get(name)
+            if new_fault or name not in self._outages:
+                log.error("%s; its loaded models go on serving", error.message)
+        for name in self._outages.keys() - outages.keys():
             log.info("the model repository %s can be read again", name)
-        self._outages = set(outages)
+        self._outages = {name: error.message for name, error in outages.items()}
 
 
 def _at_rest(record: ModelRecord, operation: Operation) -> bool:

@@ -73,7 +73,15 @@ def main(arguments: list[str]) -> int:
         # Or each version would hold a copy of those before it.
         inside = f"{repository.resolve().relative_to(Path(flags.source).resolve())}/"
         parts.files = {name: file for name, file in parts.files.items() if not name.startswith(inside)}
-    name = flags.name or parts.name
+    if flags.name and len(parts.models) > 1 and flags.name not in parts.models:
+        raise InvalidArgument(f"{flags.source} defines {', '.join(parts.models)}; --name must be one of them")
+    for name in [flags.name] if flags.name else parts.models or [parts.name]:
+        _add(parts, name, flags)
+    return 0
+
+
+def _add(parts: Parts, name: str, flags: argparse.Namespace) -> None:
+    repository = flags.model_repository
     if not name.isprintable() or "/" in name or name.startswith(".") or name != name.strip() or len(name) > 200:
         raise InvalidArgument(f"{quote(name)} cannot be a folder's name; choose one with --name")
     folder = repository / name
@@ -87,7 +95,6 @@ def main(arguments: list[str]) -> int:
     if version == 1 and (folder / CONFIG).exists():
         print(plain("\n" + (folder / CONFIG).read_text(encoding="utf-8", errors="replace"), keep="\n"))
         print(plain(f"Serve it with: despina serve {shlex.quote(str(repository))}"))
-    return 0
 
 
 def _parts(flags: argparse.Namespace) -> Parts:
@@ -253,7 +260,7 @@ def _doubt_rows(new: Checked, loader: _TrialLoader) -> None:
 
 def _compare_names(new: Checked, loader: _TrialLoader, allowed: bool) -> None:
     """Clients send and read tensors by position, so the live version's names are what they rely on."""
-    if new.backend == "python" and not new.names.labels:
+    if new.backend in ("python", "function") and not new.names.labels:
         return  # A script has no names to compare, and loading one may have side effects.
     if change := names_difference(loader.examine(loader.final).names, new.names):
         if not allowed:

@@ -2,9 +2,10 @@
 
 import mmap
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
+from despina.plugins import BackendSpec, FileContents
 from despina.plugins.errors import InvalidArgument, quote
 from despina.plugins.repository import CONFIG, Backends, ModelSource, entries, models_at, resolve, version_folders
 
@@ -24,6 +25,8 @@ class Parts:
     labels: list[str] = field(default_factory=list)
     config: str = ""
     """If the source settles it. Otherwise it is read off the model."""
+    models: tuple[str, ...] = ()
+    """The names of the models in a file that defines its own, such as one of functions."""
 
 
 def from_disk(path: Path, backend: str, backends: Backends) -> Parts:
@@ -34,6 +37,8 @@ def from_disk(path: Path, backend: str, backends: Backends) -> Parts:
 
 
 def from_file(path: Path, name: str, backend: str, backends: Backends) -> Parts:
+    if found := backends.recognise(path, backend):
+        return _self_describing(path, *found)
     source = ModelSource(name, path.parent, path.parent, bare_file=path)
     resolved = resolve(
         source, {"backend": backend}, path.parent, backends, backend_directory=path.parent, auto_complete=True
@@ -52,6 +57,17 @@ def from_file(path: Path, name: str, backend: str, backends: Backends) -> Parts:
         if path.suffix.lower() == suffix and path.with_suffix(partner).exists():
             files[f"model{partner}"] = path.with_suffix(partner)
     return Parts(name, files, resolved.spec.name)
+
+
+def _self_describing(path: Path, spec: BackendSpec, contents: FileContents) -> Parts:
+    """Its config names only the backend, so that each version can have tensors and options of its own."""
+    beside = (*contents.modules, *contents.data)
+    free = [name for name in spec.filenames if name not in beside]
+    if not free:
+        raise InvalidArgument(f"{path} must be stored as {' or '.join(spec.filenames)}; rename the file of that name")
+    files: dict[str, Path | str] = {path.name if path.name in free else free[0]: path}
+    files |= {name: path.parent / name for name in beside}
+    return Parts(contents.models[0], files, spec.name, config=f'backend: "{spec.name}"\n', models=contents.models)
 
 
 def external_data(path: Path) -> list[str]:
@@ -78,6 +94,9 @@ def _folder(path: Path, backend: str, backends: Backends) -> Parts:
     if not any(held.intersection(spec.filenames) for spec in backends.specs):
         known = ", ".join(dict.fromkeys(file for spec in backends.specs for file in spec.filenames))
         raise InvalidArgument(f"{path} holds none of {known}; name the model's file itself")
+    for file in sorted(held.intersection(file for spec in backends.specs if spec.finder for file in spec.filenames)):
+        if found := backends.recognise(path / file, backend):
+            return replace(_self_describing(path / file, *found), files=_tree(path, ""))
     return Parts(name, _tree(path, ""), backend)
 
 
