@@ -85,7 +85,7 @@ def start(peer: Peer, tasks: Sequence[Task], folder: Path, core: int) -> Iterato
     command = [str(environments.install(peer.package)), *peer.arguments.format(port=port).split()]
     with (folder / "log").open("w") as log, pinned(core):
         process = subprocess.Popen(
-            command, cwd=folder, env=_environment(folder), stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            command, cwd=folder, env=clean_environment(folder), stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )
     family = Family(process.pid)
 
@@ -123,7 +123,7 @@ def _pollers(folder: Path, but: str) -> list[int]:
     return [int(pid) for route, pid in marks if route != but]
 
 
-def _environment(folder: Path) -> dict[str, str]:
+def clean_environment(folder: Path) -> dict[str, str]:
     """Nothing of the user's is passed on that could name a tracing server, a proxy or another address."""
     return {
         "PATH": os.environ["PATH"],
