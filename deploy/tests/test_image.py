@@ -89,7 +89,7 @@ def test_every_backend_is_installed_with_its_runtime(source, device):
     ("arguments", "message"),
     [
         ({"DEVICE": "gpu"}, "takes cpu or cuda"),
-        ({"BACKENDS": "python,onnx"}, "BACKENDS has 'onnx' but takes any of: fil onnxruntime"),
+        ({"BACKENDS": "python,onnx"}, "BACKENDS has 'onnx' but takes any of: fil function onnxruntime"),
         ({"BACKENDS": "tensorrt"}, "needs DEVICE=cuda"),
         ({"BACKENDS": "python vllm"}, "the vllm backend needs DEVICE=cuda"),
         ({"EXTENSIONS": "nothing"}, "EXTENSIONS has 'nothing'"),
