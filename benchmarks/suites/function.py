@@ -157,7 +157,7 @@ def run(options: Options) -> Table:
         for contender in (OURS, *peers):
             settings = [stack.enter_context(_start(contender, *each, options)) for each in contender.batchings]
             trials = alternate(settings, lambda each: each.rate(options.seconds / 4), min(options.rounds, 2))
-            best[contender] = max(trials, key=lambda each: max(trials[each]))  # noqa: B023 - called at once
+            best[contender] = max(trials, key=lambda each: max(trials[each]))
         rates = alternate(best, lambda contender: best[contender].rate(options.seconds), options.rounds)
     figures = []
     for peer in peers:

@@ -68,8 +68,10 @@ def every_kind(
 @despina.model(max_batch_size=4, max_queue_delay_ms=60_000)
 def invert(values: list[list[float]], scale: list[int] = (1,)) -> list[list[float] | Exception]:
     """Each answer ends with the size of its batch."""
+    for row in values:
+        row[0] *= 2  # In place, which must not show when half of a batch is tried again.
     return [
-        [times / value for value in row] + [len(values)] if row[0] >= 0 else despina.InvalidArgument("negative")
+        [2 * times / row[0], *row[1:], len(values)] if row[0] >= 0 else despina.InvalidArgument("negative")
         for row, times in zip(values, scale, strict=True)
     ]
 

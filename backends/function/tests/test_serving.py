@@ -177,7 +177,7 @@ def together(client, *requests):
 
 def test_requests_of_other_lengths_and_fields_share_a_batch(client):
     requests = {"values": [[1.0], [2.0]]}, {"values": [[4.0, 5.0]]}, {"values": [[2.0]], "scale": [[6]]}
-    assert together(client, *requests[:2], requests[1]) == [[[1, 4], [0.5, 4]], *[[[0.25, 0.2, 4]]] * 2]
+    assert together(client, *requests[:2], requests[1]) == [[[1, 4], [0.5, 4]], *[[[0.25, 5, 4]]] * 2]
     assert together(client, *[requests[2]] * 4) == [[[3, 4]]] * 4
 
 

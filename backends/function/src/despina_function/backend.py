@@ -11,9 +11,6 @@ from despina_function.calls import serve_calls
 from despina_function.program import Program, describe_exception
 from despina_function.signature import Signature
 
-Columns = dict[str, list[Any]]
-"""By argument, its value in each row."""
-
 
 class FunctionModel(RequestModel):
     """One instance of a function, or of a class with `__call__`."""
@@ -138,23 +135,25 @@ class FunctionModel(RequestModel):
 
     # The batched form.
 
-    def _answer_batch(self, requests: Sequence[Request]) -> list[Response | None]:
-        responses: list[Response | None] = []
-        valid: list[tuple[Columns, int]] = []
-        read = self._signature.read
+    def _answer_batch(self, requests: Sequence[Request]) -> list[Response]:
+        refusals: list[Response | None] = []
+        valid: list[Request] = []
+        arguments: dict[str, list[Any]] = {name: [] for name in self._signature.inputs}
         for request in requests:
             try:
-                valid.append((read(request.inputs, request.rows), request.rows))
-                responses.append(None)
+                columns = self._signature.read(request.inputs, request.rows)
             except Error as error:
-                responses.append(Response(error=error))
-        answers = iter(self._call_together(valid) if valid else ())
-        return [response or next(answers) for response in responses]
+                refusals.append(Response(error=error))
+                continue
+            refusals.append(None)
+            valid.append(request)
+            for name, column in columns.items():
+                arguments[name] += column
+        answers = iter(self._call_together(valid, arguments) if valid else ())
+        return [refusal or next(answers) for refusal in refusals]
 
-    def _call_together(self, requests: list[tuple[Columns, int]]) -> list[Response]:
-        """Each request comes as its columns and its number of rows."""
-        sizes = [rows for _, rows in requests]
-        arguments = {name: [value for each, _ in requests for value in each[name]] for name in self._signature.inputs}
+    def _call_together(self, requests: list[Request], arguments: dict[str, list[Any]]) -> list[Response]:
+        sizes = [request.rows for request in requests]
         try:
             results = _as_list(self._run(self._function, **arguments), sum(sizes))
         except BaseException as exception:
@@ -162,9 +161,10 @@ class FunctionModel(RequestModel):
                 return [Response(error=self._failure(exception))]
         else:
             return self._split(results, sizes)
-        # One request must not fail its neighbours, so halve the batch until it stands alone.
+        # One request must not fail its neighbours, so halve the batch until it stands alone. Each half is read
+        # again, since the function may have changed its arguments in place.
         half = len(requests) // 2
-        return self._call_together(requests[:half]) + self._call_together(requests[half:])
+        return self._answer_batch(requests[:half]) + self._answer_batch(requests[half:])
 
     def _split(self, results: list[Any], sizes: list[int]) -> list[Response]:
         whole = None

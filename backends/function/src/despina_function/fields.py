@@ -122,6 +122,8 @@ def _value(hint: Any) -> Field | None:
     if hint in (bool, int, float):
         kind = {bool: "boolean", int: "integer", float: "number"}[hint]
         return Field(_NUMBERS[hint], plain={"schema": {"type": kind}})
+    if np.number in getattr(hint, "__mro__", ()) and (dtype := values.dtype_of(hint)).kind in "iuf":
+        return Field(dtype, decode=dtype.type)
     if hint is str:
         return Field(_OBJECT, decode=_read_text, encode=_write_text, plain=_text({"type": "string"}))
     if hint is bytes:

@@ -15,6 +15,7 @@ from despina.plugins import FileContents
 
 _PACKAGES = ("despina", "despina_function")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_PYTHON_MODEL = re.compile(rb"^class +TritonPythonModel\b", re.MULTILINE)
 # Tells whose file it is when it does not parse.
 _DECORATOR = re.compile(rb"@\s*(\w+\.)?model\b")
 _FILE_NAME = re.compile(r"(?!.*\.\.)[\w-][\w./ -]{0,200}\.\w{1,12}")
@@ -35,7 +36,7 @@ def find_models(file: Path) -> FileContents | None:
     if file.suffix.lower() != ".py":
         return None
     source = _read(file)
-    if b"despina" not in source.replace(b"\0", b"") or re.search(rb"class\s+TritonPythonModel\b", source):
+    if b"despina" not in source.replace(b"\0", b"") or _PYTHON_MODEL.search(source):
         return None
     if b"\0" in source:
         raise InvalidArgument(f"{file} holds NUL bytes, as UTF-16 does; save it as UTF-8")

@@ -211,7 +211,9 @@ def _fields_of(hint: Any) -> dict[str, Any]:
         names = [field.name for field in dataclasses.fields(hint)]
     elif issubclass(hint, tuple):
         names = list(getattr(hint, "_fields", ()))
-    elif hasattr(hint, "__required_keys__") and hint.__total__ and "Required" not in str(hint.__annotations__):  # type: ignore[attr-defined]
+    elif hasattr(hint, "__optional_keys__") and not hint.__optional_keys__:
+        if "Required" in str(hint.__annotations__):
+            return {}  # Python overlooks `NotRequired` in a hint that is a string.
         names = list(hint.__annotations__)
     else:
         return {}

@@ -39,18 +39,19 @@ def json_type(hint: Any, *, output: bool) -> JsonType:
     if _uses_pydantic(hint, set()) or (not has_msgspec and importlib.util.find_spec("pydantic")):
         return _by_pydantic(hint, output)
     if has_msgspec:
-        return _by_msgspec(hint)
+        return _written_by_msgspec(hint) if output else _by_msgspec(hint)
     if output or hint is Any:
         return JsonType(json.loads, lambda value: value, dump_json, {})
     raise TypeError("checking it needs msgspec or pydantic; add one to the model's environment")
 
 
-def _uses_pydantic(hint: Any, seen: set[type]) -> bool:
+def _uses_pydantic(hint: Any, seen: set[Any]) -> bool:
     module = getattr(hint, "__module__", None) or ""
     if hasattr(hint, "__pydantic_validator__") or module.startswith(("pydantic", "annotated_types")):
         return True
     parts = list(typing.get_args(hint))
-    if not parts and isinstance(hint, type) and hint not in seen:
+    has_fields = dataclasses.is_dataclass(hint) or hasattr(hint, "__required_keys__") or hasattr(hint, "_fields")
+    if has_fields and not parts and hint not in seen:
         seen.add(hint)
         parts = list(typing.get_type_hints(hint, include_extras=True).values())
     return any(_uses_pydantic(part, seen) for part in parts)
@@ -65,6 +66,16 @@ def _by_msgspec(hint: Any) -> JsonType:
         msgspec.json.Encoder(enc_hook=_to_plain).encode,
         _inlined(msgspec.json.schema(hint, schema_hook=_custom_schema)),
     )
+
+
+def _written_by_msgspec(hint: Any) -> JsonType:
+    import msgspec
+
+    try:
+        return _by_msgspec(hint)
+    except TypeError:
+        # It writes more than it reads or describes, such as a union of two dataclasses.
+        return JsonType(json.loads, lambda value: value, msgspec.json.Encoder(enc_hook=_to_plain).encode, {})
 
 
 def _by_pydantic(hint: Any, output: bool) -> JsonType:
@@ -177,8 +188,8 @@ def is_array_type(hint: Any) -> bool:
 
 
 def dtype_of(hint: Any) -> np.dtype[Any]:
-    """The element type of an array's hint. It is float64 where the hint leaves it open."""
-    scalar: Any = (typing.get_args(hint) or (Any,))[-1]
+    """The dtype of an array's hint or a numpy scalar's. It is float64 where the hint leaves it open."""
+    scalar: Any = (typing.get_args(hint) or (Any,))[-1] if is_array_type(hint) else hint
     if typing.get_origin(scalar) is np.dtype:
         scalar = typing.get_args(scalar)[0]
     scalar = typing.get_origin(scalar) or scalar

@@ -96,6 +96,11 @@ def test_pydantic_checks_its_own_models():
     assert json.loads(written) == {"SKU": "a", "count": 1}
 
 
+def test_a_result_may_be_of_a_type_that_could_not_be_read():
+    written = signature(result=list[Sample | Pair | dict[str, np.float32]]).write([[Sample(np.int8([1]))]])
+    assert written["result"].item() == b'[{"weights":[1]}]'
+
+
 def test_a_schema_has_no_references():
     plain = signature(Order).plain()["inputs"]["x"]
     assert "$ref" not in json.dumps(plain)
@@ -113,6 +118,7 @@ def test_an_array_inside_json_keeps_its_values():
     ("hint", "datatype", "dims"),
     [
         (bool, "BOOL", (1,)),
+        (np.float32, "FP32", (1,)),
         (float | None, "FP64", (1,)),
         (Literal[1, 2], "INT64", (1,)),
         (list[int], "INT64", (-1,)),
