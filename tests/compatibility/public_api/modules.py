@@ -26,21 +26,26 @@ _PROTOCOLS = {
     for name in ["aenter", "aiter", "await", "call", "dlpack", "dlpack_device", "enter", "getitem", "iter", "next"]
 }
 _OURS = ("despina", "triton_python_backend_utils")
+# A class is described under the first name that it was released with, though these come earlier in MODULES.
+_SECOND_NAMES = ("despina.InvalidArgument",)
 _PYTEST = ("test_", "pytest_", "setup_", "teardown_")
 
 
 @without_ray()
 def python_facts():
     facts, homes = {"despina.__version__": ""}, {}
-    for module in (*map(importlib.import_module, MODULES), *extensions()):
-        for name in getattr(module, "__all__", ()):
-            path, value = f"{module.__name__}.{name}", getattr(module, name)
-            if not (inspect.isclass(value) and value.__module__.startswith(_OURS)):
-                facts[path] = _described(value)
-            elif (home := homes.setdefault(value, path)) != path:
-                facts[path] = f"is {home}"
-            else:
-                facts |= _class_facts(path, value)
+    modules = (*map(importlib.import_module, MODULES), *extensions())
+    exports = {
+        f"{each.__name__}.{name}": getattr(each, name) for each in modules for name in getattr(each, "__all__", ())
+    }
+    for path in sorted(exports, key=lambda path: path in _SECOND_NAMES):
+        value = exports[path]
+        if not (inspect.isclass(value) and value.__module__.startswith(_OURS)):
+            facts[path] = _described(value)
+        elif (home := homes.setdefault(value, path)) != path:
+            facts[path] = f"is {home}"
+        else:
+            facts |= _class_facts(path, value)
     for kind, path in homes.items():
         for base in kind.__mro__[1:]:
             if base in homes or base is Exception:

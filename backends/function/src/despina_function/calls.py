@@ -6,7 +6,7 @@ import contextvars
 import enum
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from despina.backend import Array, Client, Code, Context, Error, InvalidArgument, Response, numpy_dtype, suggest
 from despina_function import values
 
+_DECODERS: dict[str, Callable[[bytes], Any]] = {"json": json.loads, "file": bytes}
 _TRUST_SECONDS = 1.0  # How long a model's tensors are taken to be the same. It may be loaded again with others.
 
 
@@ -66,7 +67,7 @@ class _Callee:
         single = self._dims[name] == [1]
         if not tensor.dtype.hasobject:
             return tensor.item() if single else tensor
-        decode = {"json": json.loads, "file": bytes}.get(self._encoding("outputs", name), _text_if_possible)
+        decode = _DECODERS.get(self._encoding("outputs", name), _text_if_possible)
         return decode(tensor.item()) if single else np.frompyfunc(decode, 1, 1)(tensor).tolist()
 
 

@@ -20,6 +20,17 @@ _NUMBERS: dict[Any, np.dtype[Any]] = {bool: np.dtype(bool), int: np.dtype(np.int
 _CONSTRAINT_MODULES = ("msgspec", "pydantic", "annotated_types")
 LISTS = (list, collections.abc.Sequence)
 
+# A tensor's rows, by the field's form and whether there is a batch axis. An array is copied, so that the function may
+# write to it and keep it.
+_ROWS: dict[tuple[str, bool], Callable[[Array], list[Any]]] = {
+    ("value", False): lambda tensor: tensor.tolist(),
+    ("value", True): lambda tensor: tensor.ravel().tolist(),
+    ("list", False): lambda tensor: [tensor.tolist()],
+    ("list", True): lambda tensor: tensor.tolist(),
+    ("array", False): lambda tensor: [tensor.copy()],
+    ("array", True): lambda tensor: list(tensor.copy()),
+}
+
 
 @dataclass(frozen=True)
 class Field:
@@ -41,14 +52,7 @@ class Field:
 
     def reader(self, batch_axis: bool) -> Callable[[Array], list[Any]]:
         """A function from a request's tensor to the value of each of its rows."""
-        rows: Callable[[Array], list[Any]]
-        if self.form == "value":
-            rows = (lambda tensor: tensor.ravel().tolist()) if batch_axis else np.ndarray.tolist
-        elif self.form == "list":
-            rows = np.ndarray.tolist if batch_axis else lambda tensor: [tensor.tolist()]
-        else:
-            # A copy, so that the function may write to its argument and keep it.
-            rows = (lambda tensor: list(tensor.copy())) if batch_axis else lambda tensor: [tensor.copy()]
+        rows = _ROWS[self.form, batch_axis]
         if (decode := self.decode) is None:
             return rows
         return lambda tensor: list(map(decode, rows(tensor)))
@@ -133,10 +137,9 @@ def _value(hint: Any) -> Field | None:
         return Field(_OBJECT, decode=values.read_image, encode=values.write_image, plain=plain)
     if typing.get_origin(hint) is Literal:
         return _choice({choice: choice for choice in typing.get_args(hint)})
-    if isinstance(hint, enum.EnumMeta) and not issubclass(hint, enum.Flag):
-        members: list[Any] = list(hint)
-        if all(type(member.value) in (str, int) for member in members):
-            return _choice({member.value: member for member in members})
+    is_enum = isinstance(hint, enum.EnumMeta) and enum.Flag not in hint.__mro__
+    if is_enum and all(type(member.value) in (str, int) for member in hint):
+        return _choice({member.value: member for member in hint})
     return None
 
 
