@@ -93,11 +93,11 @@ def repository(tmp_path):
 def install(tmp_path, monkeypatch):
     """Makes a package whose entry point `acme` has this source."""
 
-    def install(source):
+    def install(source, group="despina"):
         site = tmp_path / "site"
         (site / "acme_plugin-1.2.dist-info").mkdir(parents=True)
         (site / "acme_plugin-1.2.dist-info/METADATA").write_text("Name: acme-plugin\nVersion: 1.2\n")
-        (site / "acme_plugin-1.2.dist-info/entry_points.txt").write_text("[despina]\nacme = acme_plugin\n")
+        (site / "acme_plugin-1.2.dist-info/entry_points.txt").write_text(f"[{group}]\nacme = acme_plugin\n")
         (site / "acme_plugin.py").write_text(textwrap.dedent(source))
         monkeypatch.syspath_prepend(site)
 
@@ -282,6 +282,33 @@ def test_a_broken_installed_plugin_is_reported_and_costs_only_itself(
     with despina.Server(repository, plugins=[Scaler()]) as server:
         assert answer(server) == 1
     assert "plugin 'acme' cannot be used" in caplog.text and fault in caplog.text
+
+
+AUTHENTICATOR = """
+from despina.plugins import hookimpl
+
+@hookimpl
+def despina_authenticator():
+    return None
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "group", "fault"),
+    [
+        ("import anvils", "despina.access", "guards access, and cannot be used: .*'anvils'; --disable-plugin=acme"),
+        (AUTHENTICATOR.replace("authenticator", "autenticator"), "despina.access", "guards access, and cannot be used"),
+        (AUTHENTICATOR.replace("@hookimpl", ""), "despina", "guards access, and cannot be used"),
+        (AUTHENTICATOR, "despina", "has an authenticator, so its entry point must be in the group 'despina.access'"),
+    ],
+    ids=["not importable", "misspelt", "unmarked", "in the ordinary group"],
+)
+def test_a_fault_in_a_plugin_that_guards_access_stops_the_start(install, repository, source, group, fault):
+    install(source, group)
+    with pytest.raises(despina.Error, match=rf"plugin 'acme' \(acme-plugin 1.2\) {fault}"):
+        despina.Server(repository, plugins=[Scaler()]).start()
+    with despina.Server(repository, plugins=[Scaler()], disable_plugin="acme") as server:
+        assert answer(server) == 1
 
 
 def test_a_disabled_plugin_is_not_imported(install, repository, caplog):

@@ -18,6 +18,9 @@ T = TypeVar("T")
 
 BUILT_IN = "built-in"
 
+ACCESS_ENTRY_POINTS = "despina.access"
+"""The entry-point group of plugins that guard access. It tells the server so even if one cannot be imported."""
+
 
 @dataclass(eq=False)
 class Plugin:
@@ -32,6 +35,8 @@ class Plugin:
     fault: str = ""
     """Why it, or one of its hooks, cannot be used."""
     hooks: list[str] = field(default_factory=list)
+    entry_point_group: str = ""
+    """Empty unless it is installed."""
 
     def __str__(self) -> str:
         return f"plugin '{self.name}' ({self.origin})"

@@ -94,7 +94,8 @@ def despina_authenticator(
     """Return an authenticator that every caller must satisfy. If this raises, the server does not start.
 
     Call `changed`, from any thread, when an approval may no longer hold. `inherited` is empty, except in a frontend
-    process, where it has the `snapshot` of the authenticators in the engine's process.
+    process, where it has the `snapshot` of the authenticators in the engine's process. An installed plugin with this
+    hook must have its entry point in the group `despina.access`.
     """
 
 

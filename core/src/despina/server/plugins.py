@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from despina.base.errors import InvalidArgument, quote, suggest
-from despina.discovery.manager import BUILT_IN, PluginManager
+from despina.discovery.manager import ACCESS_ENTRY_POINTS, BUILT_IN, PluginManager
 from despina.server import hookspecs
 
 PASSED_IN = "passed to Server"
@@ -22,9 +22,10 @@ def load_plugins(disabled: Collection[str] = (), extra: Iterable[object] = ()) -
     for package in pkgutil.iter_modules([str(_BUILT_IN_FOLDER)]):
         load = functools.partial(importlib.import_module, f"despina.builtin.{package.name}.plugin")
         manager.add(package.name, BUILT_IN, load, disabled)
-    for entry in importlib.metadata.entry_points(group="despina"):
+    installed = importlib.metadata.entry_points()
+    for entry in (*installed.select(group=ACCESS_ENTRY_POINTS), *installed.select(group="despina")):
         origin = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
-        manager.add(entry.name, origin, entry.load, disabled)
+        manager.add(entry.name, origin, entry.load, disabled).entry_point_group = entry.group
     for given in extra:
         name = getattr(given, "__name__", type(given).__name__)
         plugin = manager.add(name, PASSED_IN, lambda given=given: given, disabled)  # type: ignore[misc]

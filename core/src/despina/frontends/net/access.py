@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from despina.base.errors import Error, quote
-from despina.discovery.manager import Plugin, PluginManager, blame
+from despina.discovery.manager import ACCESS_ENTRY_POINTS, Plugin, PluginManager, blame
 from despina.frontends.endpoints import PUBLIC
 
 log = logging.getLogger("despina")
@@ -68,9 +68,7 @@ class Access:
 
     def load(self, plugins: PluginManager, options: object, inherited: Mapping[str, Any]) -> None:
         """Ask the plugins for their authenticators. Raises if one fails, since the ports would be open without it."""
-        for plugin in plugins.plugins:
-            if plugin.fault and any(hook.startswith("despina_auth") for hook in plugin.hooks):
-                raise Error(f"{plugin} has an authenticator, and cannot be used: {plugin.fault}")
+        _check_guards(plugins)
         loop = asyncio.get_running_loop()
 
         def changed() -> None:
@@ -116,3 +114,19 @@ class Access:
             except Exception:
                 log.exception("the authenticator of %s failed, so the caller is denied", plugin)
                 raise Denied("forbidden", "the server could not check the caller's rights; see its log") from None
+
+
+def _check_guards(plugins: PluginManager) -> None:
+    """Raise if a plugin that guards access is broken, or could break one day without the server knowing what it was."""
+    for plugin in plugins.plugins:
+        declared = plugin.entry_point_group == ACCESS_ENTRY_POINTS
+        if plugin.fault and (declared or any(hook.startswith("despina_auth") for hook in plugin.hooks)):
+            raise Error(
+                f"{plugin} guards access, and cannot be used: {plugin.fault}; "
+                f"--disable-plugin={plugin.name} serves without it"
+            )
+    for plugin, _ in plugins.implementers(_HOOK):
+        if plugin.entry_point_group not in ("", ACCESS_ENTRY_POINTS):
+            raise Error(
+                f"{plugin} has an authenticator, so its entry point must be in the group '{ACCESS_ENTRY_POINTS}'"
+            )
