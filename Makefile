@@ -54,7 +54,7 @@ test-stress: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy core/src $(PACKAGES:%=%/src) examples/skops-backend/src benchmarks
+	$(BIN)/mypy core/src $(PACKAGES:%=%/src) examples/skops-backend/src examples/plugin/src benchmarks
 	PYTHONPATH=extensions/ray/src $(BIN)/lint-imports
 
 test-gpu: setup

@@ -94,7 +94,8 @@ def test_every_page_of_the_manual_is_linked_from_another():
     assert [page for page in tracked("docs/*.md") if (ROOT / page).resolve() not in linked] == []
 
 
-@each_page
+# The example's commands and flags exist only where it is installed, and test_plugin_example.py runs them there.
+@pytest.mark.parametrize("page", tracked("*.md", ":!examples/plugin"))
 def test_commands_take_the_flags_that_they_are_given(page):
     unknown = []
     for line in commands(page):

@@ -5,10 +5,13 @@ import dataclasses
 import enum
 import importlib
 import inspect
+import pkgutil
+import re
 import textwrap
 
-from compatibility.public_api.packages import extensions, without_ray
+from compatibility.public_api.packages import ROOT, extensions, without_ray
 
+import despina.plugins
 from despina.server import hookspecs
 
 MODULES = (
@@ -19,8 +22,14 @@ MODULES = (
     "despina_python.testing",
     "triton_python_backend_utils",
 )
+# The values of their constants, such as the words of an error, are not promised.
+PLUGIN_MODULES = (
+    *(module.name for module in pkgutil.iter_modules(despina.plugins.__path__, "despina.plugins.")),
+    "despina.backend.cuda",
+)
 # Only the server makes these, so their constructors are private.
 HANDED_OUT = {"Call", "Client", "InferenceResponseSender", "InferenceTrace", "Metric", "Metrics", "ResponseIterator"}
+HANDED_OUT |= {"AccessSettings", "GrpcSettings", "HttpSettings", "LimitSettings"}
 _PROTOCOLS = {
     f"__{name}__"
     for name in ["aenter", "aiter", "await", "call", "dlpack", "dlpack_device", "enter", "getitem", "iter", "next"]
@@ -34,14 +43,15 @@ _PYTEST = ("test_", "pytest_", "setup_", "teardown_")
 @without_ray()
 def python_facts():
     facts, homes = {"despina.__version__": ""}, {}
-    modules = (*map(importlib.import_module, MODULES), *extensions())
+    modules = (*map(importlib.import_module, MODULES + PLUGIN_MODULES), *extensions())
     exports = {
         f"{each.__name__}.{name}": getattr(each, name) for each in modules for name in getattr(each, "__all__", ())
     }
     for path in sorted(exports, key=lambda path: path in _SECOND_NAMES):
         value = exports[path]
         if not (inspect.isclass(value) and value.__module__.startswith(_OURS)):
-            facts[path] = _described(value)
+            is_constant = path.rpartition(".")[0] in PLUGIN_MODULES and not callable(value)
+            facts[path] = "" if is_constant else _described(value)
         elif (home := homes.setdefault(value, path)) != path:
             facts[path] = f"is {home}"
         else:
@@ -50,8 +60,23 @@ def python_facts():
         for base in kind.__mro__[1:]:
             if base in homes or base is Exception:
                 facts[f"{path} derives from {homes.get(base, 'Exception')}"] = ""
+    _keep_only_listed_members(facts)
     facts |= {f"hook {name}": _signature(hook) for name, hook in vars(hookspecs).items() if name.startswith("despina_")}
     return {f"python {name}": details for name, details in facts.items()}
+
+
+def _keep_only_listed_members(facts):
+    """Apply the table of classes that are public in part, so that the snapshot promises what docs/api.md does."""
+    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    for path, constructor, members in re.findall(
+        r"^\| `(despina\.[\w.]+)(\(\.\.\.\))?` \| (.*) \|$", page, re.MULTILINE
+    ):
+        listed = {path, *(f"{path}.{name}" for name in re.findall(r"`(\w+)`", members))}
+        assert listed <= facts.keys(), f"docs/api.md lists {sorted(listed - facts.keys())}, which do not exist"
+        for name in [name for name in facts if name.startswith((f"{path}.", f"{path} ")) and name not in listed]:
+            del facts[name]
+        if not constructor:
+            facts[path] = "class"
 
 
 def _class_facts(path, kind):

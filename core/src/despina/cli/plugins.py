@@ -27,7 +27,9 @@ def main(arguments: list[str]) -> int:
 
 
 def _summary(plugin: Plugin) -> str:
-    """The first line of its docstring or its package's, or else its hooks."""
-    package = sys.modules.get(getattr(plugin.implementation, "__package__", None) or "")
-    text = (package and package.__doc__) or plugin.implementation.__doc__
+    """The first line of its docstring, or else its hooks. A module named `plugin` stands for its whole package."""
+    package, _, module = getattr(plugin.implementation, "__name__", "").rpartition(".")
+    text = plugin.implementation.__doc__
+    if module == "plugin" and package in sys.modules:
+        text = sys.modules[package].__doc__ or text
     return text.strip().splitlines()[0] if text else ", ".join(plugin.hooks)

@@ -1,0 +1,1 @@
+"""Five small plugins for Despina, one to a module."""
