@@ -24,6 +24,7 @@ Message = tuple[Any, ...] | list[Any]
 
 _PREFIX = struct.Struct("<IQ")
 _PREFIX_SIZE, _read_prefix, _write_prefix = _PREFIX.size, _PREFIX.unpack_from, _PREFIX.pack
+_ONE_STRING = "STRING"  # In place of a datatype: BYTES with one short element, which needs no length before it.
 _ALIGNMENT = 16
 _MAX_HEADER = 1 << 30
 # The two ends may be different releases of Python, and all of them read this one.
@@ -154,6 +155,10 @@ class Codec:
             raw: bytes | memoryview
             if type(tensor) is np.ndarray and tensor.nbytes < arena.THRESHOLD and not tensor.dtype.hasobject:
                 raw = tensor.tobytes()
+            elif type(tensor) is np.ndarray and tensor.size == 1 and len(raw := tensor.item()) < arena.THRESHOLD:
+                packed.append((str(name), _ONE_STRING, tensor.shape, False, len(body), len(raw)))
+                body += raw
+                continue
             else:
                 if type(tensor) is not np.ndarray:
                     if on_device and (place := self._place(tensor)):
@@ -183,6 +188,8 @@ class Codec:
                     tensors[name] = from_raw(self._reader.view(offset, size), _DTYPES[datatype], shape)
                 else:
                     tensors[name] = self.devices.unpack(shared, _DTYPES[datatype], shape)
+            elif datatype == _ONE_STRING:
+                tensors[name] = np.array(bytes(body[offset : offset + size]), object).reshape(shape)
             elif datatype == "BYTES":
                 tensors[name] = from_raw(memoryview(body)[offset : offset + size], _DTYPES[datatype], shape)
             else:
