@@ -12,7 +12,7 @@ import io
 import json
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +36,7 @@ class JsonType(NamedTuple):
 def json_type(hint: Any, *, output: bool) -> JsonType:
     """Raises `TypeError` if JSON cannot hold the type."""
     has_msgspec = importlib.util.find_spec("msgspec") is not None
-    if _uses_pydantic(hint, set()) or (not has_msgspec and importlib.util.find_spec("pydantic")):
+    if any(map(_is_for_pydantic, _types_in(hint))) or (not has_msgspec and importlib.util.find_spec("pydantic")):
         return _by_pydantic(hint, output)
     if has_msgspec:
         return _written_by_msgspec(hint) if output else _by_msgspec(hint)
@@ -45,27 +45,53 @@ def json_type(hint: Any, *, output: bool) -> JsonType:
     raise TypeError("checking it needs msgspec or pydantic; add one to the model's environment")
 
 
-def _uses_pydantic(hint: Any, seen: set[Any]) -> bool:
+def _types_in(hint: Any) -> list[Any]:
+    """The hint, and every type and annotation inside it."""
+    found = [hint]
+    for each in found:
+        parts = list(typing.get_args(each))
+        has_fields = dataclasses.is_dataclass(each) or hasattr(each, "__required_keys__") or hasattr(each, "_fields")
+        if has_fields and isinstance(each, type) and not parts:
+            parts = list(typing.get_type_hints(each, include_extras=True).values())
+        found += [part for part in parts if part not in found]
+    return found
+
+
+def _is_for_pydantic(hint: Any) -> bool:
     module = getattr(hint, "__module__", None) or ""
-    if hasattr(hint, "__pydantic_validator__") or module.startswith(("pydantic", "annotated_types")):
-        return True
-    parts = list(typing.get_args(hint))
-    has_fields = dataclasses.is_dataclass(hint) or hasattr(hint, "__required_keys__") or hasattr(hint, "_fields")
-    if has_fields and not parts and hint not in seen:
-        seen.add(hint)
-        parts = list(typing.get_type_hints(hint, include_extras=True).values())
-    return any(_uses_pydantic(part, seen) for part in parts)
+    return hasattr(hint, "__pydantic_validator__") or module.startswith(("pydantic", "annotated_types"))
 
 
 def _by_msgspec(hint: Any) -> JsonType:
     import msgspec
 
+    decode = msgspec.json.Decoder(hint, dec_hook=_from_plain).decode
+    classes = filter(dataclasses.is_dataclass, _types_in(hint))
+    defaults = any(field.default is not dataclasses.MISSING for each in classes for field in dataclasses.fields(each))
     return JsonType(
-        msgspec.json.Decoder(hint, dec_hook=_from_plain).decode,
+        (lambda data: _with_defaults(decode(data))) if defaults else decode,
         functools.partial(msgspec.convert, type=hint),
         msgspec.json.Encoder(enc_hook=_to_plain).encode,
         _inlined(msgspec.json.schema(hint, schema_hook=_custom_schema)),
     )
+
+
+def _with_defaults(value: Any) -> Any:
+    """msgspec leaves an absent field's default on the dataclass, and would leave it out if the value were returned."""
+    parts: Iterable[Any] = ()
+    if isinstance(value, (list, tuple, set, frozenset)):
+        parts = value
+    elif isinstance(value, dict):
+        parts = value.values()
+    elif dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        for name, part in fields.items():
+            object.__setattr__(value, name, part)  # It may be frozen.
+        parts = fields.values()
+    for part in parts:
+        if not isinstance(part, (str, int, float)):
+            _with_defaults(part)
+    return value
 
 
 def _written_by_msgspec(hint: Any) -> JsonType:

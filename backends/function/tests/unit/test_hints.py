@@ -43,6 +43,12 @@ class Sample:
     weights: NDArray[np.int8]
 
 
+@dataclass(frozen=True)
+class Option:
+    name: str
+    level: int = 3
+
+
 class Pair(NamedTuple):
     label: str
     score: float
@@ -99,6 +105,11 @@ def test_pydantic_checks_its_own_models():
 def test_a_result_may_be_of_a_type_that_could_not_be_read():
     written = signature(result=list[Sample | Pair | dict[str, np.float32]]).write([[Sample(np.int8([1]))]])
     assert written["result"].item() == b'[{"weights":[1]}]'
+
+
+def test_a_value_that_was_read_is_written_with_its_defaults():
+    options = read(dict[str, list[Option]], '{"a": [{"name": "b"}]}')
+    assert json.loads(signature(result=dict).write([options])["result"].item()) == {"a": [{"name": "b", "level": 3}]}
 
 
 def test_a_schema_has_no_references():
