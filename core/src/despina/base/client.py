@@ -198,6 +198,10 @@ class Client:
     def config(self, model: str, version: int | str = "") -> dict[str, Any]:
         return ask(self._gateway, control.ModelConfig(model, str(version)))
 
+    def describe(self, model: str, version: int | str = "") -> dict[str, Any]:
+        """The `metadata` with every label, and the parts of the `config` that a caller needs, as of one moment."""
+        return ask(self._gateway, control.ModelDescription(model, str(version)))
+
     def index(self, *, ready: bool = False) -> list[dict[str, str]]:
         return ask(self._gateway, control.RepositoryIndex(ready))
 

@@ -67,6 +67,18 @@ class ModelConfig(ControlCall[dict[str, Any]]):
 
 
 @dataclass(frozen=True)
+class ModelDescription(ControlCall[dict[str, Any]]):
+    """All that decides how to make a version's inputs and read its outputs, as of one moment.
+
+    `metadata` has the tensors and `properties`, with the labels of shared files too. `config` has `max_batch_size`,
+    `input` and `model_transaction_policy`. `signature` is a digest of both, for a request's field of that name.
+    """
+
+    model: str
+    version: str = ""
+
+
+@dataclass(frozen=True)
 class ModelStatistics(ControlCall[list[dict[str, Any]]]):
     """With no name, those of every model."""
 

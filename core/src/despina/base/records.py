@@ -49,6 +49,15 @@ Submit = Callable[["Request", Callback], None]
 DECOUPLED = Response(final=False)
 """Not an answer: it tells a caller that asked, with `announce`, that its request went to a decoupled model."""
 
+DESCRIPTION = "despina_description"
+"""A parameter of the refusal of a request with an outdated `signature`: the description of the version it reached."""
+
+TIMING = "despina_timing"
+"""A parameter with a request's nanoseconds in the queue and in its batch, and the rows of that batch.
+
+A response from the cache has none, nor has one that a model sent before its batch ended.
+"""
+
 
 class Owner(Protocol):
     """Whatever holds a request inside the engine. Called on the engine's loop."""
@@ -94,6 +103,8 @@ class Request:
     trace: Any = _TraceOnDemand()  # The W3C `traceparent` that this request's spans and inner calls go under.
     paused = False  # The caller cannot take more responses for now.
     parents: Sequence["Request"] = ()  # For a call by a model, the batch that the calling thread was executing.
+    signature = ""  # That of the `ModelDescription` which the inputs were made for. No other version will run them.
+    timed = False  # With a `signature`, asks for the parameter TIMING in the final response.
 
     # Set by the engine.
     callback: Callback

@@ -8,18 +8,16 @@ import itertools
 import logging
 import shutil
 import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
 from despina.backend.names import as_properties
 from despina.base import control
-from despina.base.datatypes import BY_CONFIG_NAME
 from despina.base.errors import Error, InvalidArgument, NotFound, Unavailable, error_for, quote, suggest
 from despina.base.gateway import LocalGateway
 from despina.base.records import DECOUPLED, Callback, Request, Submit
 from despina.base.settings import by_model, scoped_pairs
-from despina.base.shapes import client_shape
 from despina.base.tasks import Signal, Tasks, wait_for_any
 from despina.base.timers import Clock, FineClock
 from despina.discovery.backends import find_backends
@@ -103,6 +101,10 @@ class Engine(LocalGateway):
         self.handle(
             control.ModelConfig, lambda call: copy.deepcopy(self.registry.find(call.model, call.version).config)
         )
+        self.handle(
+            control.ModelDescription,
+            lambda call: copy.deepcopy(self.registry.find(call.model, call.version).description),
+        )
         self.handle(control.ModelStatistics, self._statistics)
         self.handle(control.RepositoryIndex, self._index)
         self.handle(control.LoadModel, self._load)
@@ -176,7 +178,15 @@ class Engine(LocalGateway):
         if request.shared_memory is not None:
             raise _no_shared_memory(request, self.plugins)
         model = self.registry.route(request)
-        model.submit(request, callback)
+        if not request.signature:
+            model.submit(request, callback)
+        elif request.signature != model.description["signature"]:
+            callback(model.outdated())
+            return
+        elif request.timed:
+            model.submit_timed(request, callback)
+        else:
+            model.submit(request, callback)
         if request.announce and model.decoupled:
             callback(DECOUPLED)
 
@@ -204,17 +214,13 @@ class Engine(LocalGateway):
         model = self.registry.find(call.model, call.version)
         config = model.config
 
-        def tensor(entry: Mapping[str, Any]) -> dict[str, Any]:
-            shape = client_shape(entry, config["max_batch_size"] > 0)
-            return {"name": entry["name"], "datatype": BY_CONFIG_NAME[entry["data_type"]].name, "shape": list(shape)}
-
         versions = [int(model.version)] if call.version else sorted(self.registry.records[model.key].serving)
         metadata = {
             "name": call.model,
             "versions": list(map(str, versions)),
             "platform": config["platform"] or config["backend"],
-            "inputs": list(map(tensor, config["input"])),
-            "outputs": list(map(tensor, config["output"])),
+            "inputs": model.tensors("input"),
+            "outputs": model.tensors("output"),
         }
         if properties := copy.deepcopy(model.properties) | as_properties(model.names):
             metadata["properties"] = properties

@@ -22,7 +22,7 @@ log = logging.getLogger("despina")
 R = TypeVar("R")
 
 # The rare fields of a request that the engine reads and a model never sees, so `Codec` leaves them out.
-_CALLER_FIELDS = ("announce", "paused", "shared_memory", "top_classes")
+_CALLER_FIELDS = ("announce", "paused", "shared_memory", "signature", "timed", "top_classes")
 _ticket_of = operator.attrgetter("ticket")
 
 
@@ -53,7 +53,7 @@ class RemoteGateway(Gateway):
                 callback(Response(error=Error(f"an input cannot leave its GPU: {as_error(error).message}")))
                 return
         extra = None
-        if request.announce or request.shared_memory or request.top_classes:
+        if request.announce or request.shared_memory or request.top_classes or request.signature:
             extra = plain({field: value for field in _CALLER_FIELDS if (value := getattr(request, field))})
         parents = list(map(_ticket_of, request.parents)) if request.parents else None
         request.ticket = ticket = next(self._tickets)

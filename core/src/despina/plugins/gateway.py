@@ -6,6 +6,7 @@ from despina.base.control import (
     DeclareMetric,
     LoadModel,
     ModelConfig,
+    ModelDescription,
     ModelMetadata,
     ModelReady,
     ModelStatistics,
@@ -17,9 +18,11 @@ from despina.base.control import (
     UpdateMetric,
 )
 from despina.base.gateway import Gateway, LocalGateway, Reply, cancel
-from despina.base.records import Callback, Request, Response, Submit
+from despina.base.records import DESCRIPTION, TIMING, Callback, Request, Response, Submit
 
 __all__ = [
+    "DESCRIPTION",
+    "TIMING",
     "Callback",
     "CloseMetric",
     "ControlCall",
@@ -28,6 +31,7 @@ __all__ = [
     "LoadModel",
     "LocalGateway",
     "ModelConfig",
+    "ModelDescription",
     "ModelMetadata",
     "ModelReady",
     "ModelStatistics",

@@ -6,10 +6,14 @@ from despina.frontends.http.inference import prepare
 from despina.frontends.http.origins import Origins
 from despina.frontends.http.port import Action, Port
 from despina.frontends.http.replies import STATUS_OF, Refusal, error_body
+from despina.protocol.compression import WORTHWHILE, choose_coding, compress, decompress
+from despina.protocol.plan import Buffer
 
 __all__ = [
     "STATUS_OF",
+    "WORTHWHILE",
     "Action",
+    "Buffer",
     "Connection",
     "Head",
     "Origins",
@@ -17,6 +21,9 @@ __all__ = [
     "Refusal",
     "Route",
     "StreamedReply",
+    "choose_coding",
+    "compress",
+    "decompress",
     "error_body",
     "prepare",
 ]

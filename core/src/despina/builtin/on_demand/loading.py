@@ -6,11 +6,13 @@ from typing import Any
 
 from despina.plugins.engine import Engine, PendingRequests
 from despina.plugins.errors import Error, NotFound, Unavailable, as_error, quote
-from despina.plugins.gateway import Callback, ModelConfig, ModelMetadata, ModelReady, Request, Submit
+from despina.plugins.gateway import Callback, ModelConfig, ModelDescription, ModelMetadata, ModelReady, Request, Submit
 from despina.plugins.tasks import SECOND, Tasks
 
 # For this long a failed load is its requests' answer, so that traffic cannot keep a broken model loading.
 _COOL_DOWN = 5 * SECOND
+
+_Question = ModelMetadata | ModelConfig | ModelDescription
 
 
 class DemandLoader:
@@ -27,8 +29,8 @@ class DemandLoader:
         self._tasks = Tasks()
         self._ready_if_loaded = engine.handler(ModelReady)
         engine.handle(ModelReady, self._ready)
-        engine.handle(ModelMetadata, self._after_loading(engine.handler(ModelMetadata)))
-        engine.handle(ModelConfig, self._after_loading(engine.handler(ModelConfig)))
+        for kind in (ModelMetadata, ModelConfig, ModelDescription):
+            engine.handle(kind, self._after_loading(engine.handler(kind)))
 
     def wrap(self, submit: Submit) -> Submit:
         self._submit = submit
@@ -54,15 +56,15 @@ class DemandLoader:
                 return record.failure
         return ""
 
-    def _after_loading(self, handler: Callable[[Any], Any]) -> Callable[[ModelMetadata | ModelConfig], Any]:
-        async def load_first(call: ModelMetadata | ModelConfig) -> Any:
+    def _after_loading(self, handler: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        async def load_first(call: _Question) -> Any:
             if not self._is_loaded(call.model):  # A load may have ended before this task began.
                 if call.model not in self._pending:
                     self._start_loading(call.model)
                 await asyncio.shield(self._loads[call.model])
             return handler(call)
 
-        def answer(call: ModelMetadata | ModelConfig) -> Any:
+        def answer(call: _Question) -> Any:
             return handler(call) if self._is_loaded(call.model) else load_first(call)
 
         return answer

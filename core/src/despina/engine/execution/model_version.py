@@ -2,6 +2,8 @@
 
 import abc
 import enum
+import functools
+import hashlib
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,9 +11,11 @@ from dataclasses import dataclass
 from time import monotonic_ns
 from typing import Any, NamedTuple, Protocol
 
-from despina.backend.names import Names
-from despina.base.errors import Code, Error, Unsupported
-from despina.base.records import Callback, Request, Response
+from despina.backend.names import Names, as_properties
+from despina.base.datatypes import BY_CONFIG_NAME
+from despina.base.errors import Code, Error, Unavailable, Unsupported
+from despina.base.records import DESCRIPTION, TIMING, Callback, Request, Response
+from despina.base.shapes import client_shape
 from despina.base.tasks import Signal
 from despina.engine.execution.validation import RequestValidator
 from despina.engine.statistics.counters import Statistics
@@ -96,9 +100,55 @@ class ModelVersion(abc.ABC):
         """For some requests, whom to tell when their batch began, how long it took, and how many rows it had."""
         self.entry_point: Callable[[Request], None] = self.enqueue
         """Where a checked request goes: `enqueue`, wrapped in the plugins' interceptors."""
+        self._timings: dict[Request, list[int]] = {}
+        """The value of TIMING for each open request that asks for it. It is empty until the request has run."""
         self.validator = RequestValidator(config)
         self.classify: Callable[[Mapping[str, int], Callback], Callback] = _refuse_classes
         """Wraps the callback of a request that has `top_classes`. A plugin sets it, in `despina_model_loaded`."""
+
+    def tensors(self, side: str) -> list[dict[str, Any]]:
+        """Each `input` or `output`, as the metadata shows it."""
+        batched = self.config["max_batch_size"] > 0
+        return [
+            {
+                "name": entry["name"],
+                "datatype": BY_CONFIG_NAME[entry["data_type"]].name,
+                "shape": list(client_shape(entry, batched)),
+            }
+            for entry in self.config[side]
+        ]
+
+    @functools.cached_property
+    def description(self) -> dict[str, Any]:
+        """The answer to `ModelDescription`."""
+        labels = {output: [label.decode() for label in listed] for output, listed in self.labels.items()}
+        properties = self.properties | as_properties(Names(features=self.names.features, labels=labels))
+        metadata = {"inputs": self.tensors("input"), "outputs": self.tensors("output"), "properties": properties}
+        config = {
+            "max_batch_size": self.config["max_batch_size"],
+            "input": [{"name": each["name"], "optional": bool(each.get("optional"))} for each in self.config["input"]],
+            "model_transaction_policy": {"decoupled": self.decoupled},
+        }
+        signature = hashlib.sha256(repr((metadata, config)).encode()).hexdigest()[:32]
+        return {"signature": signature, "metadata": metadata, "config": config}
+
+    def outdated(self) -> Response:
+        """The refusal of a request that was made for another description. It counts in no statistics."""
+        error = Unavailable(f"model '{self.name}' has changed its inputs or outputs; try again")
+        response = Response(parameters={DESCRIPTION: self.description}, error=error)
+        response.model, response.version = self.name, self.version
+        return response
+
+    def submit_timed(self, request: Request, callback: Callback) -> None:
+        """`submit`, with the parameter TIMING added to the final response."""
+
+        def add_timing(response: Response) -> None:
+            if response.final and (timing := self._timings.pop(request)):
+                response.parameters = {**response.parameters, TIMING: timing}
+            callback(response)
+
+        self.submit(request, add_timing)
+        self._timings[request] = []
 
     def submit(self, request: Request, callback: Callback) -> None:
         """Raise, or call `callback` later, on the loop, up to and including one final response."""
@@ -169,6 +219,10 @@ class ModelVersion(abc.ABC):
                 waits.append(started - request.arrived)
         if waits:
             self.statistics.batch(waits, rows, size, times)
+        if self._timings:
+            for request in batch:
+                if request in self._timings:
+                    self._timings[request] = [started - request.arrived, sum(times), size]
         if self.execution_listeners:
             for request in batch:
                 if (listener := self.execution_listeners.get(request)) is not None:

@@ -66,6 +66,7 @@ class ApiPort(Port):
     def _route_directly(self, route: Route) -> None:
         for direct in self._routes.direct_routes:
             if direct.method == route.method and (match := direct.pattern.fullmatch(route.path)):
+                route.is_direct = True
                 self.check_access(direct.group, route)
                 try:
                     route.action = direct.choose(route, match.groupdict()) or self._application
@@ -83,7 +84,7 @@ class ApiPort(Port):
         return super().check_long_body(head)
 
     def error_body(self, head: Head | None, refusal: Refusal) -> bytes:
-        return refusal_body(self._extensions, "" if head is None else head.route.path, refusal)
+        return refusal_body(self._extensions, "" if head is None or head.route.is_direct else head.route.path, refusal)
 
 
 def _preflight(connection: Connection, head: Head, body: Buffer) -> None:

@@ -30,7 +30,7 @@ def build_app(
         redoc_url=None,
         redirect_slashes=False,
     )
-    routes = Routes(app, port)
+    routes = Routes(app, port, [extension.spec.prefix for extension in extensions])
     inference_routes.add_routes(routes)
     control_routes.add_routes(routes, endpoints)
     for method in ("GET", "HEAD"):

@@ -53,6 +53,8 @@ class Connection(PortConnection):
         """Tells the current action of `lost`, `congested` and `drained`."""
         self.head: Head | None = None
         """Of the request that is being read or answered."""
+        self.log_fields: dict[str, Any] = {}
+        """What an action adds to the current request's line in the access log, if that is on."""
         self.started = 0
         """When the current request began to arrive, by `monotonic_ns`."""
         self.phase = _LAST if crowded else _OPEN
@@ -231,8 +233,9 @@ class Connection(PortConnection):
         request_id = (self.request and self.request.id) or head.fields.text(b"x-request-id")
         peer = (self.transport.get_extra_info("peername") or ("",))[0]
         method, path = head.route.method, head.route.path
+        fields, self.log_fields = self.log_fields, {}
         self.admission.record(
-            self.started, request_id, protocol="http", peer=peer, method=method, path=path, status=status
+            self.started, request_id, protocol="http", peer=peer, method=method, path=path, status=status, **fields
         )
 
     def _close(self) -> None:

@@ -122,6 +122,8 @@ class Route(Fields):
         """Whether an authenticator does not know the caller at all."""
         self.counted = True
         """Whether admission limits apply. Probes are exempt."""
+        self.is_direct = False
+        """Whether a direct route has it. Its errors then have the server's own form, under any prefix."""
         self.takes_tensors = False
         """Whether the body is an inference request, which may end in binary tensors."""
         self.forwards: Callable[[dict[bytes, bytes]], dict[str, str]] | None = None

@@ -53,7 +53,9 @@ class Routes:
     requests, before the route sees them.
     """
 
-    def __init__(self, app: FastAPI, port: Router) -> None:
+    def __init__(self, app: FastAPI, port: Router, prefixes: Sequence[str]) -> None:
+        self.prefixes = prefixes
+        """Those under which `despina_routes` has added routers. A route that is added here comes before theirs."""
         self._app = app
         self._port = port
         self.admission = port.admission
