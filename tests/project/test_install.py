@@ -75,7 +75,10 @@ def wheels(clone, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def more_wheels(clone, tmp_path_factory):
-    return [build(clone / name, tmp_path_factory.mktemp("wheel")) for name in ("backends/python", "extensions/tools")]
+    return [
+        build(clone / name, tmp_path_factory.mktemp("wheel"))
+        for name in ("backends/python", "extensions/predict", "extensions/tools")
+    ]
 
 
 def install(venv, projects, *arguments, **options):

@@ -110,7 +110,9 @@ def test_the_reference_has_every_public_name(module):
     assert names - mentioned == set()
 
 
-@pytest.mark.parametrize("packages", ["backends/*", "extensions/openai", "extensions/tools", "examples/plugin"])
+@pytest.mark.parametrize(
+    "packages", ["backends/*", "extensions/openai", "extensions/predict", "extensions/tools", "examples/plugin"]
+)
 def test_our_own_packages_use_only_the_public_api(packages):
     public = {
         module.__name__: module.__all__ for module in (despina, despina.backend, despina.plugins, despina.testing)

@@ -12,8 +12,8 @@ import grpc
 import pytest
 
 from despina.schema import SERVICE, message_class
+from despina_predict.model import Model
 from despina_tools.client.endpoint import Endpoint
-from despina_tools.client.model import Model
 from despina_tools.client.remote import connect
 from despina_tools.load.generator import Level, Window
 from despina_tools.load.workload import Workload

@@ -19,6 +19,7 @@ EXTRAS = {
     "backends/pytorch": (),
     "backends/tensorflow": ("cpu",),
     "extensions/openai": (),
+    "extensions/predict": (),
     "extensions/tools": (),
 }
 RUNTIMES = {"uvloop", "pysimdjson", "treelite", "numba", "onnxruntime", "openvino", "torch", "tensorflow"}

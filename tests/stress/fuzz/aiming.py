@@ -77,11 +77,13 @@ def write_repository(root):
 
 def good_request(path, chance, memory):
     """Path parameters and a body that the route should take."""
-    model = chance.choice(list(INPUTS))
+    model = next((name for name in INPUTS if f"/models/{name}/" in path), None) or chance.choice(list(INPUTS))
     datatype, shape, data = INPUTS[model]
     options = {"stream": chance.random() < 0.3, "max_tokens": 4}
     bodies = {
         "/infer": {"inputs": [{"name": "x", "datatype": datatype, "shape": shape, "data": data}]},
+        "/predict": [{"x": data[: shape[1]]}] * 5,
+        ":predict": {"instances": [data[: shape[1]]]},
         "/generate": {"x": data},
         "/generate_stream": {"x": data},
         "/load": {"parameters": {"config": chance.choice(CONFIGS)}},
@@ -113,6 +115,8 @@ def aimed_body(good, generated, chance):
         return generated | {"model": good["model"]} if "model" in good and isinstance(generated, dict) else generated
     if luck < 0.6 or not isinstance(generated, dict):
         return change_value(good, chance)
+    if not isinstance(good, dict):
+        return [*good, generated]
     return good | {key: value for key, value in generated.items() if key != "model" and chance.random() < 0.4}
 
 

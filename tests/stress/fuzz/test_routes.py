@@ -15,7 +15,7 @@ import requests
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from stress.fuzz.aiming import aimed_body, confined, good_request, write_repository
+from stress.fuzz.aiming import INPUTS, aimed_body, confined, good_request, write_repository
 
 from despina.frontends.http.routing import _inlined
 from despina.testing import ServerProcess
@@ -45,6 +45,10 @@ class Driver:
             [schema], parts = msgspec.json.schema_components([kind], ref_template="{name}")
             schema = json.loads(json.dumps(_inlined(schema, parts)).replace("\\\\Z", "$"))
             document["paths"][path]["post"]["requestBody"]["content"]["application/json"] = {"schema": schema}
+        # Of the models' own paths, those of models that take `x` and stay loaded.
+        for path in list(document["paths"]):
+            if path.endswith("/predict") and "{" not in path and path.split("/")[3] not in INPUTS:
+                del document["paths"][path]
         name = {"name": "file", "in": "path", "required": True, "schema": {"type": "string"}}
         document["paths"]["/ui/{file}"] = {"get": {"parameters": [name], "responses": {"200": {"description": ""}}}}
         return [result.ok() for result in schemathesis.openapi.from_dict(document).get_all_operations()]

@@ -7,8 +7,8 @@ from typing import Any
 
 from despina.backend import Feature
 from despina.plugins.errors import InvalidArgument, quote, suggest
-from despina_tools.client.model import Slot
-from despina_tools.inputs.numbers import is_missing, is_number, read_number
+from despina_predict.model import Slot
+from despina_predict.numbers import is_missing, is_number, read_number
 
 
 def fold(name: str) -> str:
@@ -53,22 +53,6 @@ def match_features(slot: Slot, titles: Sequence[str], kind: str) -> list[int]:
         hint = suggest(missing[0], others) or f"; it has {some(titles)}"
         raise InvalidArgument(f"it has no {kind} for the model's features {some(missing)}{hint}")
     return [place for place in places if place is not None]
-
-
-def order_chosen(slot: Slot, titles: Sequence[str]) -> list[int]:
-    """The order in which to send what `--columns` chose. A title that is no feature's stands for the one there."""
-    names = slot.feature_names
-    places = find_names(names, titles, "column")
-    if names and None not in places:
-        return [place for place in places if place is not None]
-    for index, place in enumerate(places):
-        if place is not None and (place != index or len(titles) != len(names)):
-            missing = some(name for name, place in zip(names, places, strict=True) if place is None)
-            raise InvalidArgument(
-                f"--columns has nothing named {missing}; to use columns of other names, give one for each feature, "
-                f"in the model's order: {some(names)}"
-            )
-    return list(range(len(titles)))
 
 
 def category_code(value: object, feature: Feature, mark: str = ".") -> float:

@@ -1,15 +1,14 @@
 """An image as the tensor that a vision model takes."""
 
 import io
-import warnings
+from typing import NamedTuple
 
 import numpy as np
 
 from despina.backend import Array
 from despina.plugins.errors import InvalidArgument
-from despina_tools.client.model import Slot
-from despina_tools.inputs.values import Reading, dims_of, typed
-from despina_tools.terminal import note
+from despina_predict.model import Slot
+from despina_predict.values import typed
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 
@@ -20,46 +19,75 @@ SCALES = {
     "-1..1": ((127.5,), (127.5,)),
     "0..255": ((0.0,), (1.0,)),
 }
+MAX_PIXELS = 64 << 20
+# Pillow has many more, and gives some of them to other programs.
+_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
-def read_image(data: bytes, slot: Slot, reading: Reading) -> Array:
-    """One row, with its batch dimension."""
+class ImageLayout(NamedTuple):
+    channels: int
+    height: int
+    width: int
+    channel_axis: int | None
+    """Among an image's own three. A grey image may have only two."""
+
+
+def layout(dims: tuple[int, ...]) -> ImageLayout | None:
+    """Where an image goes in a row of these sizes, if they show that."""
+    plane = dims[1:] if len(dims) == 4 else dims
+    if len(plane) == 2:
+        return ImageLayout(1, plane[0], plane[1], None)
+    if len(plane) == 3 and plane[0] in _MODES:
+        return ImageLayout(plane[0], plane[1], plane[2], 0)
+    if len(plane) == 3 and plane[2] in _MODES:
+        return ImageLayout(plane[2], plane[0], plane[1], 2)
+    return None
+
+
+def default_scale(slot: Slot, dims: tuple[int, ...]) -> str:
+    if slot.dtype.kind in "iu":
+        return "0..255"
+    return "imagenet" if (found := layout(dims)) and found.channels == 3 else "0..1"
+
+
+def read_image(data: bytes, slot: Slot, dims: tuple[int, ...], scale: str, limit: int) -> Array:
+    """One row, with its batch dimension. `scale` may be empty, and `limit` is the most bytes that the row may have."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
-    dims = dims_of(slot, reading)
-    leading, plane = (dims[:1], dims[1:]) if len(dims) == 4 else ((), dims)
-    first = len(plane) == 3 and plane[0] in _MODES
-    if len(plane) == 2:
-        channels, height, width = 1, *plane
-    elif first or (len(plane) == 3 and plane[2] in _MODES):
-        channels, height, width = plane if first else (plane[2], *plane[:2])
-    else:
-        raise InvalidArgument(
-            f"input {slot} does not show where an image's channels go; give its sizes, as --shape {slot.name}:3,224,224"
-        )
+    if (found := layout(dims)) is None:
+        raise InvalidArgument(f"input {slot} does not show where an image's channels go, so it takes no file")
+    channels, height, width, channel_axis = found
+    scale = scale or default_scale(slot, dims)
+    if scale == "imagenet" and channels != 3:
+        raise InvalidArgument(f"pixels=imagenet needs three channels, and input {slot} has {channels}")
     try:
-        with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
-            image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(f"it has {image.width} by {image.height} pixels, and the limit is {MAX_PIXELS:,}")
+        image = ImageOps.exif_transpose(image)
+        size = (image.width if width == -1 else width, image.height if height == -1 else height)
+        if size[0] * size[1] * channels * slot.dtype.itemsize > limit:
+            raise ValueError(f"its tensor would exceed the limit of {limit:,} bytes")
         if image.mode.startswith("I;16"):
             # Converting would clip the values where it should scale them.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        image = image.convert(_MODES[channels])
+        image = ImageOps.fit(image.convert(_MODES[channels]), size, Image.Resampling.BILINEAR)
     except UnidentifiedImageError:
         raise InvalidArgument("it is not an image in a known format") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+    except Exception as error:  # Each of Pillow's decoders has errors of its own.
         raise InvalidArgument(f"the image cannot be read: {error}") from None
-    size = (image.width if width == -1 else width, image.height if height == -1 else height)
-    pixels = np.asarray(ImageOps.fit(image, size, Image.Resampling.BILINEAR), np.float64).reshape(*size[::-1], channels)
-    float_scale = "imagenet" if channels == 3 else "0..1"
-    scale = reading.pixels or ("0..255" if slot.dtype.kind in "iu" else float_scale)
-    if scale == "imagenet" and channels != 3:
-        raise InvalidArgument(f"--pixels=imagenet needs three channels, and input {slot} has {channels}")
-    if not reading.pixels and scale != "0..255":
-        note(f"Pixels are scaled as --pixels={scale}. That must be how the model was trained.")
-    pixels = (pixels - SCALES[scale][0]) / SCALES[scale][1]
-    if len(plane) == 2:
-        pixels = pixels[..., 0]
-    elif first:
-        pixels = pixels.transpose(2, 0, 1)
-    return typed(pixels.reshape((1,) * (slot.batched + len(leading)) + pixels.shape), slot)
+    pixels = np.asarray(image).reshape(*size[::-1], channels)
+    # A channel has 256 values at most, so only those are scaled and checked.
+    offsets, divisors = (np.broadcast_to(each, channels) for each in SCALES[scale])
+    planes = np.empty((channels, *size[::-1]), slot.dtype)
+    for channel, plane in enumerate(pixels.transpose(2, 0, 1)):
+        levels = np.zeros(256, slot.dtype)
+        low, high = int(plane.min()), int(plane.max()) + 1
+        levels[low:high] = typed((np.arange(low, high) - offsets[channel]) / divisors[channel], slot)
+        planes[channel] = levels[plane]
+    if channel_axis is None:
+        planes = planes[0]
+    elif channel_axis == 2:
+        planes = np.ascontiguousarray(planes.transpose(1, 2, 0))
+    return planes.reshape((1,) * (slot.batched + (len(dims) == 4)) + planes.shape)

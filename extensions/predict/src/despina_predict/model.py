@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -28,8 +28,19 @@ class Slot:
     optional: bool = False
     features: Sequence[Feature] = field(default=(), compare=False)
     """An input's columns, if the server shows them."""
-    labelled: bool = False
-    """Whether the server shows labels for an output."""
+    labels: Sequence[str] = field(default=(), compare=False)
+    """The class of each of an output's scores, if the server shows them."""
+    plain: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """Its entry in `properties.plain`, where a backend says how a tensor looks as plain JSON."""
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.dims in ((), (1,))
+
+    @property
+    def encoding(self) -> str:
+        """For BYTES: `text`, `json`, `file`, or nothing if the backend does not say."""
+        return str(self.plain.get("encoding", "")) if self.datatype == "BYTES" else ""
 
     @functools.cached_property
     def feature_names(self) -> list[str]:
@@ -37,7 +48,7 @@ class Slot:
         names = [feature.name for feature in self.features]
         return names if all(names) and names != [str(index) for index in range(len(names))] else []
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
         return numpy_dtype(self.datatype)
 
@@ -59,12 +70,18 @@ class Model:
     outputs: dict[str, Slot]
     config: Mapping[str, Any] = field(default_factory=dict)
     """Empty if the server does not show it: the config is Triton's addition to the protocol."""
+    plain: Mapping[str, Any] = field(default_factory=dict)
+    """`properties.plain`."""
 
     @classmethod
     def of(cls, name: str, version: str, metadata: Mapping[str, Any], config: Mapping[str, Any]) -> "Model":
         batched = config.get("max_batch_size", 0) > 0
         optional = {entry["name"] for entry in config.get("input", ()) if entry.get("optional")}
-        names = _names(metadata.get("properties"))
+        properties = metadata.get("properties")
+        names = _names(properties)
+        plain = properties.get("plain") if isinstance(properties, dict) else None
+        if not isinstance(plain, dict):
+            plain = {}
 
         def slots(side: str) -> dict[str, Slot]:
             return {
@@ -75,12 +92,13 @@ class Model:
                     batched,
                     side == "inputs" and each["name"] in optional,
                     features=names.features.get(each["name"], ()) if side == "inputs" else (),
-                    labelled=side == "outputs" and each["name"] in names.labels,
+                    labels=names.labels.get(each["name"], ()) if side == "outputs" else (),
+                    plain=plain.get(side, {}).get(each["name"], {}),
                 )
                 for each in metadata.get(side) or ()
             }
 
-        return cls(name, version, slots("inputs"), slots("outputs"), config)
+        return cls(name, version, slots("inputs"), slots("outputs"), config, plain)
 
     @property
     def max_batch_size(self) -> int:
@@ -102,6 +120,18 @@ class Model:
     @property
     def required(self) -> list[Slot]:
         return [slot for slot in self.inputs.values() if not slot.optional]
+
+    def with_rows(self, limit: int) -> "Model":
+        """For a model that does not batch but whose every tensor starts with -1: the same, with that axis as rows."""
+        slots = [*self.inputs.values(), *self.outputs.values()]
+        if self.max_batch_size or self.decoupled or not all(slot.dims[:1] == (-1,) for slot in slots):
+            return self
+
+        def rows(side: dict[str, Slot]) -> dict[str, Slot]:
+            return {name: replace(slot, dims=slot.dims[1:], batched=True) for name, slot in side.items()}
+
+        config = {**self.config, "max_batch_size": limit}
+        return replace(self, inputs=rows(self.inputs), outputs=rows(self.outputs), config=config)
 
     def input(self, name: str) -> Slot:
         if name not in self.inputs:

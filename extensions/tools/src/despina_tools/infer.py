@@ -13,13 +13,13 @@ import numpy as np
 from despina.backend import Array
 from despina.plugins.errors import Error, InvalidArgument, quote, suggest
 from despina.plugins.tensors import show_shape
+from despina_predict.features import some
+from despina_predict.model import Model, Tensors
 from despina_tools.client.endpoint import Endpoint
 from despina_tools.client.flags import add_server_flags
-from despina_tools.client.model import Model, Tensors
 from despina_tools.client.remote import Remote, connect
 from despina_tools.client.wire import Query, as_list, sequence_step, widened
 from despina_tools.inputs.batches import batches_up_to
-from despina_tools.inputs.features import some
 from despina_tools.inputs.flags import add_input_flags, parameters_of, reading_of
 from despina_tools.inputs.words import read_words
 from despina_tools.terminal import bounded, plain, progress, table
@@ -112,7 +112,7 @@ def _outputs(remote: Remote, model: Model, asked: Sequence[str], top: int | None
 def _labelled(remote: Remote, model: Model) -> set[str]:
     """The outputs with labels, which an ensemble's get from the steps that make them."""
     names = {entry["name"] for entry in model.config.get("output", ()) if entry.get("label_filename")}
-    names |= {name for name, slot in model.outputs.items() if slot.labelled}
+    names |= {name for name, slot in model.outputs.items() if slot.labels}
     with contextlib.suppress(Error):
         for step, member in zip(model.steps, remote.members(model), strict=True):
             names |= {step["output_map"].get(name) for name in _labelled(remote, member)} & model.outputs.keys()

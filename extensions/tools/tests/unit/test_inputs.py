@@ -15,7 +15,7 @@ from PIL import Image
 
 from despina import Error
 from despina.backend import Feature
-from despina_tools.client.model import Model, Slot
+from despina_predict.model import Model, Slot
 from despina_tools.client.wire import as_list
 from despina_tools.inputs import files
 from despina_tools.inputs.values import Reading

@@ -1,5 +1,6 @@
 """One request to the HTTP port of a real engine: its head, an empty line, and its body, whose length is added here."""
 
+import base64
 import gzip
 import json
 
@@ -35,9 +36,13 @@ HEADERS = [
 TOKENS = [
     *(f"\r\n{line}".encode("latin-1") for line in HEADERS),
     *b"GET POST OPTIONS PUT CONNECT / %2F %00 %ff %ed%a0%80 ?a # * .. http://a: versions/1/ versions/0/".split(),
-    *b"adder chain lookup sequence classifier fp32 bytes stats config ready generate generate_stream infer".split(),
+    *b"adder chain lookup sequence classifier fp32 bytes stats config ready generate generate_stream infer predict".split(),
     b"9" * 30,
 ]
+PICTURE = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg=="
+)
+FORM = b'--b\r\nContent-Disposition: form-data; name="x"; filename="a"\r\n\r\nab\r\n--b--\r\n'
 
 
 def post(path, body, *headers):
@@ -56,6 +61,13 @@ def seeds():
         yield infer(name, datatype, [2, 2], values, outputs=[{"name": "y", "parameters": {"classification": 0}}])
         yield post(f"/v2/models/{name}/generate", {"x": values, "id": "a", "parameters": {"k": 1}})
         yield post(f"/v2/models/{name}/infer", raw_of(datatype, values), "Inference-Header-Content-Length: 0")
+        yield post(f"/v2/models/{name}/predict?timing=true", [{"x": values}] * 5, "Content-Type: application/json")
+        yield post(f"/v1/models/{name}:predict", {"inputs": {"x": [values]}})
+    yield post("/v2/models/sequence/predict?sequence_id=2&sequence_start=true&sequence_end=true", [1, 2])
+    yield post("/v2/models/classifier/predict?top=2&pixels=0..1", PICTURE, "Content-Type: image/png")
+    yield post("/v2/models/bytes/predict?files=y", FORM, "Content-Type: multipart/form-data; boundary=b")
+    yield post("/v2/models/bytes/predict", {"x": ["data:;base64,YQ==", {"b64": "YQ=="}]})
+    yield post("/v2/models/adder/predict", b"x=1", "Content-Type: application/x-www-form-urlencoded")
     yield infer("lookup", "INT64", [1, 1], [3], parameters={"priority": 2, "timeout": 10**7})
     yield infer("chain", "FP32", [1, 1], [3], id="a")
     yield infer("sequence", "FP32", [1, 1], [3], parameters={"sequence_id": 1, "sequence_start": True})

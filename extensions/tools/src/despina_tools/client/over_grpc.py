@@ -9,9 +9,9 @@ import grpc
 
 from despina.plugins.errors import Code, Error, error_for
 from despina.plugins.schema import SERVICE, message_class, to_dict
+from despina_predict.model import Model, Tensors
 from despina_tools.client import wire
 from despina_tools.client.endpoint import Endpoint
-from despina_tools.client.model import Model, Tensors
 from despina_tools.client.remote import KEY_HINT, Remote
 
 _CODES = {"INVALID_ARGUMENT": Code.INVALID_ARG, "NOT_FOUND": Code.NOT_FOUND, "UNIMPLEMENTED": Code.UNSUPPORTED}

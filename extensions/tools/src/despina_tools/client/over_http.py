@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from despina.plugins.errors import Code, Error, error_for
+from despina_predict.model import Model, Tensors
 from despina_tools.client import wire
 from despina_tools.client.endpoint import Endpoint
-from despina_tools.client.model import Model, Tensors
 from despina_tools.client.remote import KEY_HINT, Remote
 
 _CODES = {400: Code.INVALID_ARG, 404: Code.NOT_FOUND, 501: Code.UNSUPPORTED, 503: Code.UNAVAILABLE}

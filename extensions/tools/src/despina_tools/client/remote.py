@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from despina.plugins.errors import Error, Unavailable
+from despina_predict.model import Model, Tensors
 from despina_tools.client.endpoint import Endpoint
-from despina_tools.client.model import Model, Tensors
 from despina_tools.client.wire import Query
 
 KEY_HINT = "; give a key in $DESPINA_API_KEY, or with -H 'Authorization: Bearer KEY'"

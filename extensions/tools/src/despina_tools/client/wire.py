@@ -11,7 +11,7 @@ from despina.backend import BFLOAT16, Array, as_tensor, from_bfloat16, numpy_dty
 from despina.plugins.errors import InvalidArgument
 from despina.plugins.schema import message_class
 from despina.plugins.tensors import NAME_OF, from_raw, to_raw
-from despina_tools.client.model import Model, Tensors
+from despina_predict.model import Model, Tensors
 
 Parameters = Mapping[str, bool | int | float | str]
 

@@ -11,7 +11,7 @@ from despina.backend import Array
 from despina.plugins.config import normalise
 from despina.plugins.errors import Error, quote
 from despina.plugins.tensors import NAME_OF, show_shape
-from despina_tools.client.model import Tensors
+from despina_predict.model import Tensors
 from despina_tools.client.wire import widened
 
 _TENSOR_CONTRACT = ("name", "data_type", "dims", "optional")

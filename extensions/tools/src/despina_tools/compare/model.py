@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from despina.plugins.errors import Error
-from despina_tools.client.model import Model, Tensors
+from despina_predict.model import Model, Tensors
 from despina_tools.client.remote import Remote
 from despina_tools.client.wire import Query, sequence_step
 from despina_tools.compare.differences import ConfigDifference, OutputDifference, Outputs, config_differences

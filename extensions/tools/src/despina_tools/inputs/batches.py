@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from despina.plugins.errors import InvalidArgument, quote
-from despina_tools.client.model import Model, Tensors
+from despina_predict.model import Model, Tensors
 
 
 def rows_of(model: Model, requests: Iterable[Tensors]) -> list[Tensors]:

@@ -11,10 +11,11 @@ from typing import Any
 from despina.backend import Array
 from despina.plugins.errors import InvalidArgument, quote, suggest
 from despina.plugins.tensors import bytes_array, from_raw, show_shape
-from despina_tools.client.model import Model, Slot, Tensors
-from despina_tools.inputs.features import with_codes
+from despina_predict.features import with_codes
+from despina_predict.model import Model, Slot, Tensors
+from despina_predict.values import typed
 from despina_tools.inputs.records import Records, as_records
-from despina_tools.inputs.values import Reading, one_row, shaped, typed
+from despina_tools.inputs.values import Reading, one_row, shaped
 
 _ENVELOPE = {"inputs", "outputs", "id", "parameters", "model_name", "model_version"}
 

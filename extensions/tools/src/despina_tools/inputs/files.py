@@ -13,10 +13,12 @@ from despina.backend import Array, read_text
 from despina.plugins.errors import InvalidArgument
 from despina.plugins.repository import EncodingError
 from despina.plugins.tensors import bytes_array
-from despina_tools.client.model import Model, Slot, Tensors
-from despina_tools.inputs import images
+from despina_predict import images
+from despina_predict.model import Model, Slot, Tensors
+from despina_predict.values import typed
 from despina_tools.inputs.documents import from_bytes, only_slot, read_json
-from despina_tools.inputs.values import Reading, one_row, shaped, typed
+from despina_tools.inputs.values import Reading, dims_of, one_row, shaped
+from despina_tools.terminal import note
 
 MIB = 1 << 20
 TEXT_LIMIT = 64 * MIB
@@ -61,7 +63,7 @@ def _read(path: Path, model: Model, slots: Sequence[Slot], reading: Reading) -> 
     if suffix in images.SUFFIXES or (takes_files and sum(not slot.optional for slot in slots) <= 1):
         slot = only_slot(slots)
         if slot not in takes_files and suffix in images.SUFFIXES:
-            return [[{slot.name: images.read_image(_bytes(path), slot, reading)}]]
+            return [[{slot.name: _image(_bytes(path), slot, reading)}]]
         if slot in takes_files:
             data = _text(path, reading).removesuffix("\n").encode() if suffix == ".txt" else _bytes(path)
             return [[{slot.name: _raw(data, slot, reading)}]]
@@ -69,6 +71,18 @@ def _read(path: Path, model: Model, slots: Sequence[Slot], reading: Reading) -> 
     if text.lstrip().startswith(("{", "[")):
         return read_json(text, model, slots, reading)
     return [_table(text, slots, reading)]
+
+
+def _image(data: bytes, slot: Slot, reading: Reading) -> Array:
+    dims = dims_of(slot, reading)
+    if images.layout(dims) is None:
+        raise InvalidArgument(
+            f"input {slot} does not show where an image's channels go; give its sizes, as --shape {slot.name}:3,224,224"
+        )
+    array = images.read_image(data, slot, dims, reading.pixels, BINARY_LIMIT)
+    if not reading.pixels and (scale := images.default_scale(slot, dims)) != "0..255":
+        note(f"Pixels are scaled as --pixels={scale}. That must be how the model was trained.")
+    return array
 
 
 def _text(path: Path, reading: Reading) -> str:

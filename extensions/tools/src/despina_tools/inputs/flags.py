@@ -8,12 +8,12 @@ from pathlib import Path
 
 from despina.plugins.errors import InvalidArgument, quote
 from despina.plugins.tensors import fits, show_shape
-from despina_tools.client.model import Model, Tensors
+from despina_predict.images import SCALES
+from despina_predict.model import Model, Tensors
 from despina_tools.client.wire import Parameters
 from despina_tools.inputs.batches import check_complete, rows_of
 from despina_tools.inputs.files import read_file
 from despina_tools.inputs.generated import generate
-from despina_tools.inputs.images import SCALES
 from despina_tools.inputs.values import Reading
 
 GENERATED = ("random", "zero")
@@ -43,7 +43,7 @@ def add_input_flags(parser: argparse.ArgumentParser, data_help: str = "") -> Non
     group.add_argument("--csv-header", choices=("auto", "yes", "no"), default="auto", help="whether a CSV file has one")
     group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="a CSV file's decimal mark, if in doubt")
     group.add_argument(
-        "--encoding", type=_encoding, default="UTF-8", metavar="NAME", help="of text files, such as cp1252 or gbk"
+        "--encoding", type=encoding_name, default="UTF-8", metavar="NAME", help="of text files, such as cp1252 or gbk"
     )
     group.add_argument(
         "--empty-rows", choices=("skip", "missing"), help="whether a row of empty cells is a gap or missing values"
@@ -52,7 +52,7 @@ def add_input_flags(parser: argparse.ArgumentParser, data_help: str = "") -> Non
     group.add_argument("--pixels", choices=list(SCALES), help="how to scale an image's values")
 
 
-def _encoding(name: str) -> str:
+def encoding_name(name: str) -> str:
     try:
         "a".encode(name)
     except (LookupError, ValueError):

@@ -8,9 +8,10 @@ import numpy as np
 from despina.backend import Array
 from despina.plugins.errors import InvalidArgument
 from despina.plugins.tensors import bytes_array
-from despina_tools.client.model import Model, Slot, Tensors
+from despina_predict.model import Model, Slot, Tensors
+from despina_predict.values import typed
 from despina_tools.inputs.files import BINARY_LIMIT, MIB
-from despina_tools.inputs.values import Reading, dims_of, typed
+from despina_tools.inputs.values import Reading, dims_of
 
 _LETTERS = np.array(list(string.ascii_lowercase + " " * 5))
 _TEXT_LENGTH = 32

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from despina.plugins.errors import InvalidArgument
-from despina_tools.inputs.features import fold
-from despina_tools.inputs.numbers import is_missing, is_number
+from despina_predict.features import fold
+from despina_predict.numbers import is_missing, is_number
 
 ONE_COLUMN = "\0"
 """The delimiter of a file that has none. No text holds this character."""

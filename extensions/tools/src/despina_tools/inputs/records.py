@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from despina.plugins.errors import InvalidArgument, quote, suggest
-from despina_tools.client.model import Model, Slot
-from despina_tools.inputs.features import find_names, match_features, order_chosen, some, with_codes
-from despina_tools.inputs.numbers import read_number
-from despina_tools.inputs.values import Reading, takes
+from despina_predict.features import find_names, match_features, some, with_codes
+from despina_predict.model import Model, Slot
+from despina_predict.numbers import read_number
+from despina_tools.inputs.values import Reading, order_chosen, takes
 from despina_tools.terminal import note
 
 

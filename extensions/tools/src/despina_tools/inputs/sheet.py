@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import pandas
 
 from despina.plugins.errors import InvalidArgument, quote
+from despina_predict.numbers import is_number
 from despina_tools.inputs.layout import ONE_COLUMN, Expected, Layout, find_layout
-from despina_tools.inputs.numbers import is_number
 from despina_tools.terminal import note
 
 

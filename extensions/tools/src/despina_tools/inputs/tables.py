@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from despina.backend import Feature
 from despina.plugins.errors import InvalidArgument, quote, suggest
-from despina_tools.client.model import Slot, Tensors
+from despina_predict.features import category_code, find_names, fold, match_features, some
+from despina_predict.model import Slot, Tensors
+from despina_predict.numbers import decimal_mark, read_number
+from despina_predict.values import typed
 from despina_tools.inputs import totals
-from despina_tools.inputs.features import category_code, find_names, fold, match_features, order_chosen, some
 from despina_tools.inputs.layout import Expected
-from despina_tools.inputs.numbers import decimal_mark, read_number
 from despina_tools.inputs.sheet import Sheet, read_sheet
-from despina_tools.inputs.values import Reading, dims_of, one_row, takes, typed
+from despina_tools.inputs.values import Reading, dims_of, one_row, order_chosen, takes
 from despina_tools.terminal import note
 
 

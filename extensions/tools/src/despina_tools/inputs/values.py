@@ -1,18 +1,14 @@
-"""Fits values to an input's datatype and shape. Nothing is changed silently."""
+"""Fits values to an input's shape. Nothing is changed silently."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
-
-from despina.backend import BFLOAT16, Array, to_bfloat16
-from despina.plugins.errors import InvalidArgument, quote
-from despina.plugins.tensors import bytes_array, fits, show_shape
-from despina_tools.client.model import Slot
-
-_NOT_FINITE = (None, "NaN", "Infinity", "-Infinity")
+from despina.backend import Array
+from despina.plugins.errors import InvalidArgument
+from despina.plugins.tensors import fits, show_shape
+from despina_predict.features import find_names, some
+from despina_predict.model import Slot
 
 
 @dataclass(frozen=True)
@@ -27,60 +23,6 @@ class Reading:
     encoding: str = "UTF-8"
     empty_rows: str = ""
     totals: str = ""
-
-
-def typed(values: Any, slot: Slot) -> Array:
-    """An array, or nested lists, in the slot's datatype."""
-    dtype = slot.dtype
-    if isinstance(values, np.ndarray) and values.dtype == dtype and not dtype.hasobject:
-        return values
-    if isinstance(values, np.ndarray) and values.dtype.kind == "f" and (dtype.kind == "f" or dtype == BFLOAT16):
-        return _floats(values, slot)
-    try:
-        array = np.array(values, object)
-        items = array.ravel().tolist()
-    except (ValueError, RuntimeError):
-        raise InvalidArgument(f"the values of input {slot} are not a rectangular array") from None
-    if dtype.kind == "f" or dtype == BFLOAT16:
-        # JSON has no NaN, so its writers put null or a word.
-        items = [float(item or "nan") if item in _NOT_FINITE else item for item in items]
-    for item in items:
-        if isinstance(item, list):
-            raise InvalidArgument(f"the lists of input {slot} have different lengths")
-        if not _suits(item, dtype):
-            raise InvalidArgument(f"input {slot} cannot hold {'null' if item is None else quote(item)}")
-    if dtype.hasobject:
-        return bytes_array([_encoded(item, slot) for item in items], array.shape)
-    if dtype.kind in "iub":
-        return array.astype(dtype)
-    return _floats(np.array(items, np.float64).reshape(array.shape), slot)
-
-
-def _suits(item: object, dtype: np.dtype[Any]) -> bool:
-    if dtype.hasobject:
-        return isinstance(item, (str, bytes))
-    if not isinstance(item, (int, float)):
-        return False
-    if dtype.kind == "b":
-        return item in (0, 1)
-    if dtype.kind in "iu":
-        return bool(np.iinfo(dtype).min <= item <= np.iinfo(dtype).max and item == int(item))
-    return isinstance(item, float) or item.bit_length() < 1024
-
-
-def _encoded(item: str | bytes, slot: Slot) -> bytes:
-    try:
-        return item if isinstance(item, bytes) else item.encode(errors="surrogateescape")
-    except UnicodeEncodeError:
-        raise InvalidArgument(f"the text for input {slot} holds half of a surrogate pair") from None
-
-
-def _floats(values: Array, slot: Slot) -> Array:
-    with np.errstate(over="ignore"):
-        narrow = values.astype(np.float32 if slot.dtype == BFLOAT16 else slot.dtype)
-    if (lost := np.isinf(narrow) & np.isfinite(values)).any():
-        raise InvalidArgument(f"input {slot} cannot hold {values[lost][0]}")
-    return to_bfloat16(narrow) if slot.dtype == BFLOAT16 else narrow
 
 
 def dims_of(slot: Slot, reading: Reading) -> tuple[int, ...]:
@@ -123,3 +65,19 @@ def one_row(array: Array, slot: Slot, reading: Reading) -> Array:
     last = max((index for index, size in enumerate(dims) if size == -1), default=-1)
     shape = [array.size // fixed if index == last else abs(size) for index, size in enumerate(dims)]
     return array.reshape(*(1,) * slot.batched, *shape)
+
+
+def order_chosen(slot: Slot, titles: Sequence[str]) -> list[int]:
+    """The order in which to send what `--columns` chose. A title that is no feature's stands for the one there."""
+    names = slot.feature_names
+    places = find_names(names, titles, "column")
+    if names and None not in places:
+        return [place for place in places if place is not None]
+    for index, place in enumerate(places):
+        if place is not None and (place != index or len(titles) != len(names)):
+            missing = some(name for name, place in zip(names, places, strict=True) if place is None)
+            raise InvalidArgument(
+                f"--columns has nothing named {missing}; to use columns of other names, give one for each feature, "
+                f"in the model's order: {some(names)}"
+            )
+    return list(range(len(titles)))

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from despina.plugins.errors import InvalidArgument, quote, suggest
-from despina_tools.client.model import Model, Slot, Tensors
+from despina_predict.features import with_codes
+from despina_predict.model import Model, Slot, Tensors
+from despina_predict.numbers import read_number
+from despina_predict.values import typed
 from despina_tools.inputs.batches import check_complete, rows_of
 from despina_tools.inputs.documents import only_slot, read_json
-from despina_tools.inputs.features import with_codes
 from despina_tools.inputs.files import SUFFIXES, read_file
-from despina_tools.inputs.numbers import read_number
-from despina_tools.inputs.values import Reading, one_row, shaped, typed
+from despina_tools.inputs.values import Reading, one_row, shaped
 
 
 def read_words(words: Sequence[str], model: Model, reading: Reading) -> list[Tensors]:

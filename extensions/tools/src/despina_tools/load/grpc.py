@@ -6,9 +6,9 @@ import urllib.parse
 from collections.abc import Sequence
 
 from despina.plugins.schema import SERVICE, message_class
+from despina_predict.model import Model
 from despina_tools.client import wire
 from despina_tools.client.endpoint import Endpoint
-from despina_tools.client.model import Model
 from despina_tools.load.http2 import Connection, Stream
 from despina_tools.load.link import Lane, LoadLink
 

@@ -7,9 +7,9 @@ from typing import Any, cast
 
 import httptools
 
+from despina_predict.model import Model
 from despina_tools.client import wire
 from despina_tools.client.endpoint import Endpoint
-from despina_tools.client.model import Model
 from despina_tools.load.link import Lane, LoadLink
 
 _EVENT_END = re.compile(rb"\r?\n\r?\n")

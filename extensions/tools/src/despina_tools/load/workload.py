@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from despina_predict.model import Model
 from despina_tools.client.endpoint import Endpoint
-from despina_tools.client.model import Model
 from despina_tools.client.wire import Query
 from despina_tools.load.generator import MAX_IN_FLIGHT, Generator, Level, Script
 from despina_tools.load.grpc import GrpcLink, GrpcStreamLink

@@ -6,7 +6,7 @@ import random
 import secrets
 
 from despina.plugins.errors import Error, InvalidArgument, error_for, quote
-from despina_tools.client.model import Model
+from despina_predict.model import Model
 from despina_tools.client.remote import Remote
 from despina_tools.client.wire import Query, sequence_step
 from despina_tools.inputs.batches import batches_of
