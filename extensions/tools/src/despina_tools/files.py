@@ -1,12 +1,13 @@
 """Writes results so that a failure costs neither the old file nor a long measurement."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from despina.plugins.errors import InvalidArgument
 
@@ -36,24 +37,32 @@ def _is_stream(path: Path) -> bool:
     return named is not None or (path.exists() and not path.is_file())
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Replace a file in one step. A link is followed, and a pipe or a device is written to."""
-    data = text.encode(errors="surrogateescape")  # A config's comments keep their bytes.
+@contextlib.contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that replaces `path` in one step, if the block ends well. A link is followed, and a pipe is written to."""
     draft = (target := Path(os.path.realpath(path))).with_name(f".{target.name}.{os.getpid()}")
     try:
         if _is_stream(path):
             with path.open("ab") as stream:
-                stream.write(data)
+                yield stream
             return
         try:
-            draft.write_bytes(data)
-            if target.exists():
-                shutil.copymode(target, draft)
+            with draft.open("wb") as file:
+                if target.exists():
+                    shutil.copymode(target, draft)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise InvalidArgument(f"cannot write {path}: {error.strerror}") from None
+        raise InvalidArgument(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def write_whole(path: Path, text: str) -> None:
+    with whole_file(path) as file:
+        file.write(text.encode(errors="surrogateescape"))  # A config's comments keep their bytes.
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:

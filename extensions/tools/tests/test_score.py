@@ -1,0 +1,132 @@
+import csv
+import json
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+from support import predict_models
+from support.predict_models import churn, customers
+
+from despina_tools.score import readers
+
+HEADER = "id,age,monthly spend,tier,plan\n"
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return predict_models.write_repository(tmp_path_factory.mktemp("scored"))
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(readers, "MOST_ROWS", 100)
+
+
+def cells(path, **options):
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file, **options))
+
+
+@pytest.mark.parametrize(("source", "target"), [("csv", "parquet"), ("parquet", "jsonl"), ("jsonl", "csv")])
+def test_answers_equal_the_librarys_own_and_other_columns_stay(run, models, tmp_path, source, target):
+    table = customers(350, seed=2)
+    table.loc[5, ["age", "tier"]] = None
+    expected = churn().predict(table)
+    table = table[table.columns[::-1]].assign(id=[f"{number:05}" for number in range(350)])
+    given, scored = tmp_path / f"in.{source}", tmp_path / f"out.{target}"
+    if source == "jsonl":
+        table.to_json(given, orient="records", lines=True)
+    else:
+        getattr(table, f"to_{source}")(given, index=False)
+    result = run("score", models / "churn", given, "-o", scored)
+    assert result.status == 0, result.err
+    if target == "parquet":
+        rows = pq.read_table(scored).to_pylist()
+    else:
+        rows = cells(scored) if target == "csv" else list(map(json.loads, scored.read_text().splitlines()))
+    assert [row["id"] for row in rows] == list(table["id"])
+    assert list(rows[0]) == [*table.columns, "output__0", "error"]
+    np.testing.assert_allclose([float(row["output__0"]) for row in rows], expected, atol=1e-6)
+
+
+def test_bad_rows_are_reported_by_line_and_the_rest_are_scored(run, models, tmp_path):
+    lines = [
+        '"two\nlines",30,1,1,pro',
+        "=1+1,old,1,1,pro",
+        "-5,30,1,9,pro",
+        "c,30",
+        "",
+        "d,30,1e99,1,pro",
+        "e,30,1,1,pro",
+    ]
+    (given := tmp_path / "in.csv").write_text(HEADER + "\n".join(lines))
+    result = run("score", models / "churn", given, "-o", tmp_path / "out.csv")
+    assert result.status == 3
+    for fault in (
+        "line 4: column 'age': 'old' is",
+        "line 5: column 'tier'",
+        "line 6: it has 2 columns",
+        "line 8: column",
+    ):
+        assert fault in result.err
+    rows = cells(tmp_path / "out.csv")
+    assert [row["id"] for row in rows] == ["two\nlines", "'=1+1", "-5", "c", "d", "e"]
+    assert [bool(row["error"]) for row in rows] == [not row["output__0"] for row in rows] == [0, 1, 1, 1, 1, 0]
+
+
+def test_a_european_export(run, models, tmp_path):
+    text = "Kunden\r\n\r\n" + HEADER.replace(",", ";") + "Zoë;75;1.234,5;2;basic\r\n"
+    (given := tmp_path / "in.csv").write_bytes(text.encode("cp1252"))
+    arguments = ("score", models / "churn", given, "-o", tmp_path / "out.csv")
+    assert run(*arguments, "--encoding=cp1252").status == 0
+    (row,) = cells(tmp_path / "out.csv", delimiter=";")
+    table = customers(1).assign(**{"age": 75.0, "monthly spend": 1234.5})
+    table.loc[0, ["tier", "plan"]] = [2, "basic"]
+    assert row["id"] == "Zoë" and "." not in row["output__0"]
+    assert float(row["output__0"].replace(",", ".")) == pytest.approx(churn().predict(table)[0], abs=1e-6)
+    assert "--encoding" in run(*arguments).err
+
+
+def test_a_failure_late_in_the_file_leaves_the_old_output(run, models, tmp_path):
+    (given := tmp_path / "in.csv").write_text("x\n" + "1\n" * 300 + '"2\n3\n')
+    (scored := tmp_path / "out.csv").write_text("old")
+    result = run("score", models / "lookup", given, "-o", scored)
+    assert result.status == 1 and "line 302 has a quote" in result.err
+    assert scored.read_text() == "old" and {path.name for path in tmp_path.iterdir()} == {"in.csv", "out.csv"}
+
+
+def test_a_row_that_the_model_refuses_fails_alone_and_json_lines_keep_their_text(run, models, tmp_path):
+    lines = ['{"x": 1, "id": 123456789012345678901234567890}', '{"x": 77}', '{"x": 3, "id": {"a": 1.50}}', "{", "{}"]
+    (given := tmp_path / "in.jsonl").write_text("\n".join(lines))
+    result = run("score", models / "lookup", given, "-o", tmp_path / "out.jsonl")
+    assert result.status == 3 and "line 5: it has no key 'x'" in result.err
+    written = (tmp_path / "out.jsonl").read_text().splitlines()
+    assert [json.loads(line)["y"] for line in written] == [10, None, 30, None, None]
+    assert all(line.startswith(own[:-1]) for line, own in zip(written, lines[:3], strict=False))
+
+
+def test_labels_of_an_ensemble_from_a_list_column(run, repository, tmp_path):
+    pq.write_table(pa.table({"x": [[1.0, 4, 1, 2], [4, 1, 1, 2]]}), given := tmp_path / "in.parquet")
+    result = run("score", repository, given, "-o", tmp_path / "out.parquet", "--name=pipeline", "--keep=")
+    assert result.status == 0, result.err
+    table = pd.read_parquet(tmp_path / "out.parquet")
+    assert list(table["scores.label"]) == ["dog", "cat"] and list(table["scores[cat]"]) == [0.125, 0.5]
+
+
+def test_a_model_that_does_not_batch(run, models, tmp_path):
+    (given := tmp_path / "in.csv").write_text("0.1,2\n3,4\n")
+    assert run("score", models / "unbatched", given, "-o", tmp_path / "out.csv").status == 0
+    assert [row["y"] for row in cells(tmp_path / "out.csv")] == ["[0.1,2.0]", "[3.0,4.0]"]
+
+
+def test_a_folder_of_images(run, models, tmp_path):
+    (folder := tmp_path / "pictures/more").mkdir(parents=True)
+    Image.new("RGB", (9, 9), (1, 2, 3)).save(folder / "a.png")
+    (folder.parent / "notes.txt").write_text("not a picture")
+    result = run("score", models / "picture", folder.parent, "-o", tmp_path / "out.jsonl", "--pixels=0..255")
+    assert result.status == 3 and "file notes.txt: " in result.err
+    first, second = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert (first["file"], [plane[0][0] for plane in first["y"]], second["y"]) == ("more/a.png", [1, 2, 3], None)
