@@ -30,6 +30,8 @@ done
 for extension in $(echo "$EXTENSIONS" | tr , ' '); do
   [ -f "extensions/$extension/pyproject.toml" ] || fail "EXTENSIONS has '$extension' but takes any of: $(ls extensions | xargs)"
   set -- "$@" "./extensions/$extension"
+  # The tools need it, and it is on no index.
+  if [ "$extension" = tools ]; then set -- "$@" ./extensions/predict; fi
 done
 # These two bring pins of their own, which the tested versions would contradict.
 case $BACKENDS in

@@ -14,9 +14,7 @@ from benchmarks.suites.http import MANY
 from benchmarks.workloads import tiny
 
 SHARE = 70
-_NOTE = (
-    f"The rate of `predict` as a share of that of `infer` with JSON. No two requests are alike; they come from {MANY}."
-)
+_NOTE = f"The rate of `predict` as a share of that of `infer` with JSON. Requests all differ, and come from {MANY}."
 
 
 def _predict_call(model: str, inputs: wire.Tensors, id: str) -> wire.Call:

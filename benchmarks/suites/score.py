@@ -1,6 +1,5 @@
 """`despina score` against a script that does the same with XGBoost: Parquet in and out, each a process on one core."""
 
-import os
 import statistics
 import subprocess
 import sys
@@ -52,7 +51,7 @@ class _Run(NamedTuple):
 
 def _run(command: Sequence[str | Path]) -> _Run:
     start = time.perf_counter()
-    process = subprocess.run([sys.executable, "-c", _PEAK, *map(os.fspath, command)], capture_output=True, text=True)
+    process = subprocess.run([sys.executable, "-c", _PEAK, *map(str, command)], capture_output=True, text=True)
     seconds = time.perf_counter() - start
     if process.returncode:
         raise BenchmarkError(process.stderr)

@@ -35,7 +35,9 @@ def churn():
 
 
 def write_repository(folder):
-    write_model(folder, "churn", f'backend: "fil" max_batch_size: 64 {ONE}', {"1/model.txt": churn().model_to_string()})
+    # LightGBM compares FP64 values, and as FP32 one may fall on the other side of a threshold.
+    config = 'backend: "fil" max_batch_size: 64 input { name: "input__0" data_type: TYPE_FP64 dims: 4 }'
+    write_model(folder, "churn", f"{config} {ONE}", {"1/model.txt": churn().model_to_string()})
     for name, shape, config in (
         ("picture", [None, 3, 8, 8], "max_batch_size: 4"),
         ("large_picture", [None, 3, 224, 224], "max_batch_size: 4"),

@@ -6,7 +6,6 @@ import socket
 import httpx
 import pytest
 from support import onnx_models
-from support.control import adder
 from support.tools_models import python_model
 
 from despina.testing import ServerProcess, write_model
@@ -73,14 +72,17 @@ def test_a_body_that_only_the_new_version_takes(http, folder):
 
 
 def test_each_side_of_a_canary_has_its_own_codec(http, folder):
-    config = 'max_batch_size: 2 output { name: "y" data_type: TYPE_FP32 dims: 1 }'
-    write_model(folder, "trial", config, {"1/model.onnx": adder(1)})
+    """The two take the same rows, but they describe their shapes differently."""
+    write_model(folder, "trial", "max_batch_size: 2", {"1/model.onnx": onnx_models.identity("FP32", [None, 2])})
     control(http, "repository/models/trial/load")
-    write_model(folder, "trial", config, {"2/model.onnx": adder(2)})
-    control(http, "models/trial/rollout/stage", version=2, share=0.5)
-    assert {http.post("/v2/models/trial/predict", json={"x": 0}).json()["y"] for _ in range(40)} == {1, 2}
-    control(http, "models/trial/rollout/promote", version=2)
-    assert http.post("/v2/models/trial/predict", json=[0] * 9).json() == [{"y": 2}] * 9
+    write_model(folder, "trial", None, {"2/model.onnx": onnx_models.identity("FP32", [None, None])})
+    control(http, "repository/models/trial/rollout/stage", version=2, share=0.5)
+    for number in range(40):
+        assert http.post("/v2/models/trial/predict", json={"x": [number, 1]}).json() == {"y": [number, 1]}
+    counts = [each["inference_count"] for each in http.get("/v2/models/trial/stats").json()["model_stats"]]
+    assert sum(counts) == 40 and len(counts) == 2 and all(counts)
+    rows = [[number, 0] for number in range(99)]
+    assert http.post("/v2/models/trial/predict", json=rows).json() == [{"y": row} for row in rows]
 
 
 def test_keys_guard_the_routes_and_the_models_schemas(http, folder):

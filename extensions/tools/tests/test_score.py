@@ -10,7 +10,7 @@ from PIL import Image
 from support import predict_models
 from support.predict_models import churn, customers
 
-from despina_tools.score import readers
+from despina_tools.score import chunks
 
 HEADER = "id,age,monthly spend,tier,plan\n"
 
@@ -22,7 +22,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(readers, "MOST_ROWS", 100)
+    monkeypatch.setattr(chunks, "MOST_ROWS", 100)
 
 
 def cells(path, **options):
@@ -59,7 +59,7 @@ def test_bad_rows_are_reported_by_line_and_the_rest_are_scored(run, models, tmp_
         "-5,30,1,9,pro",
         "c,30",
         "",
-        "d,30,1e99,1,pro",
+        "d,30,1e999,1,pro",
         "e,30,1,1,pro",
     ]
     (given := tmp_path / "in.csv").write_text(HEADER + "\n".join(lines))

@@ -31,7 +31,8 @@ from despina_predict.rows import Decoding, size_of
 IN_FLIGHT = 8
 """The most batches of one list that are in the engine together."""
 
-_LIGHT = 8 << 10  # Bytes of a body, or of outputs, that take well under a millisecond.
+_LIGHT = 8 << 10  # Bytes of one row, or of outputs, that take well under a millisecond.
+_LIGHT_LIST = 1 << 10  # The same for a body that may have a row in every other byte.
 _ATTEMPTS = 8
 _JSON = b"Content-Type: application/json\r\n"
 _JSON_LINE, _LOWER_JSON_LINE = b"\n" + _JSON, b"\n" + _JSON.lower()
@@ -116,9 +117,9 @@ class Prediction:
         if target.decoding is None:
             target.decoding = Decoding(self._connection.port.max_body, target.query.pixels)
         is_json = _JSON_LINE in raw or _LOWER_JSON_LINE in raw
-        is_light = len(body) <= _LIGHT and not target.content_coding
         try:
-            if is_light and is_json and target.is_ordinary and body[:1] == b"{" and not codec.reader.takes_images:
+            is_one_row = is_json and target.is_ordinary and body[:1] == b"{"
+            if is_one_row and len(body) <= _LIGHT and not codec.reader.takes_images:
                 try:
                     row = orjson.loads(body)
                 except orjson.JSONDecodeError:
@@ -127,7 +128,7 @@ class Prediction:
                     self._run_one(codec.reader.read(row, target.decoding))
                     return
             content_type = "application/json" if is_json else self._head.fields.text(b"content-type")
-            if not is_light or codec.reader.takes_images:
+            if len(body) > _LIGHT_LIST or target.content_coding or codec.reader.takes_images:
                 self._in_thread(self._run, self._undecodable, self._decode, content_type, target.decoding)
                 return
             decoded = self._decode(content_type, target.decoding)

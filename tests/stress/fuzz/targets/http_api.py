@@ -36,7 +36,8 @@ HEADERS = [
 TOKENS = [
     *(f"\r\n{line}".encode("latin-1") for line in HEADERS),
     *b"GET POST OPTIONS PUT CONNECT / %2F %00 %ff %ed%a0%80 ?a # * .. http://a: versions/1/ versions/0/".split(),
-    *b"adder chain lookup sequence classifier fp32 bytes stats config ready generate generate_stream infer predict".split(),
+    *b"adder chain lookup sequence classifier fp32 bytes stats config ready generate generate_stream infer".split(),
+    *b"predict :predict ?top= ?outputs= &sequence_id= ?parameters.a=".split(),
     b"9" * 30,
 ]
 PICTURE = base64.b64decode(

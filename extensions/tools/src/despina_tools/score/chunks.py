@@ -1,15 +1,29 @@
 """A run of rows, as it passes from a reader through the model to a writer."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from despina_predict.model import Model
+
 MOST_ROWS = 16384
 MOST_BYTES = 16 << 20
+_MOST_TENSOR_BYTES = 64 << 20
+_USUAL_SIZE = 256  # Of an axis that varies.
 
 JSON_TEXT = {b"despina": b"json"}
 """The metadata of a column of strings, each of which is a JSON value."""
+
+
+def rows_in_chunk(model: Model) -> int:
+    """Fewer if a row's tensors are large, as an image's or an embedding's are."""
+    size = sum(
+        slot.dtype.itemsize * math.prod(_USUAL_SIZE if each == -1 else each for each in slot.dims)
+        for slot in (*model.inputs.values(), *model.outputs.values())
+    )
+    return max(1, min(MOST_ROWS, _MOST_TENSOR_BYTES // max(size, 1)))
 
 
 def is_json(column: pa.Field) -> bool:

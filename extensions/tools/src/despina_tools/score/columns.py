@@ -25,6 +25,9 @@ from despina_tools.terminal import note
 
 LARGEST_FILE = 256 << 20
 
+# The usual ways to write a missing number. Rarer ones are read one value at a time.
+_MISSING = pa.array(["", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null"])
+
 
 class Batch(NamedTuple):
     rows: Array
@@ -194,15 +197,14 @@ class TableInputs:
         kind = "f" if slot.dtype == BFLOAT16 else slot.dtype.kind
         try:
             if pa.types.is_string(column.type) and kind in "fiu":
+                column = pc.if_else(pc.is_in(column, _MISSING), None, column)
                 if self.decimal == ",":
                     if pc.any(pc.match_substring(column, ".")).as_py():
                         return None
                     column = pc.replace_substring(column, ",", ".")
                 if pc.any(pc.match_substring_regex(column, r"[^-+.0-9eE]")).as_py():
                     return None  # Arrow would also take such things as hexadecimal.
-                column = pc.if_else(pc.equal(column, ""), None, column).cast(
-                    pa.float64() if kind == "f" else pa.int64()
-                )
+                column = column.cast(pa.float64() if kind == "f" else pa.int64())
                 if kind == "f" and pc.any(pc.is_inf(column)).as_py():
                     return None
             if kind == "f" and (pa.types.is_floating(column.type) or pa.types.is_integer(column.type)):
@@ -248,7 +250,8 @@ class TableInputs:
         if faults:
             for row in np.flatnonzero(np.isin(indices, list(faults))).tolist():
                 chunk.faults.setdefault(row, faults[indices[row]])
-        return results[indices]
+        elements: Array = results[indices]
+        return elements
 
     def _plain(self, value: Any, field: pa.Field) -> Any:
         """A cell as the predict route would get it."""

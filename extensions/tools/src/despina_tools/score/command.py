@@ -23,7 +23,7 @@ from despina_tools.files import check_writable, whole_file
 from despina_tools.inputs.flags import encoding_name
 from despina_tools.inputs.layout import Expected
 from despina_tools.score import readers
-from despina_tools.score.chunks import Chunk, Source
+from despina_tools.score.chunks import Chunk, Source, rows_in_chunk
 from despina_tools.score.columns import Batch, TableInputs, folder_inputs
 from despina_tools.score.results import OutputColumns
 from despina_tools.score.scoring import Scorer
@@ -85,7 +85,7 @@ def main(arguments: list[str]) -> int:
     chosen = {"model_control_mode": "explicit", "load_model": [flags.name]} if flags.name else {}
     with (
         _interrupted_by_sigterm(),
-        Server(flags.model, plugins=(), backend_config=flags.backend_config, **chosen) as server,
+        Server(flags.model, backend_config=flags.backend_config, **chosen) as server,
     ):
         rows, failed = _score(server, _model(server, flags), flags)
     note(f"Wrote {counted(rows, 'row')} to {flags.output}" + (f"; {failed:,} could not be scored." if failed else "."))
@@ -133,11 +133,11 @@ def _model(server: Server, flags: argparse.Namespace) -> Model:
 def _open(model: Model, flags: argparse.Namespace) -> Source:
     if flags.input.is_dir():
         return readers.read_folder(flags.input, flags.output)
-    kind = _format_of(flags.input)
+    kind, most_rows = _format_of(flags.input), rows_in_chunk(model)
     if kind == "parquet":
-        return readers.read_parquet(flags.input)
+        return readers.read_parquet(flags.input, most_rows)
     if kind == "jsonl":
-        return readers.read_json_lines(flags.input, flags.encoding)
+        return readers.read_json_lines(flags.input, flags.encoding, most_rows)
     needed = model.required or list(model.inputs.values())
     named = [name for name in flags.columns if not name.isdecimal()]
     numeric = all(slot.datatype != "BYTES" for slot in needed)
@@ -145,7 +145,7 @@ def _open(model: Model, flags: argparse.Namespace) -> Source:
     header = "yes" if flags.csv_header == "auto" and (named or not numeric) else flags.csv_header
     single = len(needed) == 1 and needed[0].is_scalar and len(flags.columns) < 2
     names = set(map(fold, [*named, *RowReader(model).fields]))
-    return readers.read_csv(flags.input, Expected(names, header, numeric, single), flags.encoding)
+    return readers.read_csv(flags.input, Expected(names, header, numeric, single), flags.encoding, most_rows)
 
 
 @contextlib.contextmanager

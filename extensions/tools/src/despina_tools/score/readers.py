@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from despina.plugins.errors import InvalidArgument, quote
 from despina.plugins.json_values import parse
 from despina_tools.inputs.layout import ONE_COLUMN, Expected, find_layout
-from despina_tools.score.chunks import JSON_TEXT, MOST_BYTES, MOST_ROWS, Chunk, Source
+from despina_tools.score.chunks import JSON_TEXT, MOST_BYTES, Chunk, Source
 from despina_tools.terminal import note
 
 FILE = "file"
@@ -47,7 +47,7 @@ def _lines(file: io.TextIOWrapper) -> Iterator[str]:
             yield line
 
 
-def read_csv(path: Path, expected: Expected, encoding: str) -> Source:
+def read_csv(path: Path, expected: Expected, encoding: str, most_rows: int) -> Source:
     with _open_text(path, encoding, "") as file:
         sample = file.read(_SAMPLE).replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in sample:
@@ -104,11 +104,11 @@ def read_csv(path: Path, expected: Expected, encoding: str) -> Source:
         while True:
             taken: list[tuple[int, list[str], str]] = []
             start = position
-            while len(taken) < MOST_ROWS and position - start < MOST_BYTES // 8:
-                if not (more := list(itertools.islice(source, 64))):
+            while len(taken) < most_rows and position - start < MOST_BYTES // 8:
+                if not (more := list(itertools.islice(source, min(64, most_rows - len(taken))))):
                     break
                 taken += more
-                position = path.stat().st_size if file.closed else file.buffer.tell()
+                position = path.stat().st_size if file.closed else os.lseek(file.fileno(), 0, os.SEEK_CUR)
             if not taken:
                 return
             lines, cells, faults = zip(*taken, strict=True)
@@ -166,7 +166,7 @@ def _json_texts(text: bytes, found: dict[str, Any]) -> dict[str, str]:
         return {key: msgspec.json.encode(value).decode() for key, value in found.items()}
 
 
-def read_json_lines(path: Path, encoding: str) -> Source:
+def read_json_lines(path: Path, encoding: str, most_rows: int) -> Source:
     """It reads the file twice, since the last line may bring a new key or another type."""
     kinds: dict[str, set[str]] = {}
     total, first_fault = 0, "it has no rows"
@@ -207,18 +207,18 @@ def read_json_lines(path: Path, encoding: str) -> Source:
         for done, item in enumerate(_objects(path, encoding), 1):
             taken.append(item)
             size += len(item[1]) + len(kinds)
-            if len(taken) == MOST_ROWS or size > MOST_BYTES // 8 or done == total:
+            if len(taken) == most_rows or size > MOST_BYTES // 8 or done == total:
                 yield chunk(taken, done)
                 taken, size = [], 0
 
     return Source(schema, chunks(), total, "row", "line")
 
 
-def read_parquet(path: Path) -> Source:
+def read_parquet(path: Path, most_rows: int) -> Source:
     file = pq.ParquetFile(path, pre_buffer=False, buffer_size=256 << 10)
     groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
     widest = max((group.total_byte_size // group.num_rows for group in groups if group.num_rows), default=0)
-    size = max(1, min(MOST_ROWS, MOST_BYTES // (widest + 1)))
+    size = max(1, min(most_rows, MOST_BYTES // (widest + 1)))
 
     def chunks() -> Iterator[Chunk]:
         done = 0
