@@ -130,3 +130,14 @@ def test_a_folder_of_images(run, models, tmp_path):
     assert result.status == 3 and "file notes.txt: " in result.err
     first, second = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert (first["file"], [plane[0][0] for plane in first["y"]], second["y"]) == ("more/a.png", [1, 2, 3], None)
+
+
+def test_infinity_is_no_missing_value_and_an_empty_row_needs_a_choice(run, models, tmp_path):
+    (given := tmp_path / "in.jsonl").write_text('{"a": Infinity, "b": NaN}\n{"a": -Infinity, "b": "1"}')
+    scored = tmp_path / "out.parquet"
+    assert run("score", models / "unbatched", given, "-o", scored).status == 0
+    np.testing.assert_array_equal(pq.read_table(scored)["y"].to_pylist(), [[np.inf, np.nan], [-np.inf, 1]])
+    (given := tmp_path / "in.csv").write_text("a,b\n1,2\n,\n3,NA\n")
+    assert "--empty-rows" in run("score", models / "unbatched", given, "-o", scored).err
+    assert run("score", models / "unbatched", given, "-o", scored, "--empty-rows=skip").status == 0
+    np.testing.assert_array_equal(pq.read_table(scored)["y"].to_pylist(), [[1, 2], [3, np.nan]])

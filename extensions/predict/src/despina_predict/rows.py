@@ -258,8 +258,7 @@ class RowReader:
                     raise InvalidArgument(f"field {quote(both[0])} is part of field {quote(name)}; give only one")
             value = row.get(name)
             if value is None:
-                slot = reader.slot
-                if slot.optional and (name not in row or slot.encoding != "json"):
+                if reader.slot.optional:
                     continue
                 if name not in row:
                     raise InvalidArgument(f"field {quote(name)} is absent")

@@ -69,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--csv-header", choices=("auto", "yes", "no"), default="auto", help="whether a CSV file has one")
     add("--decimal", choices=(".", ","), default="", metavar="MARK", help="a CSV file's decimal mark, if in doubt")
     add("--encoding", type=encoding_name, default="UTF-8", metavar="NAME", help="of the input, such as cp1252 or gbk")
+    add("--empty-rows", choices=("skip", "missing"), default="", help="what a CSV row of empty cells is")
     add("--pixels", choices=list(SCALES), default="", help="how to scale an image's values")
     add("--keep-formulas", action="store_true", help="put no apostrophe before CSV text that starts with = + - or @")
     return parser
@@ -145,7 +146,9 @@ def _open(model: Model, flags: argparse.Namespace) -> Source:
     header = "yes" if flags.csv_header == "auto" and (named or not numeric) else flags.csv_header
     single = len(needed) == 1 and needed[0].is_scalar and len(flags.columns) < 2
     names = set(map(fold, [*named, *RowReader(model).fields]))
-    return readers.read_csv(flags.input, Expected(names, header, numeric, single), flags.encoding, most_rows)
+    return readers.read_csv(
+        flags.input, Expected(names, header, numeric, single), flags.encoding, most_rows, flags.empty_rows
+    )
 
 
 @contextlib.contextmanager

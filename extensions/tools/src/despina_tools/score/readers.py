@@ -4,6 +4,8 @@ import codecs
 import csv
 import io
 import itertools
+import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,7 +49,7 @@ def _lines(file: io.TextIOWrapper) -> Iterator[str]:
             yield line
 
 
-def read_csv(path: Path, expected: Expected, encoding: str, most_rows: int) -> Source:
+def read_csv(path: Path, expected: Expected, encoding: str, most_rows: int, empty_rows: str) -> Source:
     with _open_text(path, encoding, "") as file:
         sample = file.read(_SAMPLE).replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in sample:
@@ -95,8 +97,11 @@ def read_csv(path: Path, expected: Expected, encoding: str, most_rows: int) -> S
                 if any(cells[width:]) or any(names[len(cells) :]):
                     fault = f"it has {len(cells)} columns, not {width}"
                 cells = (cells + [""] * width)[:width]
-            elif width > 1 and not any(cells):
-                fault = "all of its cells are empty"
+            if width > 1 and not any(cells):
+                if empty_rows == "skip":
+                    continue
+                if empty_rows != "missing":
+                    fault = "it could be a gap or missing values; say --empty-rows=skip or --empty-rows=missing"
             yield line, cells, fault
 
     def chunks() -> Iterator[Chunk]:
@@ -140,7 +145,7 @@ def _kind(value: Any) -> str:
     """Whole numbers that a float would round are apart, since they cannot share a column with fractions."""
     if type(value) is int and abs(value) > 2**53:
         return "long" if abs(value) < 2**63 else "other"
-    if type(value) is float and abs(value) >= 2**63:
+    if type(value) is float and 2**63 <= abs(value) < math.inf:
         return "other"  # It may be a whole number that the parser has rounded.
     return type(value).__name__
 
@@ -163,7 +168,7 @@ def _json_texts(text: bytes, found: dict[str, Any]) -> dict[str, str]:
     try:
         return {key: bytes(raw).decode() for key, raw in _OBJECT.decode(text).items()}
     except (msgspec.DecodeError, RecursionError):
-        return {key: msgspec.json.encode(value).decode() for key, value in found.items()}
+        return {key: json.dumps(value, ensure_ascii=False) for key, value in found.items()}
 
 
 def read_json_lines(path: Path, encoding: str, most_rows: int) -> Source:
