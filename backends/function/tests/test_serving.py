@@ -1,3 +1,4 @@
+import base64
 import io
 import json
 import queue
@@ -233,3 +234,42 @@ def test_a_failed_call_is_an_exception_with_the_cause(client, fields, cause):
     assert status == "INTERNAL"
     assert message.startswith(f"the call to model '{fields['model']}' failed: ")
     assert cause in message
+
+
+def predict(server, model, body=None, **options):
+    return httpx.post(f"http://{server.http}/v2/models/{model}/predict", json=body, timeout=60, **options)
+
+
+def test_predict_takes_the_arguments_and_gives_the_result(server):
+    assert predict(server, "shout", {"text": "hi", "times": 2}).json() == {"said": "HIHI"}
+    rows = [{"text": "a"}, {"text": "b", "times": None}]
+    assert predict(server, "shout", rows).json() == [{"said": "A"}, {"said": "B"}]
+    assert predict(server, "shout", {"text": "refuse"}).status_code == 400
+    assert predict(server, "shout", {"text": "raise"}).status_code == 500
+    assert predict(server, "invert", [{"values": [2]}] * 4).json() == [[0.5, 4]] * 4
+
+
+def test_predict_takes_nested_values_and_files(server):
+    picture = f"data:image/png;base64,{base64.b64encode(png((8, 8))).decode()}"
+    fields = {"matrix": [[1, 2]], "words": ["a"], "points": [{"x": 1}], "colour": "blue", "picture": picture}
+    summary = predict(server, "kinds", fields).json()
+    assert summary.pop("thumbnail").startswith("data:image/png;base64,")
+    seen = "(None, 'fast', 'BLUE', 1, b'')"
+    assert summary == {"seen": seen, "doubled": [[2, 4]], "words": ["a"], "nearest": {"x": 1, "y": 0}}
+    assert predict(server, "kinds", fields | {"words": []}).json()["words"] == []
+    refused = predict(server, "kinds", fields | {"points": [{"y": 1}]})
+    assert refused.status_code == 400
+    assert "'points[0]': Object missing required field `x`" in refused.json()["error"]
+
+
+def test_predict_streams_a_generator(server):
+    lines = predict(server, "count", {"to": 2}).text.splitlines()
+    assert [line for line in lines if line.startswith("data:")][:2] == ["data: 0", "data: 1"]
+
+
+def test_the_example_in_the_openapi_document_is_a_good_request(server):
+    paths = httpx.get(f"http://{server.http}/openapi.json", timeout=60).json()["paths"]
+    for model in ("shout", "kinds"):
+        content = paths[f"/v2/models/{model}/predict"]["post"]["requestBody"]["content"]["application/json"]
+        response = predict(server, model, content["example"])
+        assert response.status_code == 200, response.text
