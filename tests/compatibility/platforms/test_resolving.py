@@ -17,6 +17,7 @@ EXTRAS = {
     "backends/function": (),
     "backends/python": (),
     "backends/pytorch": (),
+    "backends/sklearn": ("mlflow",),
     "backends/tensorflow": ("cpu",),
     "extensions/openai": (),
     "extensions/predict": (),

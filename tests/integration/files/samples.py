@@ -7,6 +7,7 @@ import hashlib
 import io
 import itertools
 import os
+import pickle
 import shutil
 import tempfile
 from pathlib import Path
@@ -14,8 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+import pandas as pd
 import torch
 import xgboost
+from sklearn.linear_model import LinearRegression
 from support import openvino_models, torch_models
 from support.control import PYTHON, TENSORS, adder
 from support.loader import parameters
@@ -83,6 +86,10 @@ def _forest(amount):
     return bytes(xgboost.train({"base_score": amount, "nthread": 1}, rows, 1).save_raw("json"))
 
 
+def _pipeline(amount):
+    return pickle.dumps(LinearRegression().fit(pd.DataFrame({"x": [-1.0, 1.0]}), [amount, amount]))
+
+
 def samples(amount):
     x = openvino_models.parameter("x", [-1, 1])
     network = openvino_models.network([x], y=openvino_models.ops.add(x, np.float32([amount])))
@@ -99,6 +106,7 @@ def samples(amount):
         "torchscript": Sample(pytorch, torch_models.scripted(Adder(amount)), "1/model.pt"),
         "module": Sample(f'{pytorch} default_model_filename: "model.py" {eager}', module, "1/model.pt"),
         "forest": Sample("max_batch_size: 4\n", {"1/xgboost.json": _forest(amount)}, "1/xgboost.json"),
+        "pipeline": Sample("max_batch_size: 4\n", {"1/model.pkl": _pipeline(amount)}, "1/model.pkl"),
         "script": Sample(PYTHON, script, "1/amount.npy"),
     }
 

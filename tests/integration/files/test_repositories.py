@@ -16,7 +16,7 @@ from support.loader import parameters
 
 from despina.testing import ServerProcess, write_model
 
-KINDS = ("onnx", "external", "openvino", "torchscript", "module", "forest", "script")
+KINDS = ("onnx", "external", "openvino", "torchscript", "module", "forest", "pipeline", "script")
 LEVELS = ("repository", "model", "version")
 ENCODINGS = ("utf-8-sig", "utf-16")
 LABELS = "café crème\r\n"
@@ -108,6 +108,8 @@ def kept(tmp_path_factory):
     (write_adder(root / "locked", "rolled", 1, 2) / "rollout.json").write_text('{"format": 1, "live": 1}')
     set_modes(root / "locked", 0o555, 0)
     flags = [f"--model-repository={root / name}" for name in ("whole", "parts", "locked", "faulty")]
+    flags.append("--backend-config=allow-pickle=true")
+    flags += [f"--hosting={state} pipeline=thread" for state in ("modèle", *LEVELS, "blobs", "locked")]
     yield SimpleNamespace(root=root, faults=faults, paths=[str(root / "untidy"), *flags])
     set_modes(root / "locked", 0o777, 0o200)
 
@@ -123,6 +125,8 @@ def control(kept):
 
 def answer(control, name):
     tensor = {"name": "input__0" if "forest" in name else "x", "datatype": "FP32", "shape": [1, 1], "data": [0]}
+    if "pipeline" in name:
+        tensor["datatype"] = "FP64"
     reply = control.http.post(f"models/{name}/infer", json={"inputs": [tensor]})
     assert reply.is_success, control.reason(name)
     return reply.json()["outputs"][0]["data"][0]

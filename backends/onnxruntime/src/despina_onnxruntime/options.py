@@ -28,7 +28,7 @@ _PARAMETERS = (
     *_SESSION_SWITCHES,
     *CUDA_PARAMETERS,
 )
-_SETTINGS = (_INTRA, _INTER, _GLOBAL_POOL, "default-max-batch-size")
+_SETTINGS = (_INTRA, _INTER, _GLOBAL_POOL, "allow-pickle", "default-max-batch-size")
 _LEVELS = {-1: "ORT_ENABLE_BASIC", 0: "ORT_ENABLE_ALL", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
 _FATAL_ONLY = 4
 

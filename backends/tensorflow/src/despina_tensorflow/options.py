@@ -10,7 +10,7 @@ TAG, SIGNATURE, INIT_OPS, SHARE = "TF_GRAPH_TAG", "TF_SIGNATURE_DEF", "TF_INIT_O
 
 _INTRA, _INTER, _OWN_POOL = "TF_NUM_INTRA_THREADS", "TF_NUM_INTER_THREADS", "TF_USE_PER_SESSION_THREADS"
 _PARAMETERS = (TAG, SIGNATURE, INIT_OPS, SHARE, _INTRA, _INTER, _OWN_POOL)
-_SETTINGS = ("allow-soft-placement", "gpu-memory-fraction", "version", "default-max-batch-size")
+_SETTINGS = ("allow-soft-placement", "gpu-memory-fraction", "version", "allow-pickle", "default-max-batch-size")
 _FIELD = "optimization.execution_accelerators"
 _IDLE_ACCELERATORS = {
     "tensorrt": "TensorFlow no longer includes TensorRT; convert the model to ONNX for the tensorrt backend",

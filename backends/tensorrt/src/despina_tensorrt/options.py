@@ -10,7 +10,7 @@ _IDLE_SETTINGS = {
     "execution-policy": "every instance has a thread of its own",
     "coalesce-request-input": "a batch is always copied in one piece",
 }
-_SETTINGS = ("plugins", "version-compatible", "default-max-batch-size", *_IDLE_SETTINGS)
+_SETTINGS = ("plugins", "version-compatible", "allow-pickle", "default-max-batch-size", *_IDLE_SETTINGS)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ FIRST_PARTY = {
     "vllm": FirstParty(("model.json",), "runtime"),
     "python": FirstParty(("model.py",)),
     "function": FirstParty(("app.py",)),
+    "sklearn": FirstParty(("MLmodel", "model.joblib", "model.pkl", "model.pickle", "model.skops")),
 }
 
 

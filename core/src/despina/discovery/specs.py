@@ -38,6 +38,13 @@ class BackendSpec:
     """If set, an unknown `backend: "x"` means this backend with `<backend-directory>/x/<script>`."""
     settings: tuple[str, ...] | None = None
     """The `--backend-config` keys that it reads. The others get a warning. With None, it must report them itself."""
+    contests: str = ""
+    """If set, it gives way to any other backend that recognises a file, unless this `module:function` returns true.
+
+    The function gets the file that this backend would load, and the other's. It must not run what they hold.
+    """
+    companions: str = ""
+    """A `module:function` from a model file to what `despina add` copies with it, by path in the version folder."""
     finder: str = ""
     """For a backend that knows its files by their content: a function from a path to `FileContents`, or to None if the
     file is another backend's, as `module:function`. It runs in the server's process, and may raise `despina.Error`."""

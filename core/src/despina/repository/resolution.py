@@ -1,6 +1,7 @@
 """Chooses a model's backend and file, from its config and from what the installed backends say of themselves."""
 
 import os
+import pkgutil
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -105,9 +106,9 @@ def _choose(source: ModelSource, config: Config, folder: Path, backends: Backend
     named = config["default_model_filename"]
     held = [path.name for path in entries(folder)]
     wanted = [named] if named else held
-    chosen = _best(backends, lambda name: name in wanted)
-    if not chosen and named:
-        chosen = _best(backends, lambda name: _suffix(name) == _suffix(named))
+    chosen = _best(backends, lambda name: folder / name if name in wanted else None)
+    if not chosen and _suffix(named):
+        chosen = _best(backends, lambda name: folder / named if _suffix(name) == _suffix(named) else None)
     if not chosen and source.name.rpartition(".")[2] in (*backends.found, *backends.broken) and "." in source.name:
         chosen = source.name.rpartition(".")[2]
     if chosen:
@@ -144,18 +145,28 @@ def _suffix(name: str) -> str:
     return Path(name).suffix.lower()
 
 
-def _best(backends: Backends, matches: Callable[[str], bool]) -> str:
-    """The backend for the file names that match, or nothing."""
+def _best(backends: Backends, file_for: Callable[[str], Path | None]) -> str:
+    """The backend for the model's files, or nothing. `file_for` gives the file that matches a backend's file name."""
     # A name that two backends share goes to the one that lists it earlier.
     specs = [spec for spec in backends.specs if not spec.finder]
     claims = sorted((rank, spec.name, name) for spec in specs for rank, name in enumerate(spec.filenames))
-    owners: dict[str, BackendSpec] = {}
+    owners: dict[str, tuple[BackendSpec, Path]] = {}
+    contenders: dict[str, Path] = {}
     for _, backend, name in claims:
-        if matches(name):
-            owners.setdefault(name, backends.get(backend))
+        if (file := file_for(name)) is None:
+            continue
+        if backends.get(backend).contests:
+            contenders.setdefault(backend, file)
+        else:
+            owners.setdefault(name, (backends.get(backend), file))
+    if not owners:
+        return next(iter(contenders), "")
     # Among different files, Triton takes a platform's own format first, then a script, which may read the others.
-    best = min(owners.values(), key=lambda spec: (not spec.platforms, not spec.script), default=None)
-    return best.name if best else ""
+    best, rival = min(owners.values(), key=lambda owner: (not owner[0].platforms, not owner[0].script))
+    for backend, file in contenders.items():
+        if os.path.isfile(file) and pkgutil.resolve_name(backends.get(backend).contests)(file, rival):
+            return backend
+    return best.name
 
 
 def _backend(config: Config, backends: Backends, folders: Sequence[Path]) -> tuple[BackendSpec, Path | None]:

@@ -8,6 +8,9 @@ from pathlib import Path
 from despina.base.errors import Error, InvalidArgument, NotFound, Unsupported, suggest
 from despina.repository.source import CONFIG, ModelSource, entries, is_version, version_folders
 
+# The file that makes a folder an MLflow model.
+_MLFLOW_MODEL = "MLmodel"
+
 
 def models_at(path: Path, *, shorthand: bool = False) -> list[ModelSource]:
     """The models in a local repository. With `shorthand`, the path may also be one model's folder or a model file."""
@@ -61,7 +64,7 @@ def _repository(path: Path) -> list[ModelSource]:
 
 def _anything(path: Path) -> list[ModelSource]:
     if not path.is_dir():
-        if path.name == CONFIG:
+        if path.name in (CONFIG, _MLFLOW_MODEL):
             return _anything(path.parent)
         name = _name_of(path.parent) if path.stem == "model" else path.stem
         return [ModelSource(name, path.parent, path.parent, bare_file=path)]
@@ -80,7 +83,7 @@ def _name_of(folder: Path) -> str:
 
 
 def _is_model_file(path: Path) -> bool:
-    return path.stem == "model" and bool(path.suffix)
+    return path.name == _MLFLOW_MODEL or (path.stem == "model" and bool(path.suffix))
 
 
 def _is_model(folder: Path) -> bool:

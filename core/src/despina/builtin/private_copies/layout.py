@@ -13,6 +13,8 @@ from despina.plugins.repository import ModelSource, is_version, is_visible
 
 # A model with a file of one of these kinds may name a path outside its folder.
 _CODE = (".py", ".so", ".json")
+# Loading one of these may import the modules beside it.
+_IMPORTING = (".py", ".joblib", ".pkl", ".pickle", ".skops")
 _LONGEST_CODE = 256 << 10
 _LONGEST_BARE_FILE = 64 << 20  # A larger one holds its own weights.
 _CROWDED = 200  # From a folder with more entries, only those that the model mentions are linked.
@@ -91,7 +93,7 @@ class CopyLayout:
                 path = folder / name
                 mention = os.fsencode(path.relative_to(file.parent))
                 namesake = folder == file.parent and name.startswith(f"{file.stem}.")
-                module = file.suffix == ".py" and (path.suffix == ".py" or os.path.isfile(path / "__init__.py"))
+                module = file.suffix in _IMPORTING and (path.suffix == ".py" or os.path.isfile(path / "__init__.py"))
                 if path == file or namesake or module or (os.path.isfile(path) and mention in content):
                     self._add(path)
                 elif os.path.isdir(path) and not os.path.islink(path) and mention + b"/" in content:

@@ -193,8 +193,10 @@ class VersionLoader:
     def _warn_of_unread_settings(self, backend: str) -> None:
         if (known := self._backend.settings) is None:
             return
-        # `default-max-batch-size` is usually given for all backends at once.
-        for key in sorted(self._context.hosting.for_backend(backend).keys() - {*known, "default-max-batch-size"}):
+        hosting = self._context.hosting
+        # These are usually given for all backends at once.
+        general = {"default-max-batch-size", *hosting.for_backend("").keys() & {"allow-pickle"}}
+        for key in sorted(hosting.for_backend(backend).keys() - {*known, *general}):
             message = "--backend-config key %s has no effect on model '%s', whose backend is '%s'%s"
             log.warning(message, quote(key), self._source.name, backend, suggest(key, known))
 

@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--name", default="", help="the model's name (default: the source's)")
     add("--backend", default="", metavar="NAME", help="by default the one that reads such files")
     add("--file", default="", metavar="PATH", help="the file to take from Hugging Face, such as onnx/model.onnx")
-    add("--backend-config", action="append", default=[], metavar="BACKEND,KEY=VALUE", help="as for `serve`")
+    add("--backend-config", action="append", default=[], metavar="[BACKEND,]KEY=VALUE", help="as for `serve`")
     add("--labels", type=Path, metavar="FILE", help="the names of the classes, one to a line")
     add(
         "--allow-other-names",
@@ -105,6 +105,7 @@ def _parts(flags: argparse.Namespace) -> Parts:
         return from_disk(path, flags.backend, backends)
     # A mistyped path is not sent out as an id.
     suffixes = {Path(name).suffix for spec in backends.specs for name in spec.filenames} | {".onnx", ".pt", ".plan"}
+    suffixes.discard("")
     match = hub.ID.fullmatch(flags.source)
     if match and ("://" in flags.source or (path.suffix.lower() not in suffixes and not path.parent.is_dir())):
         return hub.from_hub(match["id"], match["revision"], flags.file, flags.backend, backends)

@@ -1,6 +1,7 @@
 """What a model is made of, when it is a file or a folder on this machine."""
 
 import mmap
+import pkgutil
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -32,6 +33,8 @@ class Parts:
 def from_disk(path: Path, backend: str, backends: Backends) -> Parts:
     if path.is_dir():
         return _folder(path, backend, backends)
+    if path.name == "MLmodel":
+        return _folder(path.parent, backend, backends)
     name = next((source.name for source in models_at(path, shorthand=True)), path.stem)
     return from_file(path, name, backend, backends)
 
@@ -44,7 +47,8 @@ def from_file(path: Path, name: str, backend: str, backends: Backends) -> Parts:
         source, {"backend": backend}, path.parent, backends, backend_directory=path.parent, auto_complete=True
     )
     assert resolved.spec is not None
-    known = resolved.spec.filenames
+    # A name with no suffix, such as MLmodel, describes a folder and suits no other file.
+    known = [each for each in resolved.spec.filenames if Path(each).suffix or each == path.name]
     alike = (each for each in known if Path(each).suffix == path.suffix.lower())
     target = path.name if path.name in known else next(alike, known[0] if known else path.name)
     files: dict[str, Path | str] = {target: path}
@@ -56,6 +60,8 @@ def from_file(path: Path, name: str, backend: str, backends: Backends) -> Parts:
     for suffix, partner in ((".xml", ".bin"), (".pdmodel", ".pdiparams")):
         if path.suffix.lower() == suffix and path.with_suffix(partner).exists():
             files[f"model{partner}"] = path.with_suffix(partner)
+    if resolved.spec.companions:
+        files |= pkgutil.resolve_name(resolved.spec.companions)(path)
     return Parts(name, files, resolved.spec.name)
 
 

@@ -1,0 +1,1 @@
+"""Despina's backend for scikit-learn pipelines and MLflow models. Its modules are private."""
