@@ -111,7 +111,7 @@ class MlflowPredictor(Predictor):
                 return self._model.predict(arrays if self._named else arrays[_UNNAMED_INPUT], params or None)
             return self._predict_columns(tensors, params)
         except MlflowException as error:
-            if error.get_http_status_code() != 400:
+            if error.get_http_status_code() != 400:  # type: ignore[no-untyped-call]
                 raise
             # MLflow prints the whole frame before the cause.
             raise InvalidArgument(error.message.rpartition("Error: ")[2][:500]) from None
@@ -137,7 +137,7 @@ class MlflowPredictor(Predictor):
             {each.name: present[each.name] if each.name in present else each.absent(rows) for each in self._columns}
         )
         if not self._named:
-            frame.columns = range(len(self._columns))
+            frame.columns = pd.RangeIndex(len(self._columns))
         return self._model.predict(frame, params or None)
 
     def _results(self, result: Any, rows: int | None) -> dict[str, Array]:
