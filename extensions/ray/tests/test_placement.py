@@ -7,10 +7,37 @@ from support.cluster.network import exposure
 from support.control import chain
 
 import despina
+from despina.plugins import hookimpl
 from despina.testing import write_model
 from despina_ray.command import plan_for
 from despina_ray.flags import USAGE, read_flags
 from despina_ray.placement import KEYS
+from despina_ray.replica import ReplicaPlugin
+
+STORE_PLUGIN = """
+from dataclasses import dataclass
+
+from despina.plugins import hookimpl
+from despina.plugins.ports import PortServer, PortSpec
+from despina.plugins.settings import setting
+
+@dataclass(frozen=True)
+class Settings:
+    store_port: int = setting(0, "where the engine finds its store")
+    admin_port: int = setting(0, "a port to open")
+
+@hookimpl
+def despina_settings():
+    return [Settings]
+
+@hookimpl
+def despina_ports(options):
+    return [PortSpec("admin", options[Settings].admin_port, PortServer)]
+
+@hookimpl
+def despina_cache_store(name):
+    return None
+"""
 
 
 def plan(repository, configs, *flags, scripts=None):
@@ -115,6 +142,9 @@ def test_a_faulty_config_costs_its_callers_and_nothing_else(tmp_path):
         ("--allow-client-shm=true", "another node"),
         ("--frontends=2", "--join"),
         ("--trace-config=triton,file=trace.json", "mode=opentelemetry"),
+        ("--trace-file=trace.json", "mode=opentelemetry"),
+        ("--disable-plugin=cache --cache-config=local,size=1024", "disabled plugins: cache"),
+        ("--disable-plugin=cloud_storage s3://models", "disabled plugins: cloud_storage"),
         ("--http-prot=1", "did you mean '--http-port'?"),
     ],
 )
@@ -132,6 +162,44 @@ def test_replicas_get_absolute_paths_and_no_flag_of_the_ports(tmp_path, monkeypa
     assert flags.line.paths == [str(tmp_path / "one")]
     repositories = [str(tmp_path / "two"), "s3://three"]
     assert flags.replica_options == {"model_repository": repositories, "hosting": ["thread"], "log_info": True}
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--numpy=1 --allow-requirements", {"numpy": ["1"], "allow_requirements": True}),
+        ("--metrics-port=9 --allow-metrics --metrics-interval-ms=5", {"metrics_interval_ms": 5}),
+        ("--metrics-port=9 --allow-metrics=false", {}),
+        ("--http-restricted-api=inference:key=secret --frontends=1 --load-on-demand=false", {}),
+        ("--disable-plugin=tracing --disable-plugin=metrics", {"disable_plugin": ["tracing", "metrics"]}),
+        ("--store-port=1 --admin-port=2", {"store_port": 1}),
+        ("--echo-port=3 --password=secret", {}),
+    ],
+)
+def test_a_plugins_flags_go_to_the_replicas_if_they_act_there(tmp_path, monkeypatch, flags, expected):
+    package = {
+        "store-1.dist-info/METADATA": "Name: store\nVersion: 1\n",
+        "store-1.dist-info/entry_points.txt": "[despina]\nstore = store_plugin\necho = support.port_plugin\n",
+        "store_plugin.py": STORE_PLUGIN,
+    }
+    monkeypatch.syspath_prepend(write_model(tmp_path, "site", None, package))
+    found = read_flags(["models", *flags.split()]).replica_options
+    assert found == {"log_info": True, "model_repository": []} | expected
+
+
+def test_a_replica_refuses_an_authenticator_that_the_frontend_would_lack(tmp_path):
+    class State:
+        @hookimpl
+        def despina_authenticator(self):
+            return None
+
+    class Guard:
+        @hookimpl
+        def despina_configure(self):
+            return State()
+
+    with pytest.raises(despina.Error, match=r"plugin 'Guard' .* has the hook despina_authenticator on the object"):
+        despina.Server(tmp_path, plugins=[Guard(), ReplicaPlugin()]).start()
 
 
 def test_the_help_and_the_manual_have_every_key(pytestconfig):

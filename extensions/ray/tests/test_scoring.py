@@ -81,6 +81,7 @@ def test_a_column_takes_the_inputs_type(repository, model, column, expected):
         ("BOOL", {"x": np.array([2])}, "holds 2"),
         ("FP16", {"x": np.array([1e6])}, "holds 1000000.0"),
         ("FP16", {"x": objects("1")}, "holds '1'"),
+        ("BF16", {"x": np.float32([3.4e38])}, "but input 'x' is BF16"),
         ("BYTES", {"x": objects("a", None)}, "has a missing value"),
         ("BYTES", {"x": np.array([1])}, "holds int64"),
         ("tokens", {"x": objects(np.arange(2), None)}, "has a missing value"),

@@ -70,7 +70,7 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(nodes, repository):
-    with nodes.serve(repository, *FLAGS, "--exit-timeout-secs=45") as server:
+    with nodes.serve(repository, *FLAGS, "--exit-timeout-secs=45", "--metrics-config=summary_latencies=true") as server:
         yield server
         print(server.log[-20_000:])
 
@@ -241,6 +241,9 @@ def test_what_a_cluster_cannot_do_is_refused(triton):
         triton.client.unload_model("add")
     with pytest.raises(InferenceServerException, match="may run on another node"):
         triton.client.register_system_shared_memory("region", "/region", 4)
+    assert not triton.client.get_system_shared_memory_status(**triton.plain)
+    with pytest.raises(InferenceServerException, match="set by --trace-config alone"):
+        triton.client.get_trace_settings()
 
 
 def test_generate(server):
@@ -320,6 +323,8 @@ def test_statistics_and_metrics_cover_every_replica(server, grpc):
     samples = series(server, "nv_inference_request_success", "counter")
     assert len({sample.labels["replica"] for sample in samples}) == 2
     assert sum(sample.value for sample in samples) == before + 2
+    summaries = series(server, "nv_inference_request_summary_us_count", "counter")
+    assert sum(sample.value for sample in summaries) == before + 2
 
 
 def test_a_model_gets_its_own_resources_and_may_rest_at_no_replicas(server, grpc):
@@ -355,8 +360,12 @@ def test_the_models_of_a_killed_command_are_replaced_when_it_runs_again(nodes, t
         first.stop(signal.SIGKILL)
     shutil.rmtree(broken)
     write_adder(tmp_path, "add", 1, 5)
-    with nodes.serve(tmp_path, *flags) as second:
+    write_adder(tmp_path, "stateful", 1, config="max_batch_size: 1 sequence_batching {}")
+    disabled = [f"--disable-plugin={name}" for name in ("on_demand", "sequences", "tracing")]
+    with nodes.serve(tmp_path, *flags, *disabled, "--exit-on-error=false") as second:
         assert post(second, "models/add/generate", x=1).json()["y"] == 6
+        assert "disabled plugins: " in post(second, "models/stateful/generate", x=1).json()["error"]
+        assert post(second, "trace/setting").status_code == 404
 
 
 def test_load_adds_a_replica_to_that_model_alone(server):

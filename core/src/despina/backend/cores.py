@@ -6,7 +6,12 @@ from pathlib import Path
 from despina.base.cgroups import cpu_limits, read
 
 SHARE = "_DESPINA_CORES"
-"""Set under a scheduler that allots cores without enforcing it, as Ray does. Worker processes inherit it."""
+"""The variable that `allot_cores` sets. Worker processes inherit it."""
+
+
+def allot_cores(count: int) -> None:
+    """Lower `usable_cores` here and in workers, under a scheduler such as Ray that does not enforce its shares."""
+    os.environ[SHARE] = str(count)
 
 
 def usable_cores(root: Path = Path("/")) -> int:

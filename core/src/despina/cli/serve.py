@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> int:
 def run(
     command: str, line: CommandLine, assemble: Callable[[Sequence[str], Options, PluginManager, Logs], FrontendManager]
 ) -> int:
-    """Serve until a signal comes, and return the exit status."""
+    """Serve until a signal comes, and return the exit status. `assemble` is called on the server's loop."""
     options = Options(line.values, line.plugins)
     if not (options[HttpSettings].allow_http or options[GrpcSettings].allow_grpc):
         raise InvalidArgument("--allow-http and --allow-grpc are both false, so no request could arrive")

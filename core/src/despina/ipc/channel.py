@@ -131,6 +131,17 @@ class Channel(abc.ABC):
         except Exception as error:
             self._on_fault(error)
 
+    def messages_received(self, messages: list[Message], body: bytearray | bytes) -> None:
+        """Handle the arguments of the other end's `write`, for a transport that carries them whole and has no arena.
+
+        This spares the copies of framing. `data_received` has the same loop inline, to spare a call for each frame.
+        """
+        for kind, *fields in messages:
+            if kind in self._packed_handlers:
+                self._packed_handlers[kind](body, *fields)
+            else:
+                self._handlers[kind](*fields)
+
     def _on_fault(self, error: Exception) -> None:
         """A frame could not be read, or its handler raised."""
         raise error

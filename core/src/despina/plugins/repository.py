@@ -5,8 +5,9 @@ from despina.base.text import EncodingError, is_lfs_pointer, read_text, without_
 from despina.discovery.backends import Backends, find_backends
 from despina.repository.claims import claim_folder, first_free_folder
 from despina.repository.files import Fingerprint, Stamp, fingerprint, read_labels, stamp
-from despina.repository.repositories import Listing
+from despina.repository.repositories import Listing, Repositories, is_url
 from despina.repository.resolution import resolve
+from despina.repository.scanning import conflict as name_conflict
 from despina.repository.scanning import models_at
 from despina.repository.source import (
     CONFIG,
@@ -30,6 +31,7 @@ __all__ = [
     "Fingerprint",
     "Listing",
     "ModelSource",
+    "Repositories",
     "Repository",
     "Stamp",
     "StoredModel",
@@ -40,9 +42,11 @@ __all__ = [
     "fingerprint",
     "first_free_folder",
     "is_lfs_pointer",
+    "is_url",
     "is_version",
     "is_visible",
     "models_at",
+    "name_conflict",
     "read_labels",
     "read_text",
     "resolve",

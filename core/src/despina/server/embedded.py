@@ -37,7 +37,6 @@ class Server(Client):
         self._own_log = any(name.startswith("log_") for name in options)
         self._thread: threading.Thread | None = None
         self._running: ThreadsafeGateway | None = None
-        self._runtime: ServerRuntime | None = None  # For extensions, on the server's loop.
         self.addresses: dict[str, str] = {}
         """`host:port` of each open port, by its name: `http`, `grpc`, `metrics` or a plugin's."""
 
@@ -76,7 +75,7 @@ class Server(Client):
                 logs.install()
             runtime = ServerRuntime(self._paths, self._options, self._plugins, logs, named_ports_only=True)
             if await runtime.start_unless(stop):
-                self._runtime, self.addresses = runtime, runtime.addresses
+                self.addresses = runtime.addresses
                 self._running = ThreadsafeGateway(runtime.engine)
                 started.set_result(None)
                 await stop
@@ -86,7 +85,7 @@ class Server(Client):
                 raise
             started.set_exception(error)
         finally:
-            self._running, self._runtime, self.addresses = None, None, {}
+            self._running, self.addresses = None, {}
             if runtime is not None:
                 await runtime.close()
             logs.close()

@@ -1,4 +1,4 @@
-"""Each unit is a Ray Serve application. All of this blocks."""
+"""Runs each unit as a Ray Serve application. Every function here blocks."""
 
 import dataclasses
 import logging
@@ -13,24 +13,26 @@ from ray.exceptions import RaySystemError
 from ray.serve.handle import DeploymentHandle
 from ray.util.placement_group import placement_group
 
-from despina.base.errors import Code, Error, InvalidArgument, Unavailable
+from despina.plugins.errors import Code, Error, InvalidArgument, Unavailable
 from despina_ray.placement import Unit
 from despina_ray.replica import FAULT_MARK, Replica
 
 _DEPLOYMENT = "Replica"
 # Requests wait in a replica's own scheduler, where they are batched and ranked, and can time out.
-_ONGOING = 16384
+_MAX_ONGOING = 16384
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
-class State(NamedTuple):
+class ApplicationState(NamedTuple):
     """An application, as Serve's controller last saw it."""
 
     replicas: int = 0
-    settled: bool = False
-    """Whether it has got as many replicas as it starts with."""
+    running: bool = False
+    """Whether Serve has started all the replicas that it wants."""
     fault: str = ""
+    """Why it has failed, or is going away."""
     note: str = ""
+    """Serve's latest message, such as what a replica is waiting for."""
 
 
 def connect(address: str) -> None:
@@ -48,14 +50,15 @@ def connect(address: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Applications:
+    """The Serve applications under one `--ray-name`. `Cluster` calls it, in threads."""
+
     name: str
-    """What the names of all of them start with."""
 
     def name_of(self, unit: Unit) -> str:
         return f"{self.name}.{quote(unit.name, safe='')}"
 
     def claim(self) -> None:
-        """A named placement group is a lock that Ray releases when this process ends, however it ends."""
+        """Become the name's owner. A named placement group is a lock that Ray releases however this process ends."""
         try:
             placement_group([{"memory": 1}], name=f"{self.name}.owner")
         except RaySystemError:
@@ -66,7 +69,7 @@ class Applications:
             ) from None
 
     def deploy(self, units: Sequence[Unit], paths: Sequence[str], options: Mapping[str, Any]) -> None:
-        """Returns before the replicas have started. What a killed command left is replaced."""
+        """Returns before the replicas have started. Applications that a killed command left are replaced."""
         serve.start(proxy_location="Disabled")
         names = {self.name_of(unit): unit for unit in units}
         self.remove(self.states().keys() - names)
@@ -80,7 +83,7 @@ class Applications:
     def handle(self, unit: Unit) -> DeploymentHandle[Any]:
         return serve.get_deployment_handle(_DEPLOYMENT, self.name_of(unit))
 
-    def states(self) -> dict[str, State]:
+    def states(self) -> dict[str, ApplicationState]:
         applications = serve.status().applications.items()
         return {name: _state(status) for name, status in applications if name.startswith(f"{self.name}.")}
 
@@ -96,14 +99,14 @@ def _deployment(unit: Unit) -> Any:
         resources["memory"] = placement.memory_mb << 20
     if placement.accelerator:
         resources["accelerator_type"] = placement.accelerator
-    # Load is averaged over a window, which must not be much longer than the delays that it is held against.
+    # Serve averages load over this window. A much longer one than the scaling delay would delay scaling further.
     window = min(max(placement.upscale_delay_secs, 2.0), 30.0)
     decorate: Any = serve.deployment(
         name=_DEPLOYMENT,
         ray_actor_options=resources,
         autoscaling_config={
             "min_replicas": placement.min_replicas,
-            # Even a model that may rest starts once, so that its faults show.
+            # Even a model that may scale to zero starts once, so that its faults show.
             "initial_replicas": max(placement.min_replicas, 1),
             "max_replicas": placement.max_replicas,
             "target_ongoing_requests": placement.target_requests,
@@ -112,8 +115,8 @@ def _deployment(unit: Unit) -> Any:
             "look_back_period_s": window,
             "metrics_interval_s": window / 4,
         },
-        max_ongoing_requests=_ONGOING,
-        max_constructor_retry_count=2,  # The first may have gone to a node that was dying.
+        max_ongoing_requests=_MAX_ONGOING,
+        max_constructor_retry_count=2,  # The first attempt may have gone to a node that was dying.
         graceful_shutdown_timeout_s=placement.drain_secs,
         graceful_shutdown_wait_loop_s=0.5,
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
@@ -121,12 +124,13 @@ def _deployment(unit: Unit) -> Any:
     return decorate(Replica)
 
 
-def _state(status: Any) -> State:
+def _state(status: Any) -> ApplicationState:
     deployment = status.deployments.get(_DEPLOYMENT)
     replicas = 0 if deployment is None else deployment.replica_states.get("RUNNING", 0)
     note = _COLOURS.sub("", (deployment and deployment.message) or status.message).strip()
     if FAULT_MARK in note:
         note = note.rpartition(FAULT_MARK)[2]
-    failed = status.status in ("DEPLOY_FAILED", "UNHEALTHY", "DELETING")
-    fault = (note or f"its application is {status.status.lower()}") if failed else ""
-    return State(replicas, status.status == "RUNNING", fault, note)
+    fault = ""
+    if status.status in ("DEPLOY_FAILED", "UNHEALTHY", "DELETING"):
+        fault = note or f"its application is {status.status.lower()}"
+    return ApplicationState(replicas, status.status == "RUNNING", fault, note)

@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from despina.base.datatypes import BFLOAT16, BY_CONFIG_NAME, Array, from_bfloat16
-from despina.base.errors import InvalidArgument, quote
-from despina.base.shapes import fits
-from despina.base.tensors import as_tensor, show_shape
-from despina.protocol.json_values import narrow_to_bfloat16
+from despina.backend import as_tensor
+from despina.plugins.errors import InvalidArgument, quote
+from despina.plugins.tensors import BFLOAT16, BY_CONFIG_NAME, Array, fits, from_bfloat16, show_shape, to_bfloat16
 
 
-class Feed:
+class InputColumn:
     """One input of a model, and the column that fills it."""
 
     def __init__(self, entry: dict[str, Any], column: str) -> None:
@@ -24,7 +22,7 @@ class Feed:
         self._dims: list[int] = entry["dims"]
 
     def shapes(self, values: Array) -> list[tuple[int, ...]]:
-        """Each row's. A column of lists that differ in length comes as an array of arrays."""
+        """Each row's shape. A column of lists that differ in length comes as an array of arrays."""
         if values.dtype.hasobject and values.ndim == 1:
             return [np.shape(row) if isinstance(row, (np.ndarray, list)) else () for row in values]
         return [values.shape[1:]] * len(values)
@@ -47,8 +45,9 @@ class Feed:
         name, dtype = self._datatype.name, self._datatype.dtype
         if rows.dtype.kind in "OSUT":
             kinds = (str, bytes) if dtype.hasobject else (int, float, np.number, np.bool_)
-            for value in itertools.filterfalse(lambda value: isinstance(value, kinds), rows.ravel().tolist()):
-                raise self._fault("has a missing value" if value is None else f"holds {quote(value)}", f"is {name}")
+            for value in rows.ravel().tolist():
+                if not isinstance(value, kinds):
+                    raise self._fault("has a missing value" if value is None else f"holds {quote(value)}", f"is {name}")
             if dtype.hasobject:
                 return np.asarray(as_tensor(rows))
             rows = np.array(rows.tolist())
@@ -57,15 +56,17 @@ class Feed:
         if rows.dtype == dtype:
             return rows
         with np.errstate(all="ignore"):
-            cast = rows.astype(np.float32 if dtype == BFLOAT16 else dtype)
-            if cast.dtype.kind == "f":
+            cast = to_bfloat16(rows.astype(np.float32)) if dtype == BFLOAT16 else rows.astype(dtype)
+            if dtype == BFLOAT16:
+                changed = np.isinf(from_bfloat16(cast)) & np.isfinite(rows)
+            elif dtype.kind == "f":
                 changed = np.isinf(cast) & np.isfinite(rows)
             else:
                 changed = (cast.astype(rows.dtype) != rows) | ((cast < 0) != (rows < 0))
         if changed.any():
             value = rows[changed][0].item()
             raise self._fault("has a missing value" if math.isnan(value) else f"holds {value}", f"is {name}")
-        return narrow_to_bfloat16(self.name, cast) if dtype == BFLOAT16 else cast
+        return cast
 
     def _fault(self, found: str, wanted: str) -> InvalidArgument:
         return InvalidArgument(f"column {quote(self.column)} {found}, but input '{self.name}' {wanted}")

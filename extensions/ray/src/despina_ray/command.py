@@ -3,13 +3,12 @@
 import os
 from collections.abc import Sequence
 
-from despina.base.errors import InvalidArgument
-from despina.cli.serve import run
-from despina.server.frontends import FrontendManager
-from despina.server.logs import Logs
-from despina.server.options import Options
-from despina_ray.flags import USAGE, Flags, read_flags
-from despina_ray.placement import Plan, make_plan
+from despina.plugins.commands import PluginManager, run_server
+from despina.plugins.errors import InvalidArgument
+from despina.plugins.frontends import FrontendManager, Logs
+from despina.plugins.settings import HostingSettings, Options, RepositorySettings
+from despina_ray.flags import USAGE, RayFlags, read_flags
+from despina_ray.placement import ClusterPlan, make_plan
 from despina_ray.survey import survey
 
 
@@ -24,20 +23,25 @@ def main(arguments: list[str]) -> int:
     # At exit, a thread of Serve's would connect again, or start a cluster. Ray reads this as it is imported.
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
     # Mistakes in the flags and the configs have been reported by now, without the wait for Ray.
-    from despina_ray.applications import connect
-    from despina_ray.frontend import ClusterFrontage
+    from despina_ray.applications import Applications, connect
+    from despina_ray.cluster import Cluster
+    from despina_ray.gateway import ClusterGateway
 
-    def assemble(paths: Sequence[str], options: Options, logs: Logs) -> FrontendManager:
-        return ClusterFrontage(flags, plan, logs)
+    def assemble(paths: Sequence[str], options: Options, plugins: PluginManager, logs: Logs) -> FrontendManager:
+        cluster = Cluster(Applications(flags.name), plan, paths, flags.replica_options, join=flags.join)
+        strict = options[RepositorySettings].strict_readiness
+        gateway = ClusterGateway(cluster, plugins, strict_readiness=strict, report_replicas=not flags.join)
+        return FrontendManager(options, plugins, logs, cluster, gateway)
 
-    # Before the server takes the signals, since Ray sets handlers too.
+    # Ray sets signal handlers as it connects, so it goes first and the server's replace them.
     connect(flags.address)
-    return run("ray", flags.line, assemble)
+    return run_server("ray", flags.line, assemble)
 
 
-def plan_for(flags: Flags) -> Plan:
-    settings = flags.options.repository
-    needs = survey(flags.line.paths, settings, flags.options.hosting.device)
+def plan_for(flags: RayFlags) -> ClusterPlan:
+    """Read the repositories, and divide the models that the flags ask for into units."""
+    settings = flags.options[RepositorySettings]
+    needs = survey(flags.line.paths, settings, flags.line.plugins, flags.options[HostingSettings].device)
     everything = settings.model_control_mode != "explicit" or settings.load_model == ("*",)
     wanted = list(needs) if everything else settings.load_model
     if not wanted:

@@ -1,107 +1,155 @@
-"""What the core's HTTP and gRPC frontends ask of an engine, answered by a cluster."""
+"""What the core's frontends ask of an engine, answered by a cluster."""
 
 import asyncio
 import copy
-import inspect
+import functools
 import time
-from collections.abc import Callable, Mapping
 from typing import Any
 
-from despina.base.errors import Error, InvalidArgument, Unavailable, Unsupported, quote
-from despina.base.records import Callback, Request
+from despina.plugins.commands import PluginManager
+from despina.plugins.endpoints import Endpoint
+from despina.plugins.errors import Error, InvalidArgument, Unavailable, Unsupported, quote
+from despina.plugins.gateway import (
+    Callback,
+    ControlCall,
+    LocalGateway,
+    ModelConfig,
+    ModelMetadata,
+    ModelReady,
+    ModelStatistics,
+    RepositoryIndex,
+    Request,
+    ServerReady,
+)
+from despina.plugins.metrics import Family, MetricsPage, Page, label_text
+from despina.plugins.schema import message_class
 from despina_ray.cluster import Cluster
-from despina_ray.totals import add_statistics
+from despina_ray.totals import add_statistics, join_pages
 
-_FRESH = 10.0  # Seconds for which metadata and configs are reused. Each `generate` asks for them.
+_CACHE_SECS = 10.0  # How long metadata and configs are reused. Each `generate` asks for them.
+_REPLICAS = Family("despina_ray_replicas", "gauge", "Running replicas of a model that Ray scales")
 
-_FIXED = "the models of a Ray cluster are fixed at its start; change the repository and start `despina ray` again"
-_SHARED_MEMORY = "shared memory is not available on a Ray cluster, where a model may run on another node"
-_REFUSED = {
-    **dict.fromkeys(("load", "unload"), _FIXED),
-    **dict.fromkeys(("register_system", "register_cuda", "unregister"), _SHARED_MEMORY),
-    "trace_settings": "on a Ray cluster, tracing is set by --trace-config alone",
-}
+_NO_SHARED_MEMORY = "shared memory is not available on a Ray cluster, where a model may run on another node"
+_NO_TRACE_SETTINGS = "on a Ray cluster, tracing is set by --trace-config alone"
 
 
-class ClusterGateway:
-    def __init__(self, cluster: Cluster, strict_readiness: bool, others: Mapping[str, Callable[..., Any]]) -> None:
+class ClusterGateway(LocalGateway):
+    """Routes each request to its model's replicas, and answers control calls for the cluster as a whole."""
+
+    def __init__(
+        self, cluster: Cluster, plugins: PluginManager, *, strict_readiness: bool, report_replicas: bool
+    ) -> None:
+        """Only one frontend is to `report_replicas`, or a sum over all frontends' metrics would count each twice."""
+        super().__init__()
         self._cluster = cluster
-        self._strict = strict_readiness
-        self._known: dict[tuple[str, str, str], tuple[float, Any]] = {}
-        self._methods: dict[str, Callable[..., Any]] = {
-            "ready": self._ready,
-            "metadata": lambda *model: self._describe("metadata", *model),
-            "config": lambda *model: self._describe("config", *model),
-            "index": self._index,
-            "statistics": self._statistics,
-            "regions": lambda kind, name: [],
-            **others,
-        }
+        self._strict_readiness = strict_readiness
+        self._report_replicas = report_replicas
+        self._cache: dict[ModelMetadata | ModelConfig, tuple[float, dict[str, Any]]] = {}
+        """Each call's result, after the time at which it expires."""
+        self.handle(ServerReady, self._server_ready)
+        self.handle(ModelReady, self._model_ready)
+        self.handle(ModelMetadata, self._describe)
+        self.handle(ModelConfig, self._describe)
+        self.handle(RepositoryIndex, self._index)
+        self.handle(ModelStatistics, self._statistics)
+        self.handle(MetricsPage, self._metrics)
+        for _, endpoint in plugins.specs("despina_endpoints", Endpoint):
+            self._handle_unsupported(endpoint)
+
+    def _handle_unsupported(self, endpoint: Endpoint) -> None:
+        """Answer for shared memory and tracing. Their calls' types are a plugin's own, so an empty one is made."""
+        method = endpoint.grpc
+        if method is None or not ("SharedMemory" in method.name or method.name == "TraceSetting"):
+            return
+        kind = type(method.read(message_class(f"{method.name}Request")()))
+        if method.name == "TraceSetting":
+            self.handle(kind, functools.partial(_refuse, _NO_TRACE_SETTINGS))
+        elif method.name.endswith("Status"):
+            self.handle(kind, lambda call: [])
+        else:
+            self.handle(kind, functools.partial(_refuse, _NO_SHARED_MEMORY))
+
+    def unhandled(self, call: ControlCall[Any]) -> Error:
+        return Unsupported(
+            f"a Ray cluster does not answer {type(call).__name__} calls. Its models are fixed at its start; "
+            "to change them, change the repository and start `despina ray` again"
+        )
 
     def submit(self, request: Request, callback: Callback) -> None:
         if request.shared_memory is not None:
-            raise Unsupported(_SHARED_MEMORY)
+            raise Unsupported(_NO_SHARED_MEMORY)
         if request.sequence_start and self._cluster.stopping:
             raise Unavailable("Server is stopping, and starts no new sequence")
         self._cluster.find(request.model, request.sequence_id).relay.submit(request, callback)
 
     def cancel(self, request: Request) -> None:
-        if (service := self._cluster.homes.get(request.model)) is not None:
-            service.relay.cancel(request)
+        if (deployment := self._cluster.routes.get(request.model)) is not None:
+            deployment.relay.cancel(request)
 
     def pause(self, request: Request, paused: bool) -> None:
-        if (service := self._cluster.homes.get(request.model)) is not None:
-            service.relay.pause(request, paused)
+        if (deployment := self._cluster.routes.get(request.model)) is not None:
+            deployment.relay.pause(request, paused)
 
-    async def call(self, method: str, *arguments: Any) -> Any:
-        if method not in self._methods:
-            raise Unsupported(_REFUSED.get(method, _FIXED))
-        result = self._methods[method](*arguments)
-        return await result if inspect.isawaitable(result) else result
-
-    def notify(self, method: str, *arguments: Any) -> None:
-        self._methods[method](*arguments)
-
-    async def _ready(self, model: str = "", version: str = "") -> bool:
+    def _server_ready(self, call: ServerReady) -> bool:
         cluster = self._cluster
-        if not model:
-            whole = not cluster.faults and all(service.ready for service in cluster.services)
-            return not cluster.leaving and (whole or not self._strict)
-        if model not in cluster.homes or not cluster.homes[model].ready:
+        if cluster.unready:
             return False
-        try:
-            return not version or bool(await self._describe("metadata", model, version))
-        except Error:
+        return not self._strict_readiness or (not cluster.faults and all(each.ready for each in cluster.deployments))
+
+    async def _model_ready(self, call: ModelReady) -> bool:
+        deployment = self._cluster.routes.get(call.model)
+        if deployment is None or not deployment.ready:
             return False
+        if call.version:
+            try:
+                await self._describe(ModelMetadata(call.model, call.version))
+            except Error:
+                return False
+        return True
 
-    async def _describe(self, method: str, model: str, version: str = "") -> Any:
-        service, key = self._cluster.find(model), (method, model, version)
-        if key not in self._known or (service.state.replicas and self._known[key][0] < time.monotonic()):
-            result = await service.call(method, model, version)
-            self._known[key] = time.monotonic() + _FRESH, result
-        return copy.deepcopy(self._known[key][1])
+    async def _describe(self, call: ModelMetadata | ModelConfig) -> dict[str, Any]:
+        """An expired result still serves while the model has no replica, since asking would start one."""
+        deployment = self._cluster.find(call.model)
+        if call not in self._cache or (deployment.state.replicas and self._cache[call][0] < time.monotonic()):
+            result = await deployment.ask_one(call, call.model)
+            self._cache[call] = time.monotonic() + _CACHE_SECS, result
+        return copy.deepcopy(self._cache[call][1])
 
-    async def _index(self, ready: bool = False) -> list[dict[str, str]]:
+    async def _index(self, call: RepositoryIndex) -> list[dict[str, str]]:
         cluster = self._cluster
         rows = [{"name": name, "state": "UNAVAILABLE", "reason": why.message} for name, why in cluster.faults.items()]
-        reports = await asyncio.gather(*(service.reports("index") for service in cluster.services))
-        for service, report in zip(cluster.services, reports, strict=True):
+        reports = await asyncio.gather(*(each.ask_all(RepositoryIndex()) for each in cluster.deployments))
+        for deployment, report in zip(cluster.deployments, reports, strict=True):
             listed: list[dict[str, str]] = next(iter(report.values()), [])
-            for name in (name for name in service.unit.models if cluster.homes[name] is service):
-                reason = service.state.fault or ("" if service.state.replicas else "it has no replica now")
-                state = {"name": name, "state": "READY" if service.ready else "UNAVAILABLE"}
-                rows += [row for row in listed if row["name"] == name] or [
-                    state | ({"reason": reason} if reason else {})
-                ]
-        return sorted((row for row in rows if not ready or row.get("state") == "READY"), key=lambda row: row["name"])
+            for name in deployment.unit.models:
+                if cluster.routes[name] is deployment:
+                    rows += [row for row in listed if row["name"] == name] or [deployment.index_row(name)]
+        if call.only_ready:
+            rows = [row for row in rows if row.get("state") == "READY"]
+        return sorted(rows, key=lambda row: row["name"])
 
-    async def _statistics(self, model: str = "", version: str = "") -> list[dict[str, Any]]:
-        if model and model not in self._cluster.homes:
+    async def _statistics(self, call: ModelStatistics) -> list[dict[str, Any]]:
+        model = call.model
+        if model and model not in self._cluster.routes:
             raise InvalidArgument(f"requested model {quote(model)} is not available")
-        services = [each for each in self._cluster.services if not model or model in each.unit.models]
-        reports = await asyncio.gather(*(service.reports("statistics") for service in services))
+        deployments = [each for each in self._cluster.deployments if not model or model in each.unit.models]
+        reports = await asyncio.gather(*(each.ask_all(ModelStatistics()) for each in deployments))
         rows = [row for report in reports for rows in report.values() for row in rows if model in ("", row["name"])]
-        chosen = [row for row in rows if version in ("", row["version"])]
+        chosen = [row for row in rows if call.version in ("", row["version"])]
         if rows and not chosen:
             raise InvalidArgument(f"requested model version is not available for model '{model}'")
         return add_statistics(chosen)
+
+    async def _metrics(self, call: MetricsPage) -> bytes:
+        if not self._report_replicas:
+            return b""
+        own, deployments = Page(), self._cluster.deployments
+        for deployment in deployments:
+            own.sample(_REPLICAS, label_text({"model": deployment.unit.name}), deployment.state.replicas)
+        reports = await asyncio.gather(*(each.ask_all(call) for each in deployments))
+        pages = {replica: page for report in reports for replica, page in report.items()}
+        return own.text() + await asyncio.to_thread(join_pages, pages)
+
+
+def _refuse(reason: str, call: ControlCall[Any]) -> None:
+    raise Unsupported(reason)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from despina.base.errors import Error, InvalidArgument, quote, suggest
-from despina.base.settings import refuse_unknown, scoped_pairs
-from despina_ray.survey import Needs
+from despina.plugins.errors import Error, InvalidArgument, quote, suggest
+from despina.plugins.settings import refuse_unknown, scoped_pairs
+from despina_ray.survey import ModelNeeds
 
 _FLAG = "--placement"
 
@@ -29,13 +29,13 @@ class Placement:
     drain_secs: float = 600.0
 
 
-_KINDS: dict[str, Any] = {field.name: type(field.default) for field in dataclasses.fields(Placement)}
-KEYS = (*_KINDS, "with")
+_TYPES: dict[str, Any] = {field.name: type(field.default) for field in dataclasses.fields(Placement)}
+KEYS = (*_TYPES, "with")
 
 
 @dataclass(frozen=True)
 class Unit:
-    """A model that nothing else calls, with all that it does call."""
+    """The models that share replicas: one that no other calls, which comes first, and all that it calls."""
 
     name: str
     models: tuple[str, ...]
@@ -43,13 +43,13 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ClusterPlan:
     units: list[Unit]
     faults: dict[str, Error]
     """The models that cannot be placed."""
 
 
-def make_plan(needs: Mapping[str, Needs], wanted: Sequence[str], flags: Iterable[str]) -> Plan:
+def make_plan(needs: Mapping[str, ModelNeeds], wanted: Sequence[str], flags: Iterable[str]) -> ClusterPlan:
     """`flags` are the values of `--placement`."""
     scopes = {scope: _read(pairs) for scope, pairs in scoped_pairs(_FLAG, flags, "[MODEL,]KEY=VALUE").items()}
     common = scopes.pop("", {})
@@ -60,11 +60,12 @@ def make_plan(needs: Mapping[str, Needs], wanted: Sequence[str], flags: Iterable
     _check_names("--load-model", wanted, needs)
 
     calls = {name: (*each.calls, *companions.get(name, ())) for name, each in needs.items()}
-    reach = {name: _reach(name, calls) for name in wanted}
+    reach = {name: _reachable(name, calls) for name in wanted}
     units: list[Unit] = []
     faults = {}
     placed: set[str] = set()
-    # A caller reaches more than what it calls, so it comes first. That also settles models that call each other.
+    # A caller reaches more models than its callees do, so it comes first and takes them in. Among models that call
+    # each other, one that has flags comes first.
     for name in sorted(reach, key=lambda name: (-len(reach[name]), not scopes.get(name), name)):
         if name in placed:
             continue
@@ -82,16 +83,17 @@ def make_plan(needs: Mapping[str, Needs], wanted: Sequence[str], flags: Iterable
                 raise InvalidArgument(
                     f"{_FLAG} names '{name}', which runs inside the replicas of '{unit.name}'; set it on that"
                 )
-    return Plan(units, faults)
+    return ClusterPlan(units, faults)
 
 
-def _check_names(flag: str, names: Iterable[str], known: Mapping[str, Needs]) -> None:
+def _check_names(flag: str, names: Iterable[str], known: Mapping[str, ModelNeeds]) -> None:
     for name in names:
         if name not in known:
             raise InvalidArgument(f"{flag} names model {quote(name)}, which no repository has{suggest(name, known)}")
 
 
-def _reach(name: str, calls: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
+def _reachable(name: str, calls: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
+    """The model, and then all that it calls, directly or through others."""
     found = [name]
     for each in found:
         found += [callee for callee in dict.fromkeys(calls[each]) if callee not in found]
@@ -106,7 +108,7 @@ def _read(pairs: Mapping[str, str]) -> dict[str, Any]:
 def _value(key: str, text: str) -> Any:
     if key == "with":
         return [name.strip() for name in text.split(",")]
-    kind = _KINDS[key]
+    kind = _TYPES[key]
     if kind is str:
         return text
     try:
@@ -115,8 +117,9 @@ def _value(key: str, text: str) -> Any:
         value = math.nan
     positive = key in ("max_replicas", "target_requests")
     if not 0 <= value <= 1e9 or (positive and not value):
-        wanted = f"a {'whole ' * (kind is int)}number {'above' if positive else 'from'} 0"
-        raise InvalidArgument(f"{_FLAG} has {key}={quote(text)} but takes {wanted}")
+        number = "a whole number" if kind is int else "a number"
+        bound = "above 0" if positive else "from 0"
+        raise InvalidArgument(f"{_FLAG} has {key}={quote(text)} but takes {number} {bound}")
     if key in ("cpus", "gpus") and (0 < value < 0.001 or (value > 1 and value % 1)):
         raise InvalidArgument(f"{_FLAG} has {key}={text}, but Ray allots a share of one, from 0.001, or whole ones")
     return value

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from despina.base.client import Call
-from despina.base.datatypes import Array
-from despina.base.errors import InvalidArgument, Unsupported, quote, suggest
-from despina_ray.columns import Feed, column_of
+from despina import Call
+from despina.plugins.errors import InvalidArgument, Unsupported, quote, suggest
+from despina.plugins.tensors import Array
+from despina_ray.columns import InputColumn, column_of
 from despina_ray.hosting import start_server
 
 _IN_FLIGHT = 64  # Requests at once: enough to keep every instance and every step busy.
@@ -48,52 +48,58 @@ class Scorer:
             raise Unsupported(f"model '{self._model}' is decoupled, but scoring needs one response for each row")
         entries = {side: {entry["name"]: entry for entry in config[side]} for side in ("input", "output")}
         for side, given in (("input", inputs), ("output", outputs or {})):
-            for name in given.keys() - entries[side]:
-                hint = suggest(name, entries[side]) or f"; it has {', '.join(entries[side])}"
-                raise InvalidArgument(f"model '{self._model}' has no {side} {quote(name)}{hint}")
+            for name in given:
+                if name not in entries[side]:
+                    hint = suggest(name, entries[side]) or f"; it has {', '.join(entries[side])}"
+                    raise InvalidArgument(f"model '{self._model}' has no {side} {quote(name)}{hint}")
         self._batch_size: int = config["max_batch_size"]
-        self._feeds = [Feed(entry, inputs.get(name, name)) for name, entry in entries["input"].items()]
+        self._inputs = [InputColumn(entry, inputs.get(name, name)) for name, entry in entries["input"].items()]
         self._optional = {name for name, entry in entries["input"].items() if entry["optional"] and name not in inputs}
         self._outputs = dict(outputs or {name: name for name in entries["output"]})
         self._scalars = {name for name, entry in entries["output"].items() if entry["dims"] == [1]}
 
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
-        feeds = [feed for feed in self._feeds if feed.column in batch or feed.name not in self._optional]
-        for feed in (feed for feed in feeds if feed.column not in batch):
-            hint = suggest(feed.column, batch) or f"; it has {', '.join(map(quote, batch))}"
-            raise InvalidArgument(f"the data set has no column {quote(feed.column)} for input '{feed.name}'{hint}")
-        for column in (column for column in self._outputs.values() if column in batch):
-            raise InvalidArgument(
-                f"the data set has a column {quote(column)} already; rename the output with `outputs`"
-            )
-        if not feeds:
-            raise InvalidArgument(f"the data set has no column for any input of model '{self._model}'")
-        columns = [np.asarray(batch[feed.column]) for feed in feeds]
-        if not (groups := list(self._groups(feeds, columns))):
+        inputs = [each for each in self._inputs if each.column in batch or each.name not in self._optional]
+        self._check_columns(inputs, batch)
+        columns = [np.asarray(batch[each.column]) for each in inputs]
+        if not (groups := list(self._groups(inputs, columns))):
             return {**batch, **{column: np.empty(0) for column in self._outputs.values()}}
-        parts = list(self._run(feeds, columns, groups))
+        parts = list(self._run(inputs, columns, groups))
         order = np.concatenate(groups)
         return dict(batch) | {
             column: column_of([part[name] for part in parts], order, name in self._scalars)
             for name, column in self._outputs.items()
         }
 
-    def _groups(self, feeds: Sequence[Feed], columns: Sequence[Array]) -> Iterator[list[int]]:
+    def _check_columns(self, inputs: Sequence[InputColumn], batch: Mapping[str, Array]) -> None:
+        for each in inputs:
+            if each.column not in batch:
+                hint = suggest(each.column, batch) or f"; it has {', '.join(map(quote, batch))}"
+                raise InvalidArgument(f"the data set has no column {quote(each.column)} for input '{each.name}'{hint}")
+        for column in self._outputs.values():
+            if column in batch:
+                raise InvalidArgument(
+                    f"the data set has a column {quote(column)} already; rename the output with `outputs`"
+                )
+        if not inputs:
+            raise InvalidArgument(f"the data set has no column for any input of model '{self._model}'")
+
+    def _groups(self, inputs: Sequence[InputColumn], columns: Sequence[Array]) -> Iterator[list[int]]:
         """The rows of each request: of one shape, and no more than the model takes."""
         alike = collections.defaultdict(list)
-        for row, shapes in enumerate(zip(*map(Feed.shapes, feeds, columns), strict=True)):
+        for row, shapes in enumerate(zip(*map(InputColumn.shapes, inputs, columns), strict=True)):
             alike[shapes].append(row)
         size = self._batch_size or 1
         for rows in alike.values():
             yield from (rows[start : start + size] for start in range(0, len(rows), size))
 
     def _run(
-        self, feeds: Sequence[Feed], columns: Sequence[Array], groups: Sequence[list[int]]
+        self, inputs: Sequence[InputColumn], columns: Sequence[Array], groups: Sequence[list[int]]
     ) -> Iterator[dict[str, Array]]:
         calls: collections.deque[tuple[Call, int]] = collections.deque()
         try:
             for rows in groups:
-                tensors = {feed.name: feed.tensor(column[rows]) for feed, column in zip(feeds, columns, strict=True)}
+                tensors = {each.name: each.tensor(column[rows]) for each, column in zip(inputs, columns, strict=True)}
                 if not self._batch_size:
                     tensors = {name: tensor[0, ...] for name, tensor in tensors.items()}
                 call = self._server.submit(self._model, tensors, version=self._version, outputs=self._outputs)

@@ -1,4 +1,4 @@
-"""Joins what several replicas say of themselves."""
+"""Joins the statistics and the metrics pages of several replicas."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -20,22 +20,23 @@ def _add(first: Any, second: Any, key: str = "") -> Any:
         return first | second | {name: _add(first[name], second[name], name) for name in first.keys() & second}
     if isinstance(first, list):
         return add_statistics([*first, *second])
-    return first if key in _IDENTITY else max(first, second) if key == "last_inference" else first + second
+    if key in _IDENTITY:
+        return first
+    return max(first, second) if key == "last_inference" else first + second
 
 
-def join_pages(pages: Mapping[str, bytes], without: bytes) -> bytes:
-    """Prometheus pages, by replica, as one whose series have the label `replica`. It omits the family `without`."""
+def join_pages(pages: Mapping[str, bytes]) -> bytes:
+    """Prometheus pages, by replica, as one whose series have the label `replica`."""
     families: dict[bytes, list[bytes]] = {}
     for replica, page in pages.items():
         label = b'replica="%b"' % replica.encode()
         for block in (b"\n" + page.rstrip(b"\n")).split(b"\n# HELP ")[1:]:
-            described, kind, *samples = block.split(b"\n")
-            lines = families.setdefault(described.partition(b" ")[0], [b"# HELP " + described, kind])
+            help_line, type_line, *samples = block.split(b"\n")
+            lines = families.setdefault(help_line.partition(b" ")[0], [b"# HELP " + help_line, type_line])
             for sample in samples:
                 name, brace, rest = sample.partition(b"{")
                 if brace:
                     lines.append(b"%b{%b,%b" % (name, label, rest))
                 else:
                     lines.append(sample.replace(b" ", b"{%b} " % label, 1))
-    families.pop(without, None)
     return b"".join(line + b"\n" for lines in families.values() for line in lines)

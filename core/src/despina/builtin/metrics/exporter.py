@@ -28,12 +28,11 @@ class Exporter:
         self._readings: list[Reading] = []
         self._read_at = -math.inf
         self._turn = asyncio.Lock()
-        self._on = settings.allow_metrics
 
     @hookimpl
     def despina_model_loaded(self, model: ModelVersion) -> None:
-        if self._on:
-            prepare(model, self._options)
+        # Even with no metrics port, since a plugin may ask for the page.
+        prepare(model, self._options)
 
     @hookimpl(tryfirst=True)
     def despina_intercept(
