@@ -1,4 +1,4 @@
-"""Both ends of a tunnel on one loop, with a real engine, and plain calls in place of Ray's."""
+"""Both ends of a tunnel and of a single call on one loop, with a real engine, and plain calls in place of Ray's."""
 
 import asyncio
 import pickle
@@ -8,9 +8,9 @@ import numpy as np
 from support.control import write_adder
 
 import despina
-from despina.plugins.gateway import Request
+from despina.plugins.gateway import DESCRIPTION, TIMING, Request
 from despina.plugins.tasks import Signal
-from despina_ray.channel import ReplicaEnd
+from despina_ray.channel import ReplicaEnd, answer_once, pack_request, unpack_response
 from despina_ray.relay import Relay
 from despina_ray.replica import ReplicaPlugin
 
@@ -59,3 +59,18 @@ def test_a_request_that_meets_a_closing_tunnel_runs_once_in_the_next(tmp_path):
         outcome = asyncio.run_coroutine_threadsafe(two_sequences_of_one_id(plugin.engine), plugin.loop)
         assert outcome.result(60) == ([11, 12], 2)
         assert server.statistics("add")[0]["inference_count"] == 2
+
+
+def test_a_single_call_keeps_the_fields_that_only_the_engine_reads(tmp_path):
+    def call(**fields):
+        request = Request("add", "", {"x": np.float32([[1]])})
+        vars(request).update(fields)
+        answer = answer_once(plugin.engine, pickle.loads(pickle.dumps(pack_request(request))))
+        return unpack_response(asyncio.run_coroutine_threadsafe(answer, plugin.loop).result(60))
+
+    write_adder(tmp_path, "add", 10)
+    plugin = ReplicaPlugin()
+    with despina.Server(tmp_path, plugins=[plugin]):
+        signature = call(signature="outdated").parameters[DESCRIPTION]["signature"]
+        assert TIMING in call(signature=signature, timed=True).parameters
+        assert call(top_classes={"y": 1})["y"].item() == b"11.000000:0"

@@ -31,20 +31,24 @@ _SILENCE_LIMIT = 12 * HEARTBEAT
 _SEQUENCE_CHECK = 1.0  # Seconds between checks of whether a tunnel's sequence has timed out.
 _BACKLOG = 64  # Frames that Ray has yet to take, at which the model is made to wait.
 
+# The fields of a request that the codec leaves out, since only an engine reads them.
+_ENGINE_FIELDS = ("signature", "timed", "top_classes", "wire")
 _CODEC = Codec()  # With no shared memory it has no state, so all single calls can share it.
 
 
 def pack_request(request: Request) -> Packed:
-    """For a single call. The codec leaves out the fields that only an engine reads."""
+    """For a single call."""
     body = bytearray()
-    return _CODEC.pack_request(request, body), body, request.wire, dict(request.top_classes)
+    extra = {name: value for name in _ENGINE_FIELDS if (value := getattr(request, name))}
+    return _CODEC.pack_request(request, body), body, extra
 
 
 async def answer_once(engine: Engine, packed: Packed) -> Packed:
     """Run a single call's request, on the engine's loop, and pack its response."""
-    fields, body, wire, top_classes = packed
+    fields, body, extra = packed
     request = _CODEC.unpack_request(fields, body)
-    request.wire, request.top_classes, request.received = wire, top_classes, time.monotonic_ns()
+    vars(request).update(extra)
+    request.received = time.monotonic_ns()  # The frontend's clock is another machine's.
     answer: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
 
     def respond(response: Response) -> None:

@@ -14,6 +14,7 @@ from despina.plugins.gateway import (
     ControlCall,
     LocalGateway,
     ModelConfig,
+    ModelDescription,
     ModelMetadata,
     ModelReady,
     ModelStatistics,
@@ -25,6 +26,8 @@ from despina.plugins.metrics import Family, MetricsPage, Page, label_text
 from despina.plugins.schema import message_class
 from despina_ray.cluster import Cluster
 from despina_ray.totals import add_statistics, join_pages
+
+_Question = ModelMetadata | ModelConfig | ModelDescription
 
 _CACHE_SECS = 10.0  # How long metadata and configs are reused. Each `generate` asks for them.
 _REPLICAS = Family("despina_ray_replicas", "gauge", "Running replicas of a model that Ray scales")
@@ -44,12 +47,13 @@ class ClusterGateway(LocalGateway):
         self._cluster = cluster
         self._strict_readiness = strict_readiness
         self._report_replicas = report_replicas
-        self._cache: dict[ModelMetadata | ModelConfig, tuple[float, dict[str, Any]]] = {}
+        self._cache: dict[_Question, tuple[float, dict[str, Any]]] = {}
         """Each call's result, after the time at which it expires."""
         self.handle(ServerReady, self._server_ready)
         self.handle(ModelReady, self._model_ready)
         self.handle(ModelMetadata, self._describe)
         self.handle(ModelConfig, self._describe)
+        self.handle(ModelDescription, self._describe)
         self.handle(RepositoryIndex, self._index)
         self.handle(ModelStatistics, self._statistics)
         self.handle(MetricsPage, self._metrics)
@@ -107,7 +111,7 @@ class ClusterGateway(LocalGateway):
                 return False
         return True
 
-    async def _describe(self, call: ModelMetadata | ModelConfig) -> dict[str, Any]:
+    async def _describe(self, call: _Question) -> dict[str, Any]:
         """An expired result still serves while the model has no replica, since asking would start one."""
         deployment = self._cluster.find(call.model)
         if call not in self._cache or (deployment.state.replicas and self._cache[call][0] < time.monotonic()):
