@@ -40,7 +40,8 @@ def wait_for(condition):
 def test_only_models_that_follow_a_convention_are_listed(api):
     assert {it.id for it in api.models.list()} == {"parrot", "picky", "hermes", "mistral", "shout", "counted", "embed"}
     assert api.models.retrieve("shout").id == "shout"
-    for name in ("fahrenheit", "parot", "parrot:adapter", "org/name"):
+    assert api.models.retrieve("fahrenheit").ready is True  # As KServe v1 asks it, of any model.
+    for name in ("parot", "parrot:adapter", "org/name"):
         with pytest.raises(openai.NotFoundError) as caught:
             api.models.retrieve(name)
         assert caught.value.code == "model_not_found"

@@ -48,15 +48,14 @@ def router(client: Client) -> APIRouter:
         return {"object": "list", "data": list(map(card, names))}
 
     def one_card(name: str) -> Object:
-        if not Target(client, name).usable:
-            raise NotFound(f"model '{name}' makes neither text nor embeddings")
-        return card(name)
+        # KServe v1 asks at the same path whether a model of any kind is ready.
+        return card(name) | {"name": name, "ready": client.ready(Target(client, name).name)}
 
     @routes.get("/models", summary="List the models that make text or embeddings")
     async def list_models() -> Response:
         return Reply(lambda: in_thread(cards))
 
-    @routes.get("/models/{name:path}", summary="Describe one of them")
+    @routes.get("/models/{name:path}", summary="Describe a model, and say whether it is ready")
     async def get_model(name: str) -> Response:
         return Reply(lambda: in_thread(one_card, name))
 

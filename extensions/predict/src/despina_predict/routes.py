@@ -33,7 +33,7 @@ def add_routes(routes: Routes) -> None:
     routes.direct("POST", MODEL_PATHS, "inference", functools.partial(choose, v1=False), suffix="/predict")
     routes.direct("POST", _V1_PATHS, "inference", functools.partial(choose, v1=True), suffix=":predict")
 
-    # OpenAI's API has the same path. Where that is served, the path stays its own.
+    # OpenAI's API has the same path. Where that is served, its answer has these fields too.
     if "/v1" not in routes.prefixes:
 
         @routes.route("GET", _V1_PATHS[0], "metadata")
