@@ -161,6 +161,8 @@ def test_bytes_that_are_not_text(http):
     assert "ends before its last boundary" in reply.json()["error"]
     latin = {"Content-Type": "text/plain; charset=latin-1"}
     assert http.post(path, content=b"\xe9", headers=latin).json() == {"y": ["é"]}
+    reply = http.post(path, content=b"a-", headers={"Content-Type": "text/plain; charset=punycode"})
+    assert "charset 'punycode' is not known" in reply.json()["error"]
 
 
 def test_a_streaming_model_answers_with_events(http):
@@ -249,7 +251,7 @@ asyncio.run(main(sys.argv[1]))
 def test_the_kserve_sdk(repository):
     """Its pins contradict the server's, so it has an environment of its own."""
     run = [sys.executable, "-m", "uv", "run", "--quiet", "--no-project", "--isolated", f"--with={KSERVE}", "python"]
-    with ServerProcess(repository / "unbatched", "--disable-plugin=openai") as server:
+    with ServerProcess(repository / "unbatched") as server:
         environment = os.environ | {"NO_PROXY": f"127.0.0.1,{os.environ.get('NO_PROXY', '')}"}
         printed = subprocess.check_output([*run, "-c", _KSERVE_CLIENT, f"http://{server.http}"], env=environment)
     assert json.loads(printed) == [{"predictions": [[1, 2], [3, 4]]}, True]

@@ -1,5 +1,6 @@
 """Finds the rows in a request's body, whatever its content type."""
 
+import encodings.aliases
 import enum
 import re
 from typing import Any
@@ -16,6 +17,8 @@ from despina_predict.rows import Cell, RowReader
 MAX_PARTS = 1000
 _FORM = "application/x-www-form-urlencoded"
 _STARTS_AS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
+# Not every codec of Python: punycode takes quadratic time, and each unknown name that is looked up stays in memory.
+_CHARSETS = frozenset({*encodings.aliases.aliases, *encodings.aliases.aliases.values()})
 
 
 class Envelope(enum.Enum):
@@ -48,12 +51,19 @@ def read_body(body: bytes, content_type: str, reader: RowReader) -> tuple[Envelo
             f"a body of type {quote(kind)} needs a model with one required input, which takes a file; send the fields "
             f"{some(reader.fields)} as application/json or multipart/form-data"
         )
-    if charset := parse_options_header(content_type)[1].get(b"charset") if kind == "text/plain" else None:
-        try:
-            body = body.decode(charset.decode()).encode()
-        except (LookupError, ValueError):
-            raise InvalidArgument(f"the body is not text in the charset {quote(charset.decode('latin-1'))}") from None
+    if kind == "text/plain" and (charset := parse_options_header(content_type)[1].get(b"charset")):
+        body = _as_utf8(body, charset.decode("latin-1"))
     return Envelope.OBJECT, [{only.name: body}]
+
+
+def _as_utf8(body: bytes, charset: str) -> bytes:
+    name = charset.lower().replace("-", "_")
+    if name not in _CHARSETS:
+        raise InvalidArgument(f"the charset {quote(charset)} is not known; send UTF-8")
+    try:
+        return body.decode(name).encode()
+    except (LookupError, ValueError):
+        raise InvalidArgument(f"the body is not text in the charset {quote(charset)}") from None
 
 
 def read_v1_body(body: bytes, reader: RowReader) -> tuple[Envelope, list[Any]]:

@@ -1,14 +1,16 @@
 """A model's codec, which is compiled once from its description, and the codecs that one process remembers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from despina.plugins.errors import InvalidArgument
+from despina.plugins.errors import Cancelled, InvalidArgument
 from despina.plugins.json_values import TOO_DEEP
 from despina_predict.answers import AnswerWriter, Style, to_json
 from despina_predict.bodies import Envelope, read_body, read_v1_body
+from despina_predict.images import PixelBudget
 from despina_predict.model import Model, Tensors
-from despina_predict.rows import Decoding, RowReader, batches, size_of
+from despina_predict.rows import ARRAY_OVERHEAD, Decoding, RowReader, batches, size_of
 
 _MOST_CODECS = 1024
 _ANY_NUMBER_OF_ROWS = 2**62
@@ -38,16 +40,23 @@ class Codec:
         self.writer = AnswerWriter(self.model, style)
         self._v1 = style.v1
 
-    def decode(self, body: bytes, content_type: str, decoding: Decoding, *, one_by_one: bool) -> Decoded:
+    def decode(
+        self, body: bytes, content_type: str, decoding: Decoding, *, one_by_one: bool, hung_up: Callable[[], bool]
+    ) -> Decoded:
+        """It asks `hung_up` before each row, and gives up once that is true."""
         envelope, rows = read_v1_body(body, self.reader) if self._v1 else read_body(body, content_type, self.reader)
         if self.streams and envelope is not Envelope.OBJECT:
             path = f"/v2/models/{self.model.name}/predict"
             raise InvalidArgument(f"model '{self.model.name}' streams its answers, so send one object to {path}")
+        if self.reader.takes_images:
+            decoding = replace(decoding, budget=PixelBudget())
         size = 0
 
         def tensors() -> Iterator[Tensors]:
             nonlocal size
             for number, row in enumerate(rows):
+                if hung_up():
+                    raise Cancelled("the client has hung up")
                 rows[number] = None  # The parsed values take more memory than the tensors.
                 try:
                     inputs = self.reader.read(row, decoding)
@@ -55,14 +64,18 @@ class Codec:
                     cause = error.message if isinstance(error, InvalidArgument) else TOO_DEEP
                     alone = envelope in (Envelope.OBJECT, Envelope.TENSORS)
                     raise InvalidArgument(cause if alone else f"row {number}: {cause}") from None
-                if (size := size + size_of(inputs)) > decoding.limit:
+                size += size_of(inputs) or ARRAY_OVERHEAD  # A row with no inputs takes memory too.
+                if size > decoding.limit:
                     raise InvalidArgument(
                         f"decoded, the request exceeds the maximum of {decoding.limit} bytes at row {number}; "
                         "send fewer rows, or raise --http-max-input-size"
                     )
                 yield inputs
 
-        made = list(batches(tensors(), 1 if one_by_one else max(self.model.max_batch_size, 1)))
+        made = []
+        for count, batch in batches(tensors(), 1 if one_by_one else max(self.model.max_batch_size, 1)):
+            size -= (count - 1) * len(batch) * ARRAY_OVERHEAD  # Its rows now share one array for each input.
+            made.append((count, batch))
         return Decoded(envelope, made, size)
 
     def encode(self, envelope: Envelope, results: list[tuple[int, Tensors]]) -> bytes:

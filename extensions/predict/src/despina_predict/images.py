@@ -20,6 +20,7 @@ SCALES = {
     "0..255": ((0.0,), (1.0,)),
 }
 MAX_PIXELS = 64 << 20
+MAX_REQUEST_PIXELS = 1 << 30
 # Pillow has many more, and gives some of them to other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -31,6 +32,18 @@ class ImageLayout(NamedTuple):
     width: int
     channel_axis: int | None
     """Among an image's own three. A grey image may have only two."""
+
+
+class PixelBudget:
+    """Bounds the work for all the images of one request. A few kilobytes of PNG can take a second to decode."""
+
+    def __init__(self) -> None:
+        self._spent = 0
+
+    def spend(self, pixels: int) -> None:
+        self._spent += pixels
+        if self._spent > MAX_REQUEST_PIXELS:
+            raise ValueError(f"the request's images have more than {MAX_REQUEST_PIXELS:,} pixels in all; send fewer")
 
 
 def layout(dims: tuple[int, ...]) -> ImageLayout | None:
@@ -51,7 +64,9 @@ def default_scale(slot: Slot, dims: tuple[int, ...]) -> str:
     return "imagenet" if (found := layout(dims)) and found.channels == 3 else "0..1"
 
 
-def read_image(data: bytes, slot: Slot, dims: tuple[int, ...], scale: str, limit: int) -> Array:
+def read_image(
+    data: bytes, slot: Slot, dims: tuple[int, ...], scale: str, limit: int, budget: PixelBudget | None = None
+) -> Array:
     """One row, with its batch dimension. `scale` may be empty, and `limit` is the most bytes that the row may have."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -65,6 +80,8 @@ def read_image(data: bytes, slot: Slot, dims: tuple[int, ...], scale: str, limit
         image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"it has {image.width} by {image.height} pixels, and the limit is {MAX_PIXELS:,}")
+        if budget is not None:
+            budget.spend(image.width * image.height)
         image = ImageOps.exif_transpose(image)
         size = (image.width if width == -1 else width, image.height if height == -1 else height)
         if size[0] * size[1] * channels * slot.dtype.itemsize > limit:

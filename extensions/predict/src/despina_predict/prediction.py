@@ -85,6 +85,8 @@ class Prediction:
     _open: dict[int, Request]
     _sent: int
     _size: int
+    """The bytes of the body, the inputs and the outputs."""
+    _output_size: int
 
     def __init__(self, target: Target, connection: Connection, head: Head, body: bytes) -> None:
         self._target = target
@@ -141,9 +143,13 @@ class Prediction:
         body = self._body
         if self._target.content_coding:
             body = bytes(decompress(body, self._target.content_coding, decoding.limit))
-        return self._codec.decode(body, content_type, decoding, one_by_one=self._target.is_sequence)
+        hung_up = self._connection.transport.is_closing
+        return self._codec.decode(body, content_type, decoding, one_by_one=self._target.is_sequence, hung_up=hung_up)
 
     def _undecodable(self, error: BaseException) -> None:
+        if self._connection.transport.is_closing():
+            self._connection.finished(400)
+            return
         if isinstance(error, RecursionError):
             error = InvalidArgument("the body is nested too deeply")
         self._connection.port.tasks.spawn(self.describe(self._codec, error))
@@ -183,6 +189,7 @@ class Prediction:
                 connection.port.tasks.spawn(self.describe())
         else:
             self._open, self._sent, self._error, self._outdated, self._timing = {}, 0, None, None, None
+            self._output_size = 0
             connection.on_event = self._on_list_event
             self._pump()
 
@@ -288,12 +295,18 @@ class Prediction:
     def _keep(self, index: int, response: Response) -> None:
         connection = self._connection
         self._batches[index] = self._batches[index][0], response.outputs
-        self._size += size_of(response.outputs)
-        if not connection.admission.hold(connection, self._size):
+        size, limit = size_of(response.outputs), connection.port.max_body
+        self._size += size
+        self._output_size += size
+        # The budget of bytes never refuses a request that is alone, and a short row may have a large answer.
+        if self._output_size > limit and self._sent < len(self._batches):
+            advice = "send fewer rows, or raise --http-max-input-size"
+            self._abandon(InvalidArgument(f"the list's outputs exceed the maximum of {limit} bytes; {advice}"))
+        elif not connection.admission.hold(connection, self._size):
             self._abandon(Unavailable(connection.admission.overloaded("http")))
         if timing := response.parameters.get(TIMING):
-            queue, compute, size = self._timing or (0, 0, 0)
-            self._timing = [max(queue, timing[0]), compute + timing[1], max(size, timing[2])]
+            queue, compute, rows = self._timing or (0, 0, 0)
+            self._timing = [max(queue, timing[0]), compute + timing[1], max(rows, timing[2])]
 
     def _abandon(self, error: Error) -> None:
         self._error = self._error or error

@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import contextlib
 import math
 import re
 import struct
@@ -27,7 +26,10 @@ _DATA_URL = re.compile(r"data:[^,]{0,200}?(;base64)?,", re.IGNORECASE)
 _STRUCT_CODES = {"FP16": "e", "FP32": "f", "FP64": "d"} | {
     f"{'U' if code.isupper() else ''}INT{struct.calcsize('<' + code) * 8}": code for code in "bBhHiIqQ"
 }
-_ARRAY_OVERHEAD = 128  # Bytes of an array besides its values.
+_BOOLEANS = {"true": True, "false": False}
+
+ARRAY_OVERHEAD = 128
+"""The bytes of an array besides its values."""
 
 
 class Cell(str):
@@ -39,6 +41,7 @@ class Decoding:
     limit: int
     """The most bytes that the tensors of one request may have."""
     pixels: str = ""
+    budget: images.PixelBudget | None = None
 
 
 class InputReader:
@@ -119,7 +122,7 @@ class InputReader:
         if (data := _file(value, only_base64=False)) is not None:
             if self._takes_octets:
                 return np.frombuffer(data, np.uint8).reshape(*self._lead, len(data))
-            return images.read_image(data, self.slot, self.slot.dims, decoding.pixels, decoding.limit)
+            return images.read_image(data, self.slot, self.slot.dims, decoding.pixels, decoding.limit, decoding.budget)
         if type(value) is Cell:
             if value.lstrip().startswith("["):
                 value = parse(value.encode())
@@ -171,9 +174,7 @@ class InputReader:
         if type(value) is Cell:
             value = str(value)
             if not _allows_text(self.slot.plain.get("schema", {})):
-                # What is not JSON stays text, which the model may take or refuse.
-                with contextlib.suppress(InvalidArgument):
-                    value = parse(value.encode())
+                value = _cell_value(value)
         try:
             return dumps(value)
         except TypeError as error:
@@ -188,6 +189,18 @@ class InputReader:
             given = f"shape {show_shape(array.shape)}" if array.ndim else "one value"
             raise InvalidArgument(f"it takes {wanted}, not {given}")
         return array.reshape(self._lead + shape)
+
+
+def _cell_value(text: str) -> Any:
+    """What a cell stands for in a field that takes JSON. pandas writes `True`, and a spreadsheet `TRUE`."""
+    if not text:
+        return None
+    if text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
+    try:
+        return parse(text.encode())
+    except InvalidArgument:
+        return text  # The model may take it or refuse it.
 
 
 def _allows_text(schema: Mapping[str, Any]) -> bool:
@@ -288,10 +301,15 @@ def size_of(tensors: Tensors) -> int:
     """The bytes that they hold."""
     size = 0
     for array in tensors.values():
-        size += _ARRAY_OVERHEAD + array.nbytes
+        size += ARRAY_OVERHEAD + array.nbytes
         if array.dtype.hasobject:
             size += sum(map(len, array.flat))
     return size
+
+
+def form_of(row: Tensors) -> list[tuple[str, tuple[int, ...]]]:
+    """Rows can share a batch if this is the same for them."""
+    return [(name, array.shape) for name, array in row.items()]
 
 
 def batches(rows: Iterable[Tensors], limit: int) -> Iterator[tuple[int, Tensors]]:
@@ -299,7 +317,7 @@ def batches(rows: Iterable[Tensors], limit: int) -> Iterator[tuple[int, Tensors]
     waiting: list[Tensors] = []
     form = None
     for row in rows:
-        own = [(name, array.shape) for name, array in row.items()]
+        own = form_of(row)
         # With no input, nothing could tell the model how many rows there are.
         if waiting and (own != form or len(waiting) >= limit or not row):
             yield len(waiting), _joined(waiting)

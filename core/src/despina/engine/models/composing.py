@@ -43,7 +43,38 @@ def compose(description: VersionDescription, keys: Sequence[str], models: ModelL
                 if name in member.names.labels:
                     own[tensor] = member.names.labels[name]
     description = dataclasses.replace(description, names=Names(features=features, labels=own), labels=labels)
-    return Ensemble(description, wiring, models)
+    ensemble = Ensemble(description, wiring, models)
+    plain = {f"{side}s": _plain(config, side, members) for side in ("input", "output")}
+    if any(plain.values()):
+        ensemble.properties = {"plain": plain}
+    return ensemble
+
+
+def _plain(config: Mapping[str, Any], side: str, members: Sequence[ModelVersion]) -> dict[str, dict[str, Any]]:
+    """Each `input` or `output` as `properties.plain` shows it, from the steps that take it or make it."""
+    entries: dict[str, list[dict[str, Any]]] = {entry["name"]: [] for entry in config[side]}
+    for step, member in zip(config["ensemble_scheduling"]["step"], members, strict=True):
+        described = member.properties.get("plain", {}).get(f"{side}s", {})
+        same_rows = (member.config["max_batch_size"] > 0) == (config["max_batch_size"] > 0)
+        for name, tensor in step[f"{side}_map"].items():
+            if tensor in entries:
+                entry = dict(described.get(name, {}))
+                if not same_rows:  # These two describe a row, which here has another shape.
+                    entry.pop("schema", None)
+                    entry.pop("example", None)
+                entries[tensor].append(entry)
+    return {tensor: agreed for tensor, listed in entries.items() if (agreed := _agreed(listed))}
+
+
+def _agreed(entries: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """What all the steps say of a tensor. A step that names no encoding takes the bytes in any."""
+    if not entries:
+        return {}
+    agreed = {key: value for key, value in entries[0].items() if all(each.get(key) == value for each in entries)}
+    encodings = {each["encoding"] for each in entries if "encoding" in each}
+    if len(encodings) == 1:
+        agreed["encoding"] = encodings.pop()
+    return agreed
 
 
 def _features(steps: Sequence[Mapping[str, Any]], members: Sequence[ModelVersion]) -> dict[str, Sequence[Feature]]:
