@@ -10,7 +10,10 @@ from PIL import Image
 from support import predict_models
 from support.predict_models import churn, customers
 
-from despina_tools.score import chunks
+from despina import InvalidArgument
+from despina_predict.model import Model, Slot
+from despina_tools.score import chunks, readers
+from despina_tools.score.columns import TableInputs, bind
 
 HEADER = "id,age,monthly spend,tier,plan\n"
 
@@ -141,3 +144,59 @@ def test_infinity_is_no_missing_value_and_an_empty_row_needs_a_choice(run, model
     assert "--empty-rows" in run("score", models / "unbatched", given, "-o", scored).err
     assert run("score", models / "unbatched", given, "-o", scored, "--empty-rows=skip").status == 0
     np.testing.assert_array_equal(pq.read_table(scored)["y"].to_pylist(), [[1, 2], [3, np.nan]])
+
+
+def test_the_decimal_mark_is_decided_by_the_first_number_that_has_one(run, models, tmp_path):
+    given, scored = tmp_path / "in.csv", tmp_path / "out.parquet"
+    given.write_text("a;b\n" + "1;2\n" * 150 + "1,234;2\n")
+    result = run("score", models / "unbatched", given, "-o", scored)
+    assert result.status == 1 and "line 152: '1,234' could be a fraction or thousands" in result.err
+    given.write_text(given.read_text() + "0,5;2\n")
+    assert run("score", models / "unbatched", given, "-o", scored).status == 0
+    np.testing.assert_allclose(pq.read_table(scored)["y"].to_pylist()[-2:], [[1.234, 2], [0.5, 2]])
+
+
+def test_a_stray_tab_or_quote_spoils_only_its_row_which_keeps_its_id(run, models, tmp_path):
+    (given := tmp_path / "in.tsv").write_text('id\tx\na\t1\nb\t2\t3\nc\t"4"5\nd\t6\n')
+    assert run("score", models / "lookup", given, "-o", tmp_path / "out.csv").status == 3
+    rows = [(row["id"], row["y"]) for row in cells(tmp_path / "out.csv")]
+    assert rows == [("a", "10"), ("b", ""), ("c", ""), ("d", "60")]
+
+
+@pytest.mark.parametrize("lines", [2, 4])
+def test_json_lines_that_change_between_the_two_readings_are_refused(tmp_path, lines):
+    (given := tmp_path / "in.jsonl").write_text('{"x": 1}\n' * 3)
+    source = readers.read_json_lines(given, "utf-8", 100)
+    given.write_text('{"x": 1}\n' * lines)
+    with pytest.raises(InvalidArgument, match="changed while"):
+        list(source.chunks)
+
+
+def test_half_a_surrogate_pair_spoils_only_its_line(tmp_path):
+    (given := tmp_path / "in.jsonl").write_text('{"x": "\\ud800"}\n{"x": "a"}\n')
+    (chunk,) = readers.read_json_lines(given, "utf-8", 100).chunks
+    assert list(chunk.faults) == [0] and chunk.rows.to_pylist()[1] == {"x": "a"}
+
+
+def with_optional_inputs(*names):
+    inputs = {name: Slot(name, "FP32", (1,), batched=True, optional=True) for name in names}
+    return Model("model", "", inputs, {}, {"max_batch_size": 8})
+
+
+def source_of(rows):
+    return chunks.Source(rows.schema, iter(()), len(rows), "row", "row")
+
+
+def test_an_input_takes_no_column_of_another_and_some_column_must_be_taken():
+    source = source_of(pa.record_batch({"x": [1]}))
+    assert [each.reader.name for each in bind(with_optional_inputs("X", "x"), source, [])] == ["x"]
+    with pytest.raises(InvalidArgument, match="no column for any of the inputs 'y'"):
+        bind(with_optional_inputs("y"), source, [])
+
+
+def test_rows_of_one_form_share_a_batch_though_others_lie_between():
+    rows = pa.record_batch({"a": [0, 1, 2, 3], "b": [1, None, 1, None]})
+    inputs = TableInputs(with_optional_inputs("a", "b"), source_of(rows), [], "", "")
+    batches = inputs.batches(chunks.Chunk(rows, range(4), 4))
+    assert [batch.rows.tolist() for batch in batches] == [[1, 3], [0, 2]]
+    assert [batch.inputs["a"].tolist() for batch in batches] == [[[1], [3]], [[0], [2]]]

@@ -22,6 +22,7 @@ HANG_SECS = 120
 LONGEST = 4096
 # Instrumenting takes time, and only these read a client's bytes.
 WATCHED = ("base.tensors", "config", "frontends", "hosting.frames", "protocol")
+WATCHED_PLUGINS = ("despina_tools.inputs.layout", "despina_tools.score")
 
 
 def parser():
@@ -103,7 +104,7 @@ def instrument(atheris):
     import gc
     import types
 
-    prefixes = tuple(f"despina.{part}" for part in WATCHED)
+    prefixes = (*(f"despina.{part}" for part in WATCHED), *WATCHED_PLUGINS)
     for each in gc.get_objects():
         if type(each) is types.FunctionType and str(each.__globals__.get("__name__")).startswith(prefixes):
             atheris.instrument_func(each)

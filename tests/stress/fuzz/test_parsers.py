@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from stress.fuzz.run import TARGETS
 
-RUNS = {"config_text": 600, "http2_frames": 600, "http_api": 1500, "grpc_api": 1500}
+RUNS = {"config_text": 600, "http2_frames": 600, "http_api": 1500, "grpc_api": 1500, "score_tables": 1000}
 
 
 @pytest.mark.parametrize("target", TARGETS)

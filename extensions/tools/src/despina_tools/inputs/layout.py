@@ -52,7 +52,9 @@ class Layout:
     """Empty if there is none."""
     first_line: int
     columns: int
-    """Empty ones included."""
+    """Of the widest row, empty ones included."""
+    usual_columns: int
+    """Of most rows."""
 
 
 def find_layout(text: str, expected: Expected) -> Layout:
@@ -73,7 +75,8 @@ def find_layout(text: str, expected: Expected) -> Layout:
     first_line = body[0].line if at is None else rows[at].next_line
     if at is None and not titles and not declared and delimiter != ONE_COLUMN:
         first_line = 1  # A row of empty cells may come first.
-    return Layout(delimiter, titles, header, first_line, max((len(row.cells) for row in body), default=len(header)))
+    columns = max((len(row.cells) for row in body), default=len(header))
+    return Layout(delimiter, titles, header, first_line, columns, _usual_length(body)[0])
 
 
 def _titles_without_header(lead: list[Row], rows: list[Row]) -> list[Row]:

@@ -16,8 +16,8 @@ from despina.plugins.errors import InvalidArgument, quote, suggest
 from despina.plugins.json_values import parse
 from despina_predict.features import category_code, find_names, fold, match_features, some
 from despina_predict.model import Model, Slot, Tensors
-from despina_predict.numbers import decimal_mark, read_number
-from despina_predict.rows import Cell, Decoding, InputReader, RowReader, batches
+from despina_predict.numbers import decimal_mark, is_number, read_number
+from despina_predict.rows import Cell, Decoding, InputReader, RowReader, batches, form_of
 from despina_predict.values import typed
 from despina_tools.inputs.values import order_chosen
 from despina_tools.score.chunks import Chunk, Source, is_json
@@ -59,12 +59,14 @@ def bind(model: Model, source: Source, chosen: Sequence[str]) -> list[_Binding]:
             note("The file has no header, so every line is a row and the columns are sent in order.")
         return [_in_order(only, places, titles)]
     bindings = []
+    # All at once, so that input `X` does not take the column of a feature or an input named `x`.
+    named = dict(zip(reader.fields, find_names(reader.fields, titles, "column"), strict=True))
     for each in reader.inputs:
         slot = each.slot
-        (place,) = find_names([slot.name], titles, "column")
+        place = named[slot.name]
         if place is not None and slot.name not in slot.feature_names:
             bindings.append(_Binding(each, [place], not slot.is_scalar))
-        elif slot.optional and not any(found is not None for found in find_names(slot.feature_names, titles, "column")):
+        elif slot.optional and all(named[name] is None for name in slot.feature_names):
             continue
         elif slot.feature_names:
             bindings.append(_in_order(each, match_features(slot, titles, "column"), titles))
@@ -77,6 +79,8 @@ def bind(model: Model, source: Source, chosen: Sequence[str]) -> list[_Binding]:
         else:
             hint = suggest(slot.name, titles) or f"; it has {some(titles)}"
             raise InvalidArgument(f"it has no column for input {slot}{hint}" + (" (see --columns)" if only else ""))
+    if reader.inputs and not bindings:
+        raise InvalidArgument(f"it has no column for any of the inputs {some(reader.fields)}; it has {some(titles)}")
     return bindings
 
 
@@ -116,12 +120,13 @@ class TableInputs:
         self._bindings = bind(model, source, chosen)
         self._limit = max(model.max_batch_size, 1)
         self._decoding = Decoding(LARGEST_FILE, pixels)
-        self.decimal = decimal if source.delimiter else "."
-        """The decimal mark. Unless it was given, the first rows decide it."""
+        self._knows_decimal = bool(decimal) or not source.delimiter
+        self.decimal = decimal if decimal and source.delimiter else "."
+        """The decimal mark. Unless it was given, the first numbers that have one decide it."""
 
     def batches(self, chunk: Chunk) -> list[Batch]:
-        if not self.decimal:
-            self.decimal = self._find_decimal(chunk)
+        if not self._knows_decimal and (cells := self._numbers_with_marks(chunk)):
+            self.decimal, self._knows_decimal = decimal_mark(cells, self._source.delimiter), True
         self._check_absent(chunk)
         count = len(chunk.rows)
         dense: Tensors = {}
@@ -146,16 +151,16 @@ class TableInputs:
         cuts = [slice(start, start + self._limit) for start in range(0, len(good), self._limit)]
         return [Batch(good[cut], {name: array[cut] for name, array in dense.items()}) for cut in cuts]
 
-    def _find_decimal(self, chunk: Chunk) -> str:
+    def _numbers_with_marks(self, chunk: Chunk) -> list[tuple[int, str]]:
+        """The first few in each column of numbers that have a point or a comma, with their lines."""
         numeric = [each for each in self._bindings if each.reader.slot.datatype != "BYTES" and not each.is_whole]
-        columns = [chunk.rows.column(place)[:1000].to_pylist() for each in numeric for place in each.places]
-        cells = (
-            (int(chunk.places[row]), cell)
-            for column in columns
-            for row, cell in enumerate(column)
-            if row not in chunk.faults
-        )
-        return decimal_mark(cells, self._source.delimiter)
+        cells = []
+        for column in (chunk.rows.column(place) for each in numeric for place in each.places):
+            rows = pc.indices_nonzero(pc.match_substring_regex(column, "[.,][0-9]"))[:1000]
+            for row, cell in zip(rows.to_pylist(), column.take(rows).to_pylist(), strict=True):
+                if row not in chunk.faults and is_number(cell):
+                    cells.append((int(chunk.places[row]), cell))
+        return cells
 
     def _check_absent(self, chunk: Chunk) -> None:
         required = [each for each in self._bindings if not each.reader.slot.optional]
@@ -223,6 +228,8 @@ class TableInputs:
         column, field = chunk.rows.column(place), chunk.rows.schema.field(place)
         if pa.types.is_dictionary(column.type):
             column = column.dictionary_decode()
+        if pa.types.is_null(column.type):
+            column = column.cast(pa.string())  # Arrow encodes no column that has no type.
         try:
             encoded = pc.dictionary_encode(column, null_encoding="encode")
             column, indices = encoded.dictionary, encoded.indices.to_numpy()
@@ -283,8 +290,11 @@ class TableInputs:
 
 
 def numbered(indices: Array, rows: list[Tensors], limit: int) -> list[Batch]:
+    """Rows with the same inputs and shapes share batches, even if they are not neighbours."""
+    order = sorted(range(len(rows)), key=lambda at: form_of(rows[at]))
+    indices = indices[order]
     result, start = [], 0
-    for count, inputs in batches(rows, limit):
+    for count, inputs in batches((rows[at] for at in order), limit):
         result.append(Batch(indices[start : start + count], inputs))
         start += count
     return result

@@ -227,9 +227,10 @@ def _score(server: Server, model: Model, flags: argparse.Namespace) -> tuple[int
 
     rows = failed = 0
     work = read()  # The first rows show the decimal mark.
+    decimal = "." if table is None else table.decimal
     with (
         whole_file(flags.output) as file,
-        contextlib.closing(_writer(file, schema, len(kept), source, (table and table.decimal) or ".", flags)) as writer,
+        contextlib.closing(_writer(file, schema, len(kept), source, decimal, flags)) as writer,
         progress(source.total, model.name, unit=source.unit, unit_scale=True) as bar,
     ):
         while work is not None:

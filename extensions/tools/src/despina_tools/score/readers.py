@@ -58,8 +58,8 @@ def read_csv(path: Path, expected: Expected, encoding: str, most_rows: int, empt
     csv.field_size_limit(_LONGEST_LINE)
     for title in layout.titles:
         note(f"Skipped line {title.line} as a title: {quote(' '.join(title.filled))}")
-    names = layout.header or [str(number + 1) for number in range(layout.columns)]
-    if layout.header and layout.delimiter in " \t" and len(names) == layout.columns - 1:
+    names = layout.header or [str(number + 1) for number in range(layout.usual_columns)]
+    if layout.header and layout.delimiter in " \t" and len(names) == layout.usual_columns - 1:
         names = ["", *names]  # R gives its row names no title.
     schema, width = pa.schema([(name, pa.string()) for name in names]), len(names)
     # Spaces after a delimiter are part of a cell, unless the header has them too.
@@ -70,9 +70,15 @@ def read_csv(path: Path, expected: Expected, encoding: str, most_rows: int, empt
 
     def records() -> Iterator[tuple[int, list[str], str]]:
         """Each row's line, its cells and its fault."""
-        skipped = layout.first_line - 1
-        lines = itertools.islice(_lines(file), skipped, None)
-        reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=padded, strict=True)
+        skipped, latest = layout.first_line - 1, ""
+
+        def lines() -> Iterator[str]:
+            nonlocal latest
+            for text in itertools.islice(_lines(file), skipped, None):
+                latest = text
+                yield text
+
+        reader = csv.reader(lines(), delimiter=layout.delimiter, skipinitialspace=padded, strict=True)
         blanks: list[int] = []
         while True:
             line = skipped + reader.line_num + 1
@@ -84,7 +90,9 @@ def read_csv(path: Path, expected: Expected, encoding: str, most_rows: int, empt
                 if skipped + reader.line_num > line or "end of data" in str(error):
                     # It is not known where the rows that follow begin.
                     raise InvalidArgument(f"line {line} has a quote that is not closed where its cell ends") from None
-                yield line, [""] * width, "it has a quote that is not closed where its cell ends"
+                # The row is not scored, but it keeps what can be read of its cells, such as its id.
+                cells = next(csv.reader([latest.rstrip("\r\n")], delimiter=layout.delimiter, skipinitialspace=padded))
+                yield line, (cells + [""] * width)[:width], "it has a quote that is not closed where its cell ends"
                 continue
             if len(cells) <= 1 and not (cells and (width == 1 or cells[0].strip())):
                 if width == 1:
@@ -174,7 +182,7 @@ def _json_texts(text: bytes, found: dict[str, Any]) -> dict[str, str]:
 def read_json_lines(path: Path, encoding: str, most_rows: int) -> Source:
     """It reads the file twice, since the last line may bring a new key or another type."""
     kinds: dict[str, set[str]] = {}
-    total, first_fault = 0, "it has no rows"
+    total, first_fault, file_size = 0, "it has no rows", path.stat().st_size
     for number, _, found in _objects(path, encoding):
         total += 1
         if isinstance(found, dict):
@@ -208,13 +216,16 @@ def read_json_lines(path: Path, encoding: str, most_rows: int) -> Source:
         )
 
     def chunks() -> Iterator[Chunk]:
-        taken, size = [], 0
-        for done, item in enumerate(_objects(path, encoding), 1):
+        taken, size, done = [], 0, 0
+        # Lines that have been added since the first reading may have other keys and types.
+        for done, item in enumerate(itertools.islice(_objects(path, encoding), total), 1):
             taken.append(item)
             size += len(item[1]) + len(kinds)
             if len(taken) == most_rows or size > MOST_BYTES // 8 or done == total:
                 yield chunk(taken, done)
                 taken, size = [], 0
+        if path.stat().st_size != file_size or done != total:
+            raise InvalidArgument("it changed while it was being read")
 
     return Source(schema, chunks(), total, "row", "line")
 

@@ -70,14 +70,15 @@ class OutputColumns:
 
 
 def spread(fields: Sequence[pa.Field], parts: list[tuple[Array, list[pa.Array]]], count: int) -> list[pa.Array]:
-    """Whole columns, from the columns of each batch and its rows, in order. Other rows are null."""
+    """Whole columns, in the order of the rows, from the columns of each batch and its rows. Other rows are null."""
     if not parts:
         return [pa.nulls(count, field.type) for field in fields]
     columns = [pa.concat_arrays([part[index] for _, part in parts]) for index in range(len(fields))]
-    if len(columns[0]) == count:
+    scored = np.concatenate([rows for rows, _ in parts])
+    if np.array_equal(scored, np.arange(count)):
         return columns
     sources = np.full(count, -1)
-    sources[np.concatenate([rows for rows, _ in parts])] = np.arange(len(columns[0]))
+    sources[scored] = np.arange(len(scored))
     return [pc.take(column, pa.array(sources, mask=sources < 0)) for column in columns]
 
 
