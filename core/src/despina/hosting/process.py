@@ -16,6 +16,7 @@ from despina.base.timers import Timer
 from despina.hosting.child import Child, Environment
 from despina.hosting.host import Host, Listener
 from despina.hosting.runner import Described, InstanceSpec, Started, Times
+from despina.ipc import columns
 from despina.ipc.channel import DeviceExporter, LoopChannel
 from despina.ipc.gateway import GatewayServer
 from despina.ipc.logs import accept_logs
@@ -65,6 +66,7 @@ class ProcessHost(Host):
         self._work = LoopChannel(self._codec, self._disconnected)
         self._control = self._work.twin()
         self._work.on_packed("done", self._on_done)
+        self._work.on("done_in_columns", self._on_done_in_columns)
         self._work.on_packed("streamed", self._on_streamed)
         self._work.on("reschedule", self._on_reschedule)
         accept_logs(self._work)
@@ -100,6 +102,13 @@ class ProcessHost(Host):
     def execute(self, batch: list[Request]) -> None:
         if log.level != self._log_level:
             self._follow_log_level()
+        if len(batch) > 1 and (in_columns := columns.pack_requests(batch)) is not None:
+            for request in batch:
+                request.ticket = request.ticket or next(self._tickets)
+                self._open[request.ticket] = request
+            self._batches.append(batch)
+            self._work.write([("batch_in_columns", [request.ticket for request in batch], in_columns)])
+            return
         body, packed = bytearray(), []
         for request in batch:
             packed.append(self._pack(request, body))
@@ -170,6 +179,12 @@ class ProcessHost(Host):
             if answer or request.answered:
                 self._open.pop(request.ticket, None)
         self._listener.batch_done(responses, times)
+
+    def _on_done_in_columns(self, packed: list[Any], times: Times) -> None:
+        batch = self._batches.popleft()
+        for request in batch:
+            self._open.pop(request.ticket, None)
+        self._listener.batch_done(columns.unpack_responses(packed, len(batch)), times)
 
     def _on_streamed(self, body: bytearray, ticket: int, packed: list[Any]) -> None:
         response = self._codec.unpack_response(packed, body)

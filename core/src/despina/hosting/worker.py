@@ -17,6 +17,7 @@ from despina.base.errors import Cancelled, Error, as_error
 from despina.base.records import Request, Response
 from despina.base.tensors import DeviceTensor, on_host
 from despina.hosting.runner import InstanceSpec, Runner, Times, guarded
+from despina.ipc import columns
 from despina.ipc.channel import BlockingChannel
 from despina.ipc.devices import DeviceImporter
 from despina.ipc.frames import Codec, json_data
@@ -41,6 +42,7 @@ class Worker:
         self._cancelled_early: set[int] = set()
         """The tickets whose cancellation has overtaken their batch."""
         channel.on_packed("batch", self._on_batch)
+        channel.on("batch_in_columns", self._on_batch_in_columns)
         channel.on("describe", self._on_describe)
         channel.on("start", self._on_start)
         channel.on("probe_rows", self._on_probe_rows)
@@ -89,6 +91,12 @@ class Worker:
             else:
                 self._execute([request])
 
+    def _on_batch_in_columns(self, tickets: list[int], packed: list[Any]) -> None:
+        requests = columns.unpack_requests(packed)
+        with self._channel.lock:
+            batch = list(map(self._admit, tickets, requests))
+        self._execute(batch)
+
     def _execute(self, batch: list[Request]) -> None:
         if self._importer is not None and self._importer.active:
             try:
@@ -102,6 +110,12 @@ class Worker:
         self._report(batch, responses, times)
 
     def _report(self, batch: list[Request], responses: Sequence[Response | None], times: Times) -> None:
+        if len(batch) > 1 and (in_columns := columns.pack_responses(responses)) is not None:
+            with self._channel.lock:
+                for request in batch:
+                    self._open.pop(request.ticket, None)
+                self._channel.write([("done_in_columns", in_columns, times)])
+            return
         body = bytearray()
         answers: list[Any] = []
         with self._channel.lock:

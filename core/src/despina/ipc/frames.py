@@ -33,7 +33,7 @@ _TEXT, _SCALARS = frozenset((str,)), frozenset((str, bool, int, float))
 _PLAIN_REQUEST = Request("", "", {})
 _DTYPES = {name: datatype.dtype for name, datatype in BY_NAME.items()}
 
-_RARE_FIELDS = (
+RARE_FIELDS = (
     "priority",
     "timeout_us",
     "sequence_id",
@@ -109,7 +109,7 @@ class Codec:
             or request.cancelled
         ):
             rare = _json_dict(
-                {name: it for name in _RARE_FIELDS if (it := getattr(request, name)) != getattr(_PLAIN_REQUEST, name)}
+                {name: it for name in RARE_FIELDS if (it := getattr(request, name)) != getattr(_PLAIN_REQUEST, name)}
             )
         # The tensors come last, so that a refusal leaves no block lent.
         return [
