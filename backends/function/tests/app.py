@@ -76,6 +76,26 @@ def invert(values: list[list[float]], scale: list[int] = (1,)) -> list[list[floa
     ]
 
 
+class Table:
+    """Like a DataFrame, it has the length of its rows and yields its columns."""
+
+    columns = (0, 1)
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return self.rows
+
+    def __iter__(self):
+        return iter(self.columns)
+
+
+@despina.model(max_batch_size=4, max_queue_delay_ms=60_000)
+def measure(text: list[str]) -> list[int]:
+    return Table(len(text)) if "table" in text else list(map(len, text))
+
+
 @despina.model
 def count(to: int) -> Iterator[int]:
     yield from range(min(to, 3))
@@ -99,6 +119,11 @@ class Meeting:
 
 @despina.model
 async def ask(text: str) -> tuple[str, list[int]]:
+    if text == "halt":
+        raise BaseException("halted")
+    if text == "abandon":
+        (task := asyncio.create_task(asyncio.Event().wait())).cancel()
+        await task
     return (await despina.call_async("shout", text=text, times=2))["said"], await despina.call_async("count", to=2)
 
 

@@ -91,7 +91,7 @@ def test_each_function_is_served_under_its_name(client):
     platforms = {
         row.name: client.get_model_metadata(row.name).platform for row in client.get_model_repository_index().models
     }
-    functions = ["shout", "kinds", "invert", "count", "Meeting", "ask", "Relay"]
+    functions = ["shout", "kinds", "invert", "measure", "count", "Meeting", "ask", "Relay"]
     assert platforms == {**dict.fromkeys(functions, "function"), "negate": "python", "pipeline": "ensemble"}
     assert answer(client, "shout", text="hi") == {"said": "HI"}
     assert answer(client, "shout", text="é", times=2) == {"said": "ÉÉ"}
@@ -189,6 +189,25 @@ def test_one_bad_item_fails_only_its_own_request(client):
     assert negative == "negative"
 
 
+def test_a_row_that_does_not_fit_its_hint_leaves_the_others_their_own_answers(client):
+    def outcome(text):
+        try:
+            return infer(client, "measure", text=text)["result"].ravel().tolist()
+        except InferenceServerException as error:
+            return error.message()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(outcome, [[["a"], ["bb"]], [["ccc"]], [[""]]])) == [[1, 2], [3], [0]]
+        assert list(pool.map(outcome, [[["a"], ["bb"]], [[b"\xff"]], [["cccc"]]])) == [
+            [1, 2],
+            "invalid field 'text': it is not UTF-8 text, at byte 0",
+            [4],
+        ]
+        assert set(pool.map(outcome, [[["table"], [""]]] * 2)) == {
+            "a function with max_batch_size must return a list, not Table"
+        }
+
+
 def stream(server, model, requests, count):
     received = queue.Queue()
     with grpc.InferenceServerClient(server.grpc) as client:
@@ -207,6 +226,12 @@ def test_a_generator_streams_until_it_raises(server):
 def test_async_requests_overlap(server):
     answers = stream(server, "Meeting", [{"name": "a"}, {"name": "b"}], 4)
     assert sorted(answers) == [b"a met", b"a waits", b"b met", b"b waits"]
+
+
+@pytest.mark.parametrize(("text", "cause"), [("halt", "BaseException: halted"), ("abandon", "CancelledError: ")])
+def test_whatever_an_async_function_raises_is_its_failure(server, text, cause):
+    response = predict(server, "ask", {"text": text})
+    assert (response.status_code, response.json()["error"]) == (500, f"model 'ask' failed: {cause}")
 
 
 def relay(model, **fields):

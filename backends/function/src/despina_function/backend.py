@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import AsyncGenerator, Callable, Sequence
+import itertools
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence, Set
 from typing import Any
 
 from despina.backend import Array, Cancelled, Context, Error, Request, RequestModel, Response, StreamModel
@@ -130,12 +131,24 @@ class FunctionModel(RequestModel):
                         yield self._outputs([result])
             else:
                 yield self._outputs([await self._function(**row) for row in rows])
-        except (Exception, SystemExit, KeyboardInterrupt) as exception:
+        except BaseException as exception:
+            # A function can also get a `CancelledError` from a task of its own, which is then its own failure.
+            is_cancellation = isinstance(exception, asyncio.CancelledError) and request.cancelled
+            if is_cancellation or isinstance(exception, GeneratorExit):
+                raise
             raise self._failure(exception) from None
 
     # The batched form.
 
     def _answer_batch(self, requests: Sequence[Request]) -> list[Response]:
+        try:
+            arguments = self._signature.read_together(requests)
+        except Exception:
+            return self._answer_valid(requests)
+        return self._call_together(requests, arguments)
+
+    def _answer_valid(self, requests: Sequence[Request]) -> list[Response]:
+        """Refuse each request that has a bad value, and call the function for the others."""
         refusals: list[Response | None] = []
         valid: list[Request] = []
         arguments: dict[str, list[Any]] = {name: [] for name in self._signature.inputs}
@@ -152,7 +165,7 @@ class FunctionModel(RequestModel):
         answers = iter(self._call_together(valid, arguments) if valid else ())
         return [refusal or next(answers) for refusal in refusals]
 
-    def _call_together(self, requests: list[Request], arguments: dict[str, list[Any]]) -> list[Response]:
+    def _call_together(self, requests: Sequence[Request], arguments: dict[str, list[Any]]) -> list[Response]:
         sizes = [request.rows for request in requests]
         try:
             results = _as_list(self._run(self._function, **arguments), sum(sizes))
@@ -167,18 +180,18 @@ class FunctionModel(RequestModel):
         return self._answer_batch(requests[:half]) + self._answer_batch(requests[half:])
 
     def _split(self, results: list[Any], sizes: list[int]) -> list[Response]:
+        ends = list(itertools.accumulate(sizes))
+        spans = list(map(slice, [0, *ends], ends))
         whole = None
         if not any(issubclass(kind, BaseException) for kind in set(map(type, results))):
             with contextlib.suppress(Error):  # Some result is wrong, or their shapes differ.
-                whole = self._signature.write(results).items()
-        responses, start = [], 0
-        for size in sizes:
-            rows = slice(start, start + size)
-            start += size
-            if whole is None:
-                responses.append(self._response_for(results[rows]))
-            else:
-                responses.append(Response({name: tensor[rows] for name, tensor in whole}))
+                whole = self._signature.write(results)
+        if whole is None:
+            return [self._response_for(results[rows]) for rows in spans]
+        responses = [Response() for _ in spans]
+        for name, tensor in whole.items():
+            for response, rows in zip(responses, spans, strict=True):
+                response.outputs[name] = tensor[rows]
         return responses
 
     def _response_for(self, results: list[Any]) -> Response:
@@ -203,7 +216,9 @@ class _Tasks(StreamModel):
 
 
 def _as_list(results: Any, rows: int) -> list[Any]:
-    if isinstance(results, (str, bytes, dict, set)) or not hasattr(results, "__len__"):
+    # A DataFrame has the length of its rows, but yields its columns.
+    is_table = hasattr(results, "columns")
+    if is_table or isinstance(results, (str, bytes, Mapping, Set)) or not hasattr(results, "__len__"):
         raise Error(f"a function with max_batch_size must return a list, not {type(results).__name__}")
     if len(results) != rows:
         raise Error(f"the function returned {len(results)} results for {rows} rows")

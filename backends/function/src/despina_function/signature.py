@@ -10,7 +10,9 @@ import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from despina.backend import Array, ConfigError, Context, Error, InvalidArgument, TensorSpec, complete_config
+import numpy as np
+
+from despina.backend import Array, ConfigError, Context, Error, InvalidArgument, Request, TensorSpec, complete_config
 from despina_function import values
 from despina_function.decorator import ModelOptions
 from despina_function.fields import LISTS, Field, field_for, unwrap, without
@@ -110,6 +112,21 @@ class Signature:
                 # Both libraries end with the path inside the value.
                 reason, _, path = str(error).partition(" - at `$")
                 raise InvalidArgument(f"invalid field '{name}{path.rstrip('`')[:200]}': {reason[:500]}") from None
+        return columns
+
+    def read_together(self, requests: Sequence[Request]) -> dict[str, list[Any]]:
+        """Each argument's value in each row of a batch. If it raises, `read` tells which request is at fault."""
+        columns = {}
+        for name, read in self._readers:
+            tensors = [request.inputs[name] for request in requests if name in request.inputs]
+            if len(tensors) == len(requests) and self.inputs[name].form == "value":
+                columns[name] = read(np.concatenate(tensors))
+                continue
+            column: list[Any] = []
+            for request in requests:
+                tensor = request.inputs.get(name)
+                column += [self._defaults[name]] * request.rows if tensor is None else read(tensor)
+            columns[name] = column
         return columns
 
     def write(self, results: Sequence[Any]) -> dict[str, Array]:
