@@ -137,6 +137,12 @@ class AnswerWriter:
                 raise InvalidArgument(f"the model has no output {quote(name)}; it has {', '.join(model.outputs)}")
         slots = [model.outputs[name] for name in dict.fromkeys(style.outputs or model.outputs)]
         self._outputs = [(slot.name, slot, _writer(slot, style, model.decoupled)) for slot in slots]
+        self._plain_numbers = {
+            name: slot.dtype
+            for name, slot, write in self._outputs
+            if write is _numbers and slot.is_scalar and slot.datatype not in ("BF16", "FP16", "FP32")
+        }
+        """The dtype of each output that is one number in a row, and that Python's own number writes correctly."""
         self.names = [slot.name for slot in slots]
         self.bare = ""
         """The output whose value is itself the answer, if there is one."""
@@ -151,7 +157,12 @@ class AnswerWriter:
         answers: list[dict[str, Any]] = [{}] if rows == 1 else [{} for _ in range(rows)]
         for name, slot, write in self._outputs:
             array = outputs.get(name)
-            values = [None] * rows if array is None else write(with_row_axis(array, slot, rows))
+            if array is None:
+                values = [None] * rows
+            elif rows == 1 and array.size == 1 and array.dtype is self._plain_numbers.get(name):
+                values = [array.item()]
+            else:
+                values = write(with_row_axis(array, slot, rows))
             if name == self.bare:
                 return values
             if rows == 1:

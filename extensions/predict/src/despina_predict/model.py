@@ -33,7 +33,7 @@ class Slot:
     plain: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """Its entry in `properties.plain`, where a backend says how a tensor looks as plain JSON."""
 
-    @property
+    @functools.cached_property
     def is_scalar(self) -> bool:
         return self.dims in ((), (1,))
 

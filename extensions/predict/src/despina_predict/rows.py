@@ -64,8 +64,13 @@ class InputReader:
         if self._code and len(slot.dims) <= 1 and -1 not in slot.dims:
             self._pack = struct.Struct(f"<{math.prod(slot.dims)}{self._code}").pack
         self._shape = self._lead + slot.dims
+        self._is_one_text = self._scalar and slot.encoding == "text"
 
     def read(self, value: Any, decoding: Decoding) -> Array:
+        if self._is_one_text and type(value) is str:
+            array = np.empty(self._shape, object)
+            array.fill(value.encode())
+            return array
         if not self._has_categories:
             try:
                 if type(value) is not list:
