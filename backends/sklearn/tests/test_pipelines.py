@@ -251,7 +251,7 @@ def test_a_solver_that_mixes_rows_is_not_batched(tables):
 
 STEPS = textwrap.dedent("""
     import numpy as np
-    from sklearn.base import BaseEstimator, TransformerMixin
+    from sklearn.base import BaseEstimator, RegressorMixin, TransformerMixin
 
     def spelt(frame):
         return frame.assign(region=frame.region.astype(str), plan=frame.plan.str.upper(), age=np.log1p(frame.age))
@@ -274,6 +274,17 @@ STEPS = textwrap.dedent("""
 
         def transform(self, X):
             return np.column_stack([X.age.fillna(0) / X.region, X.iloc[:, -1]])
+
+    class Excess(BaseEstimator):
+        def fit(self, X, y=None):
+            self.n_features_in_ = X.shape[1]
+            return self
+
+        def predict(self, X):
+            return np.array([max(0, row[0] - 1) for row in X])
+
+    class ExcessRegressor(RegressorMixin, Excess):
+        pass
 """)
 
 
@@ -334,6 +345,22 @@ def test_own_code_never_sees_another_clients_rows(tables, steps):
     questions = [(tables.tensors(name, records(pair)), ()) for pair in pairs]
     for pair, answer in zip(pairs, ask(tables.server, "grpc", name, questions), strict=True):
         assert_same(answer["predict"], pipeline.predict(pair))
+
+
+def test_own_code_deep_inside_an_ensemble_is_not_batched(tables, steps):
+    inner = TransformedTargetRegressor(make_pipeline(FunctionTransformer(steps.halved), Ridge()))
+    bagged = ensemble.BaggingRegressor(inner, n_estimators=2).fit(NUMBERS, THREE)
+    name = tables.load({"model.joblib": dumped(bagged), "steps.py": STEPS})
+    assert "dynamic_batching" not in tables.config(name)
+
+
+def test_an_answer_is_not_rounded_to_the_type_of_the_first(tables, steps):
+    def answer(estimator):
+        name = tables.load({"model.joblib": dumped(estimator.fit(NUMBERS)), "steps.py": STEPS})
+        return tables.http.post(f"models/{name}/predict", json={"X": [2.5, 0, 0]})
+
+    assert answer(steps.ExcessRegressor()).json() == {"predict": 1.5}
+    assert "INT64, does not hold" in answer(steps.Excess()).json()["error"]
 
 
 def test_two_models_keep_their_own_modules_of_one_name(tables, steps):

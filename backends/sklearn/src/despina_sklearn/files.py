@@ -79,5 +79,5 @@ def _unpacked(file: Path, limit: int = _MOST_SEARCHED) -> bytes:
             if magic.startswith(b"x"):
                 return zlib.decompressobj().decompress(stream.read(max(limit, 4096)), limit)
             return stream.read(limit)
-    except (OSError, EOFError, KeyError, zlib.error, lzma.LZMAError, zipfile.BadZipFile):
+    except (OSError, EOFError, KeyError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile):
         return b""

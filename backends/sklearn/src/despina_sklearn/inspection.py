@@ -122,8 +122,7 @@ class Inspection:
             self._numbers(self._column_transformer(step._preprocessor, origins, trusted=True))
         elif library == "sklearn":
             # Other ensembles and selectors turn their input into an array, which a pipeline inside them then reads.
-            inner = getattr(step, "estimator", None)
-            if inner is not None and _holds_steps(inner):
+            if (inner := _hidden_steps(step)) is not None:
                 self._unknown(type(inner), origins)
             else:
                 self._numbers(origins)
@@ -211,8 +210,22 @@ def outer_step(estimator: Any, end: int) -> Any:
     return estimator
 
 
-def _holds_steps(estimator: Any) -> bool:
-    return isinstance(estimator, Pipeline) or type(estimator).__module__.partition(".")[0] not in _LIBRARIES
+def _hidden_steps(step: Any) -> Any:
+    """A pipeline, or an estimator that is not a known library's, at any depth of the step's parameters. Or None."""
+    pending = _parameters(step)
+    for inner in pending:
+        if isinstance(inner, list | tuple):
+            pending += inner
+        elif hasattr(inner, "fit"):
+            if isinstance(inner, Pipeline) or type(inner).__module__.partition(".")[0] not in _LIBRARIES:
+                return inner
+            pending += _parameters(inner)
+    return None
+
+
+def _parameters(estimator: Any) -> list[Any]:
+    # `get_params` fails for a file from an earlier release, which lacks the newer parameters.
+    return [value for name, value in vars(estimator).items() if name == name.strip("_")]
 
 
 def _xgboost_categories(step: Any, width: int) -> dict[int, list[Any] | None]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import is_outlier_detector
+from sklearn.base import is_outlier_detector, is_regressor
 
 from despina.backend import Array, Error, InvalidArgument, TensorSpec, datatype_of, numpy_dtype
 from despina_sklearn.columns import objects
@@ -33,7 +33,10 @@ class Output:
         if len(values) != rows:
             raise Error(f"its {self.method} returned {len(values)} rows for {rows}")
         if self.datatype != "BYTES":
-            return values.reshape(rows, -1).astype(numpy_dtype(self.datatype), copy=False)
+            cast = values.astype(numpy_dtype(self.datatype), copy=False)
+            if cast is not values and cast.dtype.kind != "f" and not np.array_equal(cast, values):
+                raise Error(f"its {self.method} returned values that its usual type, {self.datatype}, does not hold")
+            return cast.reshape(rows, -1)
         texts = [value if isinstance(value, bytes) else str(value).encode() for value in values.flat]
         return objects(texts).reshape(rows, -1)
 
@@ -53,7 +56,10 @@ def find_outputs(estimator: Any, on_example: Callable[[str], Any]) -> list[Outpu
         elif method == "predict":
             values = _dense(result)
             typical = classes if isinstance(classes, np.ndarray) and values.dtype == object else values
-            outputs.append(Output(method, method, _datatype(typical), values.size))
+            # One whole number from a regressor does not show that its other answers are whole.
+            regresses = hasattr(estimator, "__sklearn_tags__") and is_regressor(estimator)
+            datatype = "FP64" if regresses and values.dtype.kind in "iuO" else _datatype(typical)
+            outputs.append(Output(method, method, datatype, values.size))
         else:
             values = _dense(result)
             if _datatype(values) == "BYTES":
