@@ -156,7 +156,7 @@ REFUSED = {
     "how much data reached each node": (altered("sum_hess_present", 0), config(shap=[FEATURES + 1])),
     "LinearRegression, not a scikit-learn forest": (
         {"1/model.pkl": pickle.dumps(linear_model.LinearRegression())},
-        None,
+        config(),
     ),
 }
 
