@@ -141,7 +141,7 @@ def test_serve_add_and_check_take_a_file_with_its_modules(tmp_path):
     with Tables.serve(tmp_path / "pipeline.joblib", "--backend-config=allow-pickle=true", "--load-model=*") as tables:
         assert_same(tables.infer("pipeline", {"X": ROWS})["predict"], pipeline.predict(ROWS))
     despina("add", "pipeline.joblib", cwd=tmp_path)
-    added = {path.name for path in (tmp_path / "models/pipeline/1").iterdir()}
+    added = {path.name for path in (tmp_path / "models/pipeline/1").iterdir()} - {"__pycache__"}
     assert added == {"model.joblib", "model.columns.json", "steps.py", "scale.py"}
     (report,) = json.loads(despina("check", "models", "--json", cwd=tmp_path))["models"]
     assert (report["backend"], report["faults"]) == ("sklearn", [])
