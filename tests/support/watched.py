@@ -97,16 +97,17 @@ def write_stream(repository, config=""):
     return repository
 
 
-# An open connection would hold up Triton's exit.
-_http = httpx.Client(timeout=120, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+# Each call has its own connection, since an open one would hold up Triton's exit, and threads that share a pool without
+# keep-alive close each other's. Nothing here uses TLS, and loading the trusted certificates is slow.
+_CLIENT = {"timeout": 120, "trust_env": False, "verify": False}
 
 
 def post(server, path, body=None, headers=None):
-    return _http.post(f"http://{server.http}{path}", json=body, headers=headers)
+    return httpx.post(f"http://{server.http}{path}", json=body, headers=headers, **_CLIENT)
 
 
 def get(server, path):
-    return _http.get(f"http://{server.http}{path}")
+    return httpx.get(f"http://{server.http}{path}", **_CLIENT)
 
 
 def infer(server, model, rows=((1, 2.5),), *, id="", headers=None, status=200, **parameters):
@@ -137,7 +138,7 @@ def stream(server, count, headers=None):
 
 
 def scrape(server):
-    response = _http.get(f"http://{server.metrics}/metrics")
+    response = httpx.get(f"http://{server.metrics}/metrics", **_CLIENT)
     assert response.status_code == 200
     return response.text
 

@@ -120,7 +120,7 @@ def test_the_limit_on_open_files_rises_as_far_as_it_may(server):
 
 
 def test_a_connection_stays_open_in_the_engine_until_its_frontend_has_it(server):
-    engine, frontends = psutil.Process(server.process.pid), children(server, "remote.frontend")
+    engine, frontends = psutil.Process(server.process.pid), children(server, "frontend_processes")
 
     def held():
         return any(each.raddr == client.sock.getsockname() for each in engine.net_connections("tcp4"))
@@ -143,7 +143,7 @@ def test_a_connection_stays_open_in_the_engine_until_its_frontend_has_it(server)
 
 
 def test_a_killed_worker_and_a_killed_frontend_are_replaced(server):
-    (worker,), frontend = children(server, "bootstrap.py"), children(server, "remote.frontend")[0]
+    (worker,), frontend = children(server, "bootstrap.py"), children(server, "frontend_processes")[0]
     worker.kill()
     frontend.kill()
     server.wait_for_log("has taken over")

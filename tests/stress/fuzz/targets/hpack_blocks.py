@@ -36,6 +36,6 @@ def check(data):
             assert expected is None or "too long an integer" in str(violation) or "a table of more" in str(violation)
             return "refused"
         assert found == expected
-        assert ours.suspect or not any(b"\r" in value or b"\n" in value for _, value in found)
+        assert ours.saw_forbidden_byte or not any(b"\r" in value or b"\n" in value for _, value in found)
         assert all(32 + len(name) + len(value) <= ours.largest_field for name, value in found)
     return "accepted"
