@@ -114,15 +114,16 @@ def write_ensemble(repository, name, *steps, inputs="X", outputs="Y", config="")
     return write_model(repository, name, config + "\n}", {})
 
 
-_http = httpx.Client(timeout=PATIENCE, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+# Each call has its own connection. Nothing here uses TLS, and loading the trusted certificates is slow.
+_CLIENT = {"timeout": PATIENCE, "trust_env": False, "verify": False}
 
 
 def get(server, path):
-    return _http.get(f"http://{server.http}/v2/{path}")
+    return httpx.get(f"http://{server.http}/v2/{path}", **_CLIENT)
 
 
 def post(server, path, **body):
-    return _http.post(f"http://{server.http}/v2/{path}", json=body)
+    return httpx.post(f"http://{server.http}/v2/{path}", json=body, **_CLIENT)
 
 
 def floats(*values, name="X"):
@@ -160,7 +161,7 @@ def statistics(server, model):
 
 
 def metric(server, name, model):
-    lines = _http.get(f"http://{server.metrics}/metrics").text.splitlines()
+    lines = httpx.get(f"http://{server.metrics}/metrics", **_CLIENT).text.splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{") and f'model="{model}"' in line)
 
 
