@@ -59,9 +59,9 @@ class ApiPort(Port):
             route.counted = method != "GET" or not _READY.fullmatch(path)
             if self._forwarder.active:
                 route.forwards = self._forwarder.parameters
-            if (extension := extension_at(self._extensions, path)) is not None:
-                self.check_access(extension.spec.group, route)
             self._route_directly(route)
+            if route.action is self._application and (extension := extension_at(self._extensions, path)) is not None:
+                self.check_access(extension.spec.group, route)
 
     def _route_directly(self, route: Route) -> None:
         for direct in self._routes.direct_routes:
