@@ -14,16 +14,20 @@ from despina_vllm.metrics import Exporter
 
 
 class Server:
-    """Takes a worker's messages about metrics."""
+    """A gateway that takes a worker's control calls about metrics."""
 
     def __init__(self):
         self.names, self.values = {}, collections.defaultdict(list)
 
-    def call(self, method, handle, kind, name, *rest):
-        self.names[handle] = name.removeprefix("vllm:")
+    def check_may_block(self):
+        pass
 
-    def notify(self, method, handle, action, value):
-        self.values[self.names[handle]].append(value)
+    def call(self, opening):
+        self.names[opening.handle] = opening.name.removeprefix("vllm:")
+        return SimpleNamespace(result=lambda: None)
+
+    def notify(self, update):
+        self.values[self.names[update.handle]].append(update.value)
 
 
 def exporter(server):
