@@ -103,11 +103,9 @@ class ProcessHost(Host):
         if log.level != self._log_level:
             self._follow_log_level()
         if len(batch) > 1 and (in_columns := columns.pack_requests(batch)) is not None:
-            for request in batch:
-                request.ticket = request.ticket or next(self._tickets)
-                self._open[request.ticket] = request
+            tickets = list(map(self._register, batch))
             self._batches.append(batch)
-            self._work.write([("batch_in_columns", [request.ticket for request in batch], in_columns)])
+            self._work.write([("batch_in_columns", tickets, in_columns)])
             return
         body, packed = bytearray(), []
         for request in batch:
@@ -135,9 +133,13 @@ class ProcessHost(Host):
 
     def _pack(self, request: Request, body: bytearray) -> tuple[int, list[Any]]:
         packed = self._codec.pack_request(request, body, self._takes_device_tensors)
+        return self._register(request), packed
+
+    def _register(self, request: Request) -> int:
+        """Note that the worker holds the request, and return its ticket. A rescheduled one keeps its first."""
         ticket = request.ticket = request.ticket or next(self._tickets)
         self._open[ticket] = request
-        return ticket, packed
+        return ticket
 
     def cancel(self, request: Request) -> None:
         ended = request.owner is None
