@@ -74,6 +74,7 @@ class ApiPort(Port):
                     raise
                 except Exception as error:
                     raise explained(error) from None
+                route.is_direct = route.action is not self._application
                 return
 
     def check_long_body(self, head: Head) -> Refusal | None:
