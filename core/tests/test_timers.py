@@ -11,13 +11,15 @@ both_clocks = pytest.mark.parametrize("kind", [Clock, FineClock])
 
 
 @both_clocks
-def test_timers_fire_in_order_and_never_early(kind):
+def test_timers_never_fire_early_and_fine_ones_keep_their_order(kind):
     async def main():
         clock, fired, start = kind(), asyncio.Queue(), time.monotonic_ns()
         times = [start + delay * US for delay in (30_000, 100, -5, 6000, 3000)]
         for when in [*times, 2**80]:
             Timer(lambda when=when: fired.put_nowait((when, time.monotonic_ns() >= when)), clock).start_at(when)
-        assert [await fired.get() for _ in times] == [(when, True) for when in sorted(times)]
+        order = [await fired.get() for _ in times]
+        # The loop's own timers count in milliseconds from whenever each was set, so close ones may swap.
+        assert (order if kind is FineClock else sorted(order)) == [(when, True) for when in sorted(times)]
         clock.close()
 
     asyncio.run(main())

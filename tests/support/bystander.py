@@ -7,9 +7,9 @@ import threading
 import time
 
 import psutil
+from support.onnx_models import identity, onnx_file
 
 from despina.testing import ServerProcess, write_model
-from support.onnx_models import identity, onnx_file
 
 MIB = 1 << 20
 PENDING_BYTES = 256 * MIB
