@@ -122,6 +122,11 @@ class CountRefusals(ControlCall[None]):
 
 
 @dataclass(frozen=True)
+class CountDroppedLogLines(ControlCall[int]):
+    """How many lines the server's log has dropped, because they could not be written as fast as they came."""
+
+
+@dataclass(frozen=True)
 class MetricsPage(ControlCall[bytes]):
     """Every series of the models and the machine, in Prometheus's text format."""
 

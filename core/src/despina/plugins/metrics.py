@@ -1,6 +1,6 @@
 """For reading a version's statistics, and writing a page for Prometheus."""
 
-from despina.base.control import CountRefusals, MetricsPage
+from despina.base.control import CountDroppedLogLines, CountRefusals, MetricsPage
 from despina.engine.statistics.counters import BOUNDS, PHASES
 from despina.engine.statistics.distribution import Distribution
 from despina.protocol.prometheus import CONTENT_TYPE, Family, Page, label_text
@@ -9,6 +9,7 @@ __all__ = [
     "BOUNDS",
     "CONTENT_TYPE",
     "PHASES",
+    "CountDroppedLogLines",
     "CountRefusals",
     "Distribution",
     "Family",

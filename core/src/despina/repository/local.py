@@ -9,7 +9,7 @@ from despina.base.errors import InvalidArgument, Unavailable, Unsupported
 from despina.discovery.backends import Backends
 from despina.repository.files import Fingerprint, Stamp, fingerprint, stamp
 from despina.repository.scanning import models_at
-from despina.repository.source import ModelSource
+from despina.repository.source import ModelSource, entries
 from despina.repository.stored import Repository, StoredModel
 
 
@@ -76,6 +76,9 @@ class LocalRepository(Repository):
         if self._recognised:
             raise InvalidArgument(f"{source.bare_file} no longer defines any model")
         return [source]
+
+    def is_empty(self) -> bool:
+        return os.path.isdir(self._path) and not entries(self._path)
 
     def find(self, name: str) -> list[StoredModel]:
         if not self._single and os.path.isdir(self._path):

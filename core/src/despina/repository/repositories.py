@@ -21,6 +21,8 @@ class Listing:
     """Under each name, the model of every repository that has one."""
     outages: dict[str, Error] = field(default_factory=dict)
     """The repositories that could not be read."""
+    empty: set[str] = field(default_factory=set)
+    """The repositories in which a scan found nothing at all."""
 
     def covers(self, namespace: str) -> bool:
         """Whether it can be trusted about a model from there: no repository that might hold one was unreadable."""
@@ -49,17 +51,19 @@ class Repositories:
         return opened
 
     def scan(self) -> Listing:
-        return self._ask(lambda repository: repository.models())
+        return self._ask(lambda repository: repository.models(), note_empty=True)
 
     def find(self, name: str) -> Listing:
         """`name` may be anything that a client sent."""
         return self._ask(lambda repository: repository.find(name)) if is_model_name(name) else Listing()
 
-    def _ask(self, question: Callable[[Repository], list[StoredModel]]) -> Listing:
+    def _ask(self, question: Callable[[Repository], list[StoredModel]], *, note_empty: bool = False) -> Listing:
         listing = Listing()
         for repository in self._all:
             try:
                 models = question(repository)
+                if note_empty and not models and repository.is_empty():
+                    listing.empty.add(repository.name)
             except Error as error:
                 listing.outages[repository.name] = error
                 continue

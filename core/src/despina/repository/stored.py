@@ -58,6 +58,10 @@ class Repository(abc.ABC):
     def find(self, name: str) -> list[StoredModel]:
         """The model of that name if there is one, at a cost that does not grow with the repository."""
 
+    def is_empty(self) -> bool:
+        """Asked when `models` has found none. False means that it holds something else, and so is no lost mount."""
+        return True
+
     def stop(self) -> None:  # noqa: B027 - optional
         """The server is stopping: cut short whatever other threads are fetching."""
 

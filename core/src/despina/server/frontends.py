@@ -11,7 +11,7 @@ import time
 from typing import Protocol
 
 from despina.base.cgroups import usable_memory
-from despina.base.control import ChangeLogSettings, ServerMetadata
+from despina.base.control import ChangeLogSettings, CountDroppedLogLines, ServerMetadata
 from despina.base.errors import Error, InvalidArgument
 from despina.base.gateway import LocalGateway
 from despina.discovery.manager import PluginManager
@@ -71,6 +71,7 @@ class FrontendManager:
         metadata = functools.cache(lambda: server_metadata(options[ServerSettings].id, plugins))
         gateway.handle(ServerMetadata, lambda call: copy.deepcopy(metadata()))
         gateway.handle(ChangeLogSettings, logs.change)
+        gateway.handle(CountDroppedLogLines, logs.count_dropped)
         for warning in options.warnings():
             log.warning("%s", warning)
         self._models = models

@@ -2,14 +2,14 @@
 
 import contextlib
 import logging
-import sys
 from dataclasses import dataclass
 from typing import Any
 
-from despina.base.control import ChangeLogSettings
+from despina.base.control import ChangeLogSettings, CountDroppedLogLines
 from despina.base.errors import InvalidArgument, Unsupported, quote
 from despina.base.settings import refuse_unknown, setting
 from despina.server.log_formats import FORMATS, Formatter
+from despina.server.log_writer import LogFile, LogWriter, StandardError
 
 log = logging.getLogger("despina")
 _access = logging.getLogger("despina.access")
@@ -50,7 +50,7 @@ class Logs:
             "log_verbose_level": settings.log_verbose,
             "log_format": _format("--log-format", settings.log_format),
         }
-        self._handler: logging.Handler | None = None
+        self._handler: LogWriter | None = None
         self._undo = contextlib.ExitStack()
 
     def install(self) -> None:
@@ -74,6 +74,9 @@ class Logs:
     def close(self) -> None:
         self._undo.close()
         self._handler = None
+
+    def count_dropped(self, call: CountDroppedLogLines) -> int:
+        return 0 if self._handler is None else self._handler.dropped
 
     def change(self, call: ChangeLogSettings) -> dict[str, Any]:
         refuse_unknown("the log", call.changes, self._values)
@@ -114,21 +117,8 @@ class Logs:
         return bool(self._values[key]) or record.name == _access.name
 
 
-def _open(path: str) -> logging.Handler:
-    if not path:
-        return logging.StreamHandler(sys.stderr)
-    from logging.handlers import WatchedFileHandler
-
-    class LogFile(WatchedFileHandler):
-        """Follows logrotate. A file that cannot be opened again must not fail whoever logs."""
-
-        def emit(self, record: logging.LogRecord) -> None:
-            try:
-                super().emit(record)
-            except OSError:
-                print(self.format(record), file=sys.stderr)
-
+def _open(path: str) -> LogWriter:
     try:
-        return LogFile(path, encoding="utf-8")
+        return LogWriter(LogFile(path) if path else StandardError())
     except OSError as error:
         raise InvalidArgument(f"--log-file is {quote(path, 260)}, which cannot be written: {error.strerror}") from None

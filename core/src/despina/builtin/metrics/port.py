@@ -5,10 +5,19 @@ import itertools
 
 from despina.plugins.gateway import LocalGateway
 from despina.plugins.http import Origins, Port, Refusal, Route
-from despina.plugins.metrics import CONTENT_TYPE, CountRefusals, Family, MetricsPage, Page, label_text
+from despina.plugins.metrics import (
+    CONTENT_TYPE,
+    CountDroppedLogLines,
+    CountRefusals,
+    Family,
+    MetricsPage,
+    Page,
+    label_text,
+)
 from despina.plugins.ports import AccessSettings, PortContext
 
 _REFUSED = Family("despina_requests_refused_total", "counter", "Requests turned away before they reached a model")
+_DROPPED = Family("despina_log_lines_dropped_total", "counter", "Lines that the log could not write in time")
 _REFUSALS = list(itertools.product(("http", "grpc"), ("overload", "access", "connections")))
 
 
@@ -35,6 +44,7 @@ class MetricsPort(Port):
         page = Page()
         for (protocol, reason), count in sorted(self._refused.items()):
             page.sample(_REFUSED, label_text({"protocol": protocol, "reason": reason}), count)
+        page.sample(_DROPPED, "", await self.admission.gateway.call(CountDroppedLogLines()))
         return 200, models + page.text()
 
     def route(self, route: Route) -> None:

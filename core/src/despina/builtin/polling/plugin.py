@@ -4,8 +4,8 @@ import logging
 from dataclasses import dataclass
 
 from despina.plugins import hookimpl
-from despina.plugins.engine import Engine, LoadRequest, ModelRecord, Operation
-from despina.plugins.errors import Error, InvalidArgument
+from despina.plugins.engine import Engine, LoadRequest, ModelRecord, Operation, Sample
+from despina.plugins.errors import Error, InvalidArgument, Unavailable
 from despina.plugins.repository import Listing
 from despina.plugins.settings import Options, setting
 from despina.plugins.tasks import Tasks
@@ -59,6 +59,11 @@ class Poller:
         if self._interval:
             self._engine.run_in_background(self._run())
 
+    @hookimpl
+    def despina_metrics(self) -> list[Sample]:
+        meaning = "Repositories that the last poll could not read, or found wholly empty"
+        return [Sample("despina_repository_outages", "gauge", meaning, len(self._outages))]
+
     async def _run(self) -> None:
         """Runs until it is cancelled."""
         unconfirmed: dict[str, object] = {}
@@ -74,6 +79,7 @@ class Poller:
         manager = self._manager
         operation = manager.operation("missing" if manager.lazy else "none")
         operation.listing, requests = await manager.access.run(self._scan, self._followed())
+        self._suspect_empty(operation.listing, requests)
         self._report(operation.listing.outages)
         unconfirmed: dict[str, object] = {}
         loads = []
@@ -106,6 +112,17 @@ class Poller:
             if names is None or name in names
             for request in access.requests_for(name, listing)
         ]
+
+    def _suspect_empty(self, listing: Listing, requests: list[LoadRequest]) -> None:
+        """A lost mount looks like an empty folder. So one that served models until now is an outage."""
+        if not listing.empty:
+            return
+        present = {request.key for request in requests}
+        for record in self._registry.records.values():
+            if record.wanted and record.key not in present and record.namespace in listing.empty:
+                listing.outages[record.namespace] = Unavailable(
+                    f"the model repository {record.namespace} is wholly empty, as when a mount is lost"
+                )
 
     def _changes(self, operation: Operation, listing: Listing, requests: list[LoadRequest]) -> Changes:
         records = self._registry.records
