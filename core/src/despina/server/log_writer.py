@@ -20,7 +20,7 @@ class StandardError:
 
     def write(self, text: str) -> None:
         stream = sys.stderr
-        if stream is sys.__stderr__:
+        if stream is not None and stream is sys.__stderr__:
             # Not through the stream: Python aborts at exit if a blocked thread holds its lock.
             _write_all(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
         else:
@@ -70,7 +70,7 @@ class LogWriter(logging.Handler):
     def __init__(self, destination: StandardError) -> None:
         super().__init__()
         self._destination = destination
-        self._changed = threading.Condition(self.lock)  # type: ignore[arg-type]
+        self._changed = threading.Condition(self.lock)
         self._lines: list[str] = []
         self._queued = self._written = 0
         """Characters since the start."""
