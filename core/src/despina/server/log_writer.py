@@ -19,13 +19,13 @@ class StandardError:
     """Where the log goes by default."""
 
     def write(self, text: str) -> None:
-        stream = sys.stderr
-        if stream is not None and stream is sys.__stderr__:
-            # Not through the stream: Python aborts at exit if a blocked thread holds its lock.
-            _write_all(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
-        else:
+        stream, is_replaced = sys.stderr, sys.stderr is not sys.__stderr__
+        if is_replaced:
             stream.write(text)
             stream.flush()
+        else:
+            # Not through the stream: Python aborts at exit if a blocked thread holds its lock.
+            _write_all(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
 
     def close(self) -> None:
         pass
