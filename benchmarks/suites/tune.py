@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import time
 
 from benchmarks.method import BenchmarkError, Options, alternate
 from benchmarks.report import Details, Figure, Table
@@ -24,7 +25,7 @@ FLAGS = {
 
 
 def _compare(bench: Bench, name: str, points: list[space.Point], rounds: int) -> Figure:
-    outcome = session.tune(bench, points, len(points) // 4, 3600, lambda trial: None)
+    outcome = session.tune(bench, points, len(points) // 4, time.monotonic() + 3600, lambda trial: None)
     grid: list[Trial] = []
     for point in points:
         grid.append(bench.trial(point, session.starting_clients(grid) if grid else 8))

@@ -8,13 +8,15 @@ from types import SimpleNamespace
 import pytest
 from support.tools_models import ROW, python_model
 
+from despina import Error
 from despina.config import fill_defaults
 from despina.testing import load_config
-from despina_tools.tune import command, session, space
+from despina_tools.tune import command, session, space, trials
 from despina_tools.tune.editing import parse
 from despina_tools.tune.search import Search
 from despina_tools.tune.space import Point
-from despina_tools.tune.trials import MAX_CLIENTS, Probe, Trial, next_clients, stalled
+from despina_tools.tune.trials import MAX_CLIENTS, Bench, Probe, next_clients, stalled
+from despina_tools.tune.verdict import verdict_of
 
 POINT = Point(batch=16, delay_us=0, instances=2, threads=3)
 
@@ -137,19 +139,61 @@ def test_one_stall_is_told_from_a_tail_that_is_always_there():
     assert not stalled(usual * 6)
 
 
-def test_a_finalist_that_misses_as_the_time_runs_out_gets_less_load(monkeypatch):
-    loads = []
+class SimulatedBench(Bench):
+    """The real bench on a clock of its own. Its server takes `load` seconds to load a setting."""
 
-    def repeat(trial, clients, seconds):
-        loads.append(clients)
-        return Probe(clients, 1000, 1, clients / 4)
+    def __init__(self, monkeypatch, load, probe_of):
+        self.now, self.probe_of = 0.0, probe_of
+        for module in (session, trials):
+            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
+        workload = SimpleNamespace(model=SimpleNamespace(name="m", config=completed("max_batch_size: 64")))
+        super().__init__(SimpleNamespace(load=lambda *_: self.wait(load)), workload, "", 20, 0.6, load_seconds=load)
 
-    # A measurement takes a second, so the time is over after one round.
-    monkeypatch.setattr(session, "time", SimpleNamespace(monotonic=lambda: len(loads)))
-    passed, never_passed = Trial(POINT, 20, [Probe(100, 1000, 1, 19)]), Trial(POINT, 20, [Probe(200, 1000, 1, 50)])
-    session.confirm(SimpleNamespace(repeat=repeat, interval=0.5), [passed, never_passed], deadline=1)
-    assert passed.within_budget and not never_passed.within_budget
-    assert loads == [100, 200, 76]
+    def wait(self, seconds):
+        self.now += seconds
+
+    async def _measure(self, clients, seconds, limit):
+        self.wait(min(1.2 * seconds, limit))
+        return self.probe_of(self._loaded, clients, seconds) if 1.2 * seconds <= limit else None
+
+    def tune(self, seconds):
+        return session.tune(self, candidates("max_batch_size: 64", 2), 10, seconds, lambda trial: None)
+
+
+def twice_as_fast(point, clients, seconds):
+    """Any change doubles the rate, and a long probe sees a longer tail than a short one."""
+    rate = 500 if point == space.CURRENT else 1000
+    return Probe(clients, rate, 1, 1000 * clients / rate * (1.3 if seconds > 1 else 1))
+
+
+@pytest.mark.parametrize("load", [0, 0.5, 3, 8, 14, 25])
+def test_slow_loads_neither_overrun_the_time_nor_hide_a_faster_setting(monkeypatch, load):
+    bench = SimulatedBench(monkeypatch, load, twice_as_fast)
+    outcome = bench.tune(60)
+    assert bench.now <= 60
+    assert "That is 2.00 times the current config's 500" in verdict_of(outcome)
+    assert outcome.winner.confirmed or load == 25
+
+
+def fails_later(point, clients, seconds):
+    if seconds > 1 and point != space.CURRENT:
+        raise Error("out of memory")
+    return twice_as_fast(point, clients, 0)
+
+
+@pytest.mark.parametrize(
+    ("probe_of", "reason"),
+    [
+        (fails_later, "reached 1,000/s, but then failed: out of memory"),
+        (lambda p, n, s: Probe(n, 1000 if p != space.CURRENT and s < 1 else 500, 1, 19), "at first, but 500 inf"),
+        (lambda p, n, s: Probe(n, 500, 1, 19) if p == space.CURRENT else Probe(n, 1000, 1, 30), "30 ms, which is over"),
+        (lambda p, n, s: Probe(n, 500 if p == space.CURRENT else 510, 1, 19), "Nothing tried is more than 5% faster"),
+    ],
+)
+def test_the_verdict_says_why_a_faster_row_did_not_win(monkeypatch, probe_of, reason):
+    verdict = verdict_of(SimulatedBench(monkeypatch, 0, probe_of).tune(600))
+    assert verdict.startswith("Keep the current config: 500 inferences/s") and reason in verdict
+    assert ("Nothing tried" in verdict) == ("Nothing tried" in reason)
 
 
 @pytest.fixture
@@ -185,6 +229,15 @@ def test_a_budget_that_cannot_be_kept_changes_nothing(run, slow):
     result = run("tune", "<slow>", "--latency-budget=50ms", *FEW, "--apply")
     assert result.status == 1 and "No setting keeps the p99 within 50 ms" in result.out
     assert slow.read_bytes() == before
+
+
+def test_a_backlog_is_dropped_and_not_waited_for(slow):
+    flags = command.parser().parse_args(["<slow>", "--latency-budget=200ms"])
+    with command.open_bench(slow.parent, slow, flags) as bench:
+        # One at a time, these clients' first requests alone would take 50 s.
+        probe = bench.repeat(trials.Trial(space.CURRENT, 200), 500, math.inf)
+        (statistics,) = bench._remote.statistics("<slow>")
+    assert probe.p99_ms > 200 and statistics["inference_count"] < 500
 
 
 def test_mistakes_are_named(run, repository):

@@ -27,8 +27,9 @@ from despina_tools.terminal import bounded, counted, duration, note, number, pla
 from despina_tools.tune import report, space
 from despina_tools.tune.editing import parse
 from despina_tools.tune.search import default_trials
-from despina_tools.tune.session import WORTHWHILE, Outcome, tune
+from despina_tools.tune.session import Outcome, tune
 from despina_tools.tune.trials import Bench, Trial
+from despina_tools.tune.verdict import row_of, verdict_of
 
 _LOAD_TIMEOUT = 3600
 
@@ -48,7 +49,7 @@ def parser() -> argparse.ArgumentParser:
     add("--model-repository", type=Path, default=Path("models"), metavar="DIR", help="(default: models)")
     add("--model-config-name", default="", metavar="NAME", help="tune configs/NAME.pbtxt, if the model has it")
     add("--latency-budget", type=duration, required=True, metavar="TIME", help="the highest p99, such as 20ms")
-    add("--time-budget", type=duration, default=120, metavar="TIME", help="about how long to take (default: 2m)")
+    add("--time-budget", type=duration, default=120, metavar="TIME", help="the longest to take (default: 2m)")
     add("--trials", type=bounded(int, 1), metavar="N", help="the most settings to try (default: a quarter, 6 to 30)")
     add("--apply", action="store_true", help="save the best setting in the config, without asking")
     add("--report", type=Path, metavar="FILE", help="where the HTML report goes (default: MODEL-tuning.html)")
@@ -66,6 +67,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: list[str]) -> int:
+    start = time.monotonic()
     own = list(itertools.takewhile(lambda word: word != "--", arguments))
     flags = parser().parse_args(own)
     if not flags.latency_budget or not flags.time_budget:
@@ -77,12 +79,12 @@ def main(arguments: list[str]) -> int:
     original = path.read_bytes() if path.exists() else None
     with open_bench(folder, path, flags, arguments[len(own) + 1 :]) as bench:
         candidates = space.points(bench.config, flags, usable_cores())
-        outcome = _search(bench, candidates, flags)
+        outcome = _search(bench, candidates, flags, start)
     if outcome.winner.best is None:
         raise Error(f"no setting could be measured: {outcome.winner.error}")
     text = space.edited(bench.text, bench.config, outcome.winner.point)
     before, after = ([f"{line}\n" for line in without_surrogates(each).splitlines()] for each in (bench.text, text))
-    diff, verdict = "".join(difflib.unified_diff(before, after, str(path), str(path))), _verdict(outcome)
+    diff, verdict = "".join(difflib.unified_diff(before, after, str(path), str(path))), verdict_of(outcome)
     setup = (
         f"{len(outcome.trials) - 1} of {len(candidates)} settings, on {counted(usable_cores(), 'core')} shared with "
         f"the load generator, over {flags.protocol}, with {counted(flags.batch_size, 'row')} a request and "
@@ -129,55 +131,38 @@ def open_bench(folder: Path, path: Path, flags: argparse.Namespace, extra: Seque
         except (RuntimeError, TimeoutError) as error:
             raise Error(str(error)) from None
         control = stack.enter_context(HttpRemote(Endpoint.parse(server.http, timeout=_LOAD_TIMEOUT)))
+        start = time.monotonic()
         control.load(folder.name, parse(text))
+        load_seconds = time.monotonic() - start
         remote = stack.enter_context(connect(Endpoint.parse(getattr(server, flags.protocol), flags.protocol)))
         workload = plan(remote, remote.model(folder.name), flags)
         interval = min(max(25 * flags.latency_budget, 0.4), max(flags.time_budget / 100, 0.1))
-        yield Bench(control, workload, text, flags.latency_budget * 1000, interval, flags.batch_size)
+        yield Bench(control, workload, text, flags.latency_budget * 1000, interval, flags.batch_size, load_seconds)
 
 
-def _search(bench: Bench, candidates: Sequence[space.Point], flags: argparse.Namespace) -> Outcome:
-    limit, start = min(flags.trials or default_trials(len(candidates)), len(candidates)), time.monotonic()
+def _search(bench: Bench, candidates: Sequence[space.Point], flags: argparse.Namespace, start: float) -> Outcome:
+    limit = min(flags.trials or default_trials(len(candidates)), len(candidates))
     budget = number(flags.latency_budget * 1000)
     print(f"Trying up to {limit} of {len(candidates)} settings, for a p99 within {budget} ms.\n")
     done = itertools.count(1)
     with progress(1, "tuning", bar_format="{desc} {percentage:3.0f}% |{bar}| {elapsed}") as bar:
 
         def show(trial: Trial) -> None:
-            bar.write(f"  {trial.point!s:<52}{_figures(trial)}")
+            bar.write(row_of(trial))
             # Confirming the finalists takes about as long as four trials.
             bar.n = min(max(next(done) / (limit + 5), (time.monotonic() - start) / flags.time_budget), 0.99)
             bar.refresh()
 
-        outcome = tune(bench, candidates, limit, flags.time_budget, show)
-    if outcome.out_of_time:
+        outcome = tune(bench, candidates, limit, start + flags.time_budget, show)
+    if again := [trial for trial in outcome.trials if trial.confirmed or (trial.error and trial.probes)]:
+        print("\nMeasured again, for longer and in turns:\n", *map(row_of, again), sep="\n")
+    if (taken := time.monotonic() - start) > 1.1 * flags.time_budget:
+        note(f"This took {number(taken)} s, since the time budget is too short to load and measure two settings.")
+    elif outcome.out_of_time:
         note("The time ran out before every trial had run; a larger --time-budget may find a better setting.")
     if outcome.winner.best and outcome.winner.best.client_cpu > 0.85:
         note("The load generator was the bottleneck, so the best settings may be faster than they measured.")
     return outcome
-
-
-def _figures(trial: Trial) -> str:
-    if (best := trial.best) is None:
-        return f"failed: {plain(' '.join(trial.error.split()))[:300]}"
-    over = "" if trial.within_budget else "  over budget"
-    return f"{number(best.throughput):>9} infer/s   p99 {number(best.p99_ms):>5} ms{over}"
-
-
-def _verdict(outcome: Outcome) -> str:
-    current, winner = outcome.trials[0], outcome.winner
-    assert winner.best is not None
-    figures = f"{number(winner.best.throughput)} inferences/s at a p99 of {number(winner.best.p99_ms)} ms"
-    if not winner.within_budget:
-        return (
-            f"No setting keeps the p99 within {number(winner.budget_ms)} ms. The nearest is {winner.point}: {figures}."
-        )
-    if winner is current:
-        return f"Keep the current config: {figures}. Nothing tried is more than {WORTHWHILE - 1:.0%} faster."
-    against = "The current config misses the budget."
-    if current.within_budget:
-        against = f"That is {winner.score / current.score:.2f} times the current config's {number(current.score)}."
-    return f"Best: {winner.point}. It serves {figures}, to {counted(winner.best.clients, 'client')}. {against}"
 
 
 def _confirmed(path: Path) -> bool:

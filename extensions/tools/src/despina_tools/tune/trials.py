@@ -1,5 +1,6 @@
 """Measures one setting: the most that it serves while its p99 keeps the budget."""
 
+import asyncio
 import contextlib
 import dataclasses
 import math
@@ -11,11 +12,11 @@ from typing import Any
 
 from despina.plugins.errors import Error
 from despina_tools.client.over_http import HttpRemote
-from despina_tools.load.generator import Level
+from despina_tools.load.generator import Generator, Level, Window
 from despina_tools.load.workload import Workload, run
 from despina_tools.perf.measure import latency_of, next_window, summary
 from despina_tools.tune.editing import parse
-from despina_tools.tune.space import Point, edited
+from despina_tools.tune.space import CURRENT, Point, edited
 
 MAX_CLIENTS = 512
 _PROBES = 5
@@ -46,11 +47,13 @@ class Trial:
     """From longer runs of the finalists, taken in turns. The best of many short probes is partly luck."""
 
     @property
+    def first(self) -> Probe | None:
+        """What the search found: the fastest probe within the budget or, failing that, the nearest to it."""
+        return max(self.probes, key=lambda p: (min(self.budget_ms - p.p99_ms, 0), p.throughput), default=None)
+
+    @property
     def best(self) -> Probe | None:
-        """The fastest probe within the budget or, failing that, the nearest to it."""
-        if self.error or not self.probes:
-            return None
-        return self.confirmed or max(self.probes, key=lambda p: (min(self.budget_ms - p.p99_ms, 0), p.throughput))
+        return None if self.error else self.confirmed or self.first
 
     @property
     def within_budget(self) -> bool:
@@ -69,7 +72,8 @@ class Trial:
 
 def stalled(latencies: Sequence[int]) -> bool:
     """Whether a window owes its p99 to one moment, as when the machine pauses, and not to its load."""
-    third = len(latencies) // 3
+    if not (third := len(latencies) // 3):
+        return False
     usual = statistics.median(summary(latencies[part * third : (part + 1) * third], 99) for part in range(3))
     return summary(latencies, 99) > 1.2 * usual
 
@@ -95,10 +99,17 @@ def next_clients(probes: list[Probe], budget_ms: float) -> int | None:
 
 
 class Bench:
-    """A private server, whose one model is reloaded with each setting in turn."""
+    """A private server, whose one model is reloaded with each setting in turn. It starts with the current config."""
 
     def __init__(
-        self, remote: HttpRemote, workload: Workload, text: str, budget_ms: float, interval: float, batch_size: int = 1
+        self,
+        remote: HttpRemote,
+        workload: Workload,
+        text: str,
+        budget_ms: float,
+        interval: float,
+        batch_size: int = 1,
+        load_seconds: float = 0,
     ) -> None:
         self.text = text
         self.interval = interval
@@ -107,26 +118,38 @@ class Bench:
         self._workload = workload
         self._budget_ms = budget_ms
         self._batch_size = batch_size
+        self._loaded: Point | None = CURRENT
+        self._load_seconds = load_seconds
+        self._probe_seconds = 0.0
 
-    def trial(self, point: Point, clients: int, deadline: float = math.inf) -> Trial:
-        """`clients` is where the search for the right load starts."""
+    @property
+    def repeat_seconds(self) -> float:
+        """About how long `repeat` takes. A load cannot be cut short, so the longest so far is assumed."""
+        return self._load_seconds + max(self._probe_seconds, 2.5 * self.interval)
+
+    def trial(self, point: Point, clients: int, deadline: float = math.inf, *, required: bool = False) -> Trial:
+        """`clients` is where the search for the right load starts. If `required`, the first probe has no deadline."""
         trial = Trial(point, self._budget_ms)
         with self._recording(trial):
             self._load(point)
             following: int | None = clients
             while following is not None and len(trial.probes) < _PROBES:
-                probe = self._probe(following, self.interval)
+                probe = self._probe(following, self.interval, math.inf if required and not trial.probes else deadline)
+                if probe is None:
+                    break
                 # It would steer the search to far fewer clients than the setting can serve.
-                if probe.stalled and probe.p99_ms > 0.85 * self._budget_ms and time.monotonic() < deadline:
-                    probe = min(probe, self._probe(following, self.interval), key=lambda each: each.p99_ms)
+                if probe.stalled and probe.p99_ms > 0.85 * self._budget_ms:
+                    again = self._probe(following, self.interval, deadline)
+                    probe = min(probe, again or probe, key=lambda each: each.p99_ms)
                 trial.probes.append(probe)
-                following = next_clients(trial.probes, self._budget_ms) if time.monotonic() < deadline else None
+                following = next_clients(trial.probes, self._budget_ms)
         return trial
 
-    def repeat(self, trial: Trial, clients: int, seconds: float) -> Probe | None:
+    def repeat(self, trial: Trial, clients: int, deadline: float) -> Probe | None:
+        """A longer probe. None if it failed, or the deadline came first."""
         with self._recording(trial):
             self._load(trial.point)
-            return self._probe(clients, seconds)
+            return self._probe(clients, 2 * self.interval, deadline)
         return None
 
     @contextlib.contextmanager
@@ -138,23 +161,48 @@ class Bench:
 
     def _load(self, point: Point) -> None:
         """What is measured is the very text that would be saved."""
-        self._remote.load(self._workload.model.name, parse(edited(self.text, self.config, point)))
+        if point != self._loaded:
+            self._loaded, start = None, time.monotonic()
+            self._remote.load(self._workload.model.name, parse(edited(self.text, self.config, point)))
+            self._loaded, self._load_seconds = point, max(self._load_seconds, time.monotonic() - start)
 
-    def _probe(self, clients: int, seconds: float) -> Probe:
-        return run(self._measure(clients, seconds))
+    def _probe(self, clients: int, seconds: float, deadline: float) -> Probe | None:
+        start = time.monotonic()
+        if start + 1.2 * seconds > deadline:
+            return None
+        probe = run(self._measure(clients, seconds, deadline - start))
+        self._probe_seconds = time.monotonic() - start
+        return probe
 
-    async def _measure(self, clients: int, seconds: float) -> Probe:
-        async with self._workload.generator(Level(clients)) as generator:
-            generator.start()
-            # Every client's first request opens a connection, and may meet a cold model.
-            warm_up = await next_window(generator, seconds / 5, 2 * clients)
-            window = await next_window(generator, seconds, max(4 * clients, 10))
+    async def _measure(self, clients: int, seconds: float, limit: float) -> Probe | None:
+        budget, window = self._budget_ms / 1000, None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as draining, self._workload.generator(Level(clients)) as generator:
+                generator.start()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(limit if limit < math.inf else None):
+                        # Every client's first request opens a connection, and may meet a cold model.
+                        warm_up = await next_window(generator, 0, 1)
+                        warm_up += await _window(generator, seconds / 5, 2 * clients, 2 * budget)
+                        window = await _window(generator, seconds, max(4 * clients, 10), 10 * budget)
+                # Too many clients leave a long backlog, which hanging up cancels. Sequences must be ended properly.
+                if not self._workload.scripts:
+                    draining.reschedule(asyncio.get_running_loop().time() + (2 * budget if window else 0))
+        if window is None:
+            return None
         if errors := warm_up.errors + window.errors:
             raise Error(f"requests failed: {errors.most_common(1)[0][0]}")
         # By Little's law. Counting answers would be off by up to a batch, which is much in a short window.
         rate = min(clients * 1000 / latency_of(window, None), window.throughput * 1.25) * self._batch_size
         busy = window.cpu / window.duration
         return Probe(clients, rate, latency_of(window, 50), latency_of(window, 99), busy, stalled(window.latencies))
+
+
+async def _window(generator: Generator, seconds: float, answers: int, patience: float) -> Window:
+    """A load that keeps the budget gets its `answers` within `patience`. For one that does not, fewer show that."""
+    with contextlib.suppress(TimeoutError):
+        return await asyncio.wait_for(next_window(generator, seconds, answers), max(seconds, patience))
+    return await next_window(generator, 0, 1)
 
 
 def middle(probes: list[Probe]) -> Probe:
