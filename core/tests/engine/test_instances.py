@@ -240,7 +240,7 @@ def test_a_call_that_waits_for_its_own_instance_is_failed(world, from_execute, s
 
 
 def test_the_detector_runs_only_while_a_call_is_open(world):
-    serve(world, instances(2))
+    serve(world, instances(2), hang_timeout_secs=0)
     world.send("m")
     assert world.clock.running_timers == 0
     caller, other = sorted(world.hosts, key=lambda host: not host.batch)

@@ -104,7 +104,8 @@ class Lifecycle(RuleBasedStateMachine):
         for name in PLAIN:
             self.write(name, 1, broken=False)
         self.world.write_ensemble("e", *MEMBERS)
-        assert self.world.start(**FLAGS[self.mode]) == {}
+        # Batches wait here for as long as a run likes, and that is no hang.
+        assert self.world.start(hang_timeout_secs=0, **FLAGS[self.mode]) == {}
         self.world.loop.after_turn = self.after_each_turn
         if self.mode != "on demand":
             self.load_ensemble(MEMBERS)

@@ -24,6 +24,7 @@ from despina.discovery.backends import find_backends
 from despina.discovery.first_party import FIRST_PARTY
 from despina.discovery.manager import PluginManager
 from despina.engine.execution.deadlocks import DeadlockDetector
+from despina.engine.execution.hangs import HangDetector
 from despina.engine.execution.inner_calls import InnerCalls
 from despina.engine.execution.instance import Instance
 from despina.engine.execution.model_version import ModelVersion, Readiness
@@ -83,6 +84,7 @@ class Engine(LocalGateway):
             self.clock,
             self.registry,
             self._make_calls,
+            HangDetector(hosting.hang_timeout_secs, self.clock),
             make_host=make_host,
         )
         self.models = ModelManager(self.registry, self._context)

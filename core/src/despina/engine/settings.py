@@ -55,6 +55,9 @@ class HostingSettings:
     inline_below_us: int = setting(
         200, "run a fixed-shape model on the event loop while its batches take less; 0 is never"
     )
+    hang_timeout_secs: float = setting(
+        10.0, "the least time after which a batch far slower than the model's others is stuck; 0 means never"
+    )
 
     def __post_init__(self) -> None:
         self.for_backend("")

@@ -33,6 +33,8 @@ class Host(abc.ABC):
 
     queues = False
     """Whether it has `execute_ahead`."""
+    killable = True
+    """Whether it has `kill`."""
     pid: int | None = None
     """The process id of its worker, if it has one."""
 

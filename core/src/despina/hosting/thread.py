@@ -25,6 +25,8 @@ R = TypeVar("R")
 class ThreadHost(Host):
     """Owns the instance's thread and its `Runner`. A model that proves quick runs on the event loop instead."""
 
+    killable = False
+
     def __init__(
         self, name: str, listener: Listener, gateway: Gateway, shared: SharedObjects, inline_below_us: int = 0
     ) -> None:

@@ -26,7 +26,8 @@ class Scheduler(abc.ABC):
     asks `wake_at`.
 
     The first instances have the numbers 0, 1, 2 and so on. Only the five abstract methods must be written.
-    What it raises while a reload is committed, or while the version drains or closes, is only logged.
+    What it raises while a reload is committed, or while the version drains or closes, is only logged. If it
+    raises in a dispatch, the requests that wait fail. If it raises over a result, the requests with that result do.
     """
 
     observes_results = False

@@ -27,6 +27,8 @@ _QUEUE = Family("despina_queue_duration_seconds", "histogram", "Time from admiss
 _SIZE = Family("despina_batch_size", "histogram", "Rows in an executed batch")
 _CUTS = Family("despina_batch_cuts_total", "counter", "Batches, by why they took no more requests")
 _RESTARTS = Family("despina_worker_restarts_total", "counter", "Attempts to restart a worker that died or was killed")
+_STUCK = Family("despina_stuck_instances", "gauge", "Instances whose work has taken far longer than any before it")
+_HANGS = Family("despina_hangs_total", "counter", "Times that an instance was found stuck")
 
 _SPENT = {
     "request": "from admission to the final response",
@@ -135,6 +137,8 @@ def write_model(page: Page, model: ModelVersion, options: MetricsConfig) -> None
         page.sample(_CUTS, f'{head},reason="{reason}"{tail}', statistics.cuts[reason])
     if "ensemble_scheduling" not in config:
         page.sample(_RESTARTS, labels, statistics.restarts)
+        page.sample(_STUCK, labels, model.stuck_instances)
+        page.sample(_HANGS, labels, statistics.hangs)
 
 
 def _write_sizes(page: Page, labels: str, sizes: dict[int, int], largest: int) -> None:

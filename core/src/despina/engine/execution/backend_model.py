@@ -71,6 +71,9 @@ class BackendModel(ModelVersion):
         self._outage = ""
         """Why it takes no requests, if it does not."""
         self._may_warn_of_shapes = scheduler.expects_equal_shapes
+        self._draining = False
+        self._scheduler_fault = ""
+        """What the scheduler last raised."""
 
     # From a request to a batch.
 
@@ -81,7 +84,10 @@ class BackendModel(ModelVersion):
         try:
             self.scheduler.append(request, request.arrived)
             if self._runs_in_arrival_order and self._idle and self._idle[-1].host.queues:
-                sent = self._run_next_batch(self._idle[-1], monotonic_ns())
+                try:  # noqa: SIM105 - `suppress` would cost each request three calls
+                    sent = self._run_next_batch(self._idle[-1], monotonic_ns())
+                except Exception:
+                    pass  # The request is queued, so it cannot be refused. The dispatch below meets the fault.
         finally:
             # Waiting for the end of this loop turn lets every request that arrived with this one join it.
             if not self._dispatch_is_due and not sent:
@@ -125,25 +131,53 @@ class BackendModel(ModelVersion):
         self._dispatch_is_due = False
         scheduler = self.scheduler
         now = monotonic_ns()
-        scheduler.expire(now)
-        if self._idle and len(scheduler):
-            if self.limiter is not None:
-                self.limiter.request_turns(self._idle)
-            else:
-                # The instance that worked last goes first: its memory is still in the cache.
-                for instance in self._idle[::-1]:
-                    self._run_next_batch(instance, now)
-        if self._runs_in_arrival_order and len(self.instances) == 1 and len(scheduler):
-            self.instances[0].send_ahead()
-        self._follow_scheduler()
+        try:
+            scheduler.expire(now)
+            if self._idle and len(scheduler):
+                if self.limiter is not None:
+                    self.limiter.request_turns(self._idle)
+                else:
+                    # The instance that worked last goes first: its memory is still in the cache.
+                    for instance in self._idle[::-1]:
+                        self._run_next_batch(instance, now)
+            if self._runs_in_arrival_order and len(self.instances) == 1 and len(scheduler):
+                self.instances[0].send_ahead()
+            self._follow_scheduler()
+        except Exception as exception:
+            self._fail_waiting(exception)
 
     def take_turn(self, instance: Instance) -> bool:
         """The limiter lets this free instance take a batch. Returns whether there was one."""
         now = monotonic_ns()
-        self.scheduler.expire(now)
-        started = self._run_next_batch(instance, now)
-        self._follow_scheduler()
+        started = False
+        try:
+            self.scheduler.expire(now)
+            started = self._run_next_batch(instance, now)
+            self._follow_scheduler()
+        except Exception as exception:
+            self._fail_waiting(exception)
         return started
+
+    def _fail_waiting(self, exception: Exception) -> None:
+        """The scheduler has raised in a dispatch, and nothing says that it will ever give up its requests."""
+        error = self._scheduler_failed(exception)
+        with contextlib.suppress(Exception):
+            self.scheduler.drop_all(error)
+        with contextlib.suppress(Exception):
+            self.scheduler.dropped += [(request, error) for request in self.scheduler.waiting()]
+        # It answers the dropped requests before it asks the scheduler anything.
+        with contextlib.suppress(Exception):
+            self._follow_scheduler()
+
+    def _scheduler_failed(self, exception: Exception) -> Error:
+        """Log a fault, unless it is of the same kind as the last, and return what clients are told."""
+        fault = (
+            f"the scheduler {type(self.scheduler).__name__} of model '{self.name}' raised {type(exception).__name__}"
+        )
+        if fault != self._scheduler_fault:
+            self._scheduler_fault = fault
+            log.error("%s: %s", fault, exception, exc_info=exception)
+        return Error(f"{fault}; the server's log has the details")
 
     def _run_next_batch(self, instance: Instance, now: int) -> bool:
         if self._leaving and instance in self._leaving and not self.scheduler.needs_instance(instance.index):
@@ -195,10 +229,15 @@ class BackendModel(ModelVersion):
         self.count_execution(batch, responses, started, times)
         scheduler = self.scheduler
         if scheduler.observes_results:
-            for request, response in zip(batch, responses, strict=True):
-                if response is not None:
-                    scheduler.responded(request, response, now)
-            scheduler.batch_finished(instance.index, batch, now)
+            try:
+                for request, response in zip(batch, responses, strict=True):
+                    if response is not None:
+                        scheduler.responded(request, response, now)
+                scheduler.batch_finished(instance.index, batch, now)
+            except Exception as exception:
+                # It may have been about to change the responses, so they cannot go out as they are.
+                error = self._scheduler_failed(exception)
+                responses = [response and Response(error=error) for response in responses]
         respond = self.respond
         for index, response in enumerate(responses):
             if response is not None:
@@ -224,7 +263,10 @@ class BackendModel(ModelVersion):
     def responded(self, request: Request, response: Response) -> None:
         """A response that was sent on its own, not with its batch."""
         now = monotonic_ns()
-        self.scheduler.responded(request, response, now)
+        try:
+            self.scheduler.responded(request, response, now)
+        except Exception as exception:
+            response = Response(final=response.final, error=self._scheduler_failed(exception))
         self.respond(request, response, now)
         if self.scheduler.observes_results:
             self.dispatch()
@@ -312,17 +354,30 @@ class BackendModel(ModelVersion):
             self.dispatch()
 
     def instance_down(self, instance: Instance, error: Error) -> None:
-        """An instance has died, has failed to restart, or is being stopped with requests open."""
+        """An instance has died, has failed to restart, has been set aside, or is being stopped with requests open."""
         if instance in self._idle:
             self._idle.remove(instance)
         if instance in self.instances:
             if self.limiter is not None:
                 self.limiter.end_turn(instance, wants_another=False)
             self.scheduler.instance_down(instance.index, error)
-        if self.instances and all(each.in_crash_loop for each in self.instances):
+        if self.instances and all(each.out_of_service for each in self.instances):
             self._outage = instance.trouble
             self.scheduler.drop_all(Unavailable(f"model '{self.name}' is unavailable: {self._outage}"))
         self.dispatch()
+
+    def instance_stuck(self) -> None:
+        """An instance is stuck in a batch that a client waits for.
+
+        In a version that has been replaced, the requests behind that batch would wait while a new version is free.
+        """
+        if self._draining and all(each.watch.stuck or each.out_of_service for each in self.instances):
+            error = Unavailable(f"model '{self.name}' is stuck, and is being unloaded or replaced; try again")
+            for instance in self.instances:
+                instance.refuse_ahead(error)
+            with self._survive("drop_all"):
+                self.scheduler.drop_all(error)
+            self.dispatch()
 
     # Its state.
 
@@ -332,6 +387,7 @@ class BackendModel(ModelVersion):
         troubles = [instance.trouble for instance in self.instances if not instance.working]
         if len(troubles) == len(self.instances) > 0:
             return Health(Readiness.LOADING, troubles[0])
+        troubles += [instance.watch.stuck for instance in self.instances if instance.watch.stuck]
         if probes := [each.probe() for each in self.instances if each.working and each.has_readiness_check]:
             for complaint in await asyncio.gather(*probes):
                 if complaint:
@@ -344,7 +400,11 @@ class BackendModel(ModelVersion):
 
     @property
     def broken(self) -> bool:
-        return any(instance.in_crash_loop for instance in self.instances)
+        return any(instance.in_crash_loop or instance.watch.stuck for instance in self.instances)
+
+    @property
+    def stuck_instances(self) -> int:
+        return sum(bool(instance.watch.stuck) for instance in self.instances)
 
     @property
     def pending(self) -> int:
@@ -370,6 +430,7 @@ class BackendModel(ModelVersion):
             yield from (*instance.batch, *instance.ahead, *instance.open)
 
     def stop_delaying(self) -> None:
+        self._draining = True
         with self._survive("stop_delaying"):
             self.scheduler.stop_delaying()
         with self._survive("a dispatch"):

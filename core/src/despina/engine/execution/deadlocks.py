@@ -39,7 +39,7 @@ class _Wait(NamedTuple):
         if self.request.instance is not None:
             return [self.request.instance]
         only = self.model.scheduler.instance_of(self.request)
-        return [each for each in self.model.instances if only in (None, each.index) and not each.in_crash_loop]
+        return [each for each in self.model.instances if only in (None, each.index) and not each.out_of_service]
 
 
 class LoadWait(NamedTuple):

@@ -4,13 +4,14 @@ import asyncio
 import collections
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic_ns
 from typing import Any, Protocol
 
 from despina.base.errors import Cancelled, Error, as_error
 from despina.base.records import Request, Response
 from despina.base.timers import Clock, Timer
+from despina.engine.execution.hangs import HangDetector, HangWatch, History
 from despina.engine.execution.inner_calls import InnerCalls
 from despina.engine.statistics.counters import Statistics
 from despina.hosting.host import Host
@@ -22,6 +23,7 @@ log = logging.getLogger("despina")
 
 _PROBE_TIMEOUT = 5.0  # Seconds.
 _STOP_TIMEOUT = 5.0  # Seconds for a worker that failed to restart to close.
+_STUCK_STOP_TIMEOUT = 0.1  # Seconds for a stuck thread, which cannot be expected to close.
 
 # After a batch that took fewer nanoseconds than this, up to so many requests are sent ahead.
 _QUICK, _AHEAD = 1_000_000, 64
@@ -53,6 +55,8 @@ class InstanceOwner(Protocol):
 
     def instance_down(self, instance: Any, error: Error) -> None: ...
 
+    def instance_stuck(self) -> None: ...
+
 
 @dataclass(frozen=True)
 class InstanceSetup:
@@ -66,6 +70,8 @@ class InstanceSetup:
     max_restarts: int
     deadline: float
     """Seconds after which a batch's worker is killed, or 0."""
+    hangs: HangDetector
+    history: History = field(default_factory=History)
 
 
 class Instance:
@@ -93,12 +99,17 @@ class Instance:
         """Whether it has started and warmed up, and has not died or been stopped since."""
         self.trouble = ""
         """While it is being restarted, why."""
+        self.set_aside = False
+        """Whether it takes no work because its thread is stuck in a batch that nobody waits for."""
         self.has_readiness_check = False
+        self.watch = HangWatch(self, setup.hangs, setup.history, setup.statistics)
+        self._history = setup.history
+        self._made_at = setup.clock.now()
         self._setup = setup
         self._deadline = setup.deadline
         self._deadline_timer = Timer(self._check_deadline, setup.clock)
         self._supervisor = Supervisor(self._restart, self._failed, max_restarts=setup.max_restarts, clock=setup.clock)
-        self._batch_started = self._deadline_from = 0
+        self.batch_started = self._deadline_from = 0
         self._last_was_quick = self._batch_was_sent_ahead = False
         self._warming_up: asyncio.Future[Error | None] | None = None
         self._probe: asyncio.Task[str] | None = None
@@ -121,6 +132,11 @@ class Instance:
     def in_crash_loop(self) -> bool:
         return self._supervisor.in_crash_loop
 
+    @property
+    def out_of_service(self) -> bool:
+        """Whether it cannot be expected back soon, so that no request should wait for it."""
+        return self.set_aside or self.in_crash_loop
+
     def take_turn(self) -> bool:
         return self.model.take_turn(self)
 
@@ -136,6 +152,7 @@ class Instance:
             await self._warm_up(name, batch)
         self._check_alive()
         self.working, self.trouble = True, ""
+        self._history.start = self._history.start or monotonic_ns() - self._made_at
         self._supervisor.started()
         self.model.instance_up(self)
         return dict(started.metadata)
@@ -170,17 +187,20 @@ class Instance:
 
     def execute(self, batch: list[Request], now: int) -> None:
         self.batch = batch
-        self._batch_started = self._deadline_from = now
+        self.batch_started = self._deadline_from = now
         for request in batch:
             request.instance = self
         if self._deadline and self._deadline_timer.when is None:
             self._deadline_timer.start(self._deadline)
+        if not self.watch.running:
+            self.watch.start(now)
         try:
             self.host.execute(batch)
         except Exception as error:
             # Such as a device tensor that could not be copied out for a worker.
             log.exception("a batch could not be passed to instance '%s'", self.name)
-            failures = [Response(error=as_error(error)) for _ in batch]
+            failure = Error(f"a batch could not be passed to instance '{self.name}'; the server's log has the details")
+            failures = [Response(error=as_error(error) if len(batch) == 1 else failure) for _ in batch]
             asyncio.get_running_loop().call_soon(self.batch_done, failures, (0, 0, 0))
 
     def send_ahead(self) -> None:
@@ -197,7 +217,7 @@ class Instance:
 
     def _next_batches(self) -> Iterator[list[Request]]:
         next_batch = self.model.scheduler.next_batch
-        while len(self.ahead) < _AHEAD and (batch := next_batch(self.index, self._batch_started)):
+        while len(self.ahead) < _AHEAD and (batch := next_batch(self.index, self.batch_started)):
             batch[0].instance = self
             self.ahead.append(batch[0])
             yield batch
@@ -227,41 +247,63 @@ class Instance:
             if None in responses:
                 pairs = zip(batch, responses, strict=True)
                 self.open.update(request for request, response in pairs if response is None and request.owner)
+            else:
+                self.watch.progressed = True
             if self.open:
                 self.open.difference_update(request for request, sent in zip(batch, responses, strict=True) if sent)
-            started, busy = self._batch_started, times[0] + times[1] + times[2]
+            started, busy = self.batch_started, times[0] + times[1] + times[2]
             self._last_was_quick = busy < _QUICK
+            if busy > self._history.batch:
+                self._remember_batch(responses, busy)
             if self._batch_was_sent_ahead or self.ahead:
                 started = self._advance_ahead(batch[0], busy)
             self.model.batch_done(self, batch, responses, started, times)
+        elif self.set_aside:
+            self._return_to_service()
+
+    def _remember_batch(self, responses: Sequence[Response | None], busy: int) -> None:
+        succeeded = any(response is None or response.error is None for response in responses)
+        if succeeded and self.watch.paused_at < self.batch_started:
+            self._history.batch = busy
 
     def _advance_ahead(self, finished: Request, busy: int) -> int:
         """Make the next request that was sent ahead the running one. Returns when the finished one began."""
         now = monotonic_ns()
         # It may have begun before the server heard that its turn had come.
-        started = max(min(self._batch_started, now - busy), finished.arrived)
+        started = max(min(self.batch_started, now - busy), finished.arrived)
         self._batch_was_sent_ahead = bool(self.ahead)
         if self.ahead:
             self.batch = [self.ahead.popleft()]
-            self._batch_started = self._deadline_from = now
+            self.batch_started = self._deadline_from = now
         return started
 
     def responded(self, request: Request, response: Response) -> None:
         if self._warming_up is not None:
             self._warm_up_answered(request, response)
             return
+        if response.final or not request.cancelled:
+            self.watch.progressed = True
         if response.final:
             self.open.discard(request)
+            took = monotonic_ns() - request.arrived
+            if took > self._history.open_request:
+                self._remember_request(request, response, took)
         else:
             request.owed += cost(response)
         self.model.responded(request, response)
         if request.owed >= WINDOW // 2 and not request.paused:
             self._confirm_delivery(request)
 
+    def _remember_request(self, request: Request, response: Response, took: int) -> None:
+        succeeded = request.owner is not None and response.error is None and not request.cancelled
+        if succeeded and self.watch.paused_at < request.arrived:
+            self._history.open_request = took
+
     def rescheduled(self, request: Request) -> None:
         if self._warming_up is not None:
             self._warm_up_answered(request, Response())
         else:
+            self.watch.progressed |= not request.cancelled
             self.model.rescheduled(request)
 
     def resume(self, request: Request) -> None:
@@ -290,6 +332,46 @@ class Instance:
 
     def crossed(self, route: str) -> None:
         self._setup.statistics.crossings[route] += 1
+
+    # Hangs. Its `HangWatch` calls these.
+
+    @property
+    def awaits_other_models(self) -> bool:
+        return bool(self.calls.open or self.calls.awaiting_loads)
+
+    def end_hang(self, reason: str) -> bool:
+        """Nobody waits for what it is stuck in. Returns whether that has taken it out of service."""
+        # With no batch running it may well be healthy, and other clients' sequences would end with its worker.
+        if self.host.killable and (self.batch or not self.model.scheduler.open_sequences):
+            self._history.kills += 1
+            self.watch.stop()
+            self.host.kill(f"{reason}, and was killed")
+            return True
+        if self.batch:
+            self.set_aside, self.trouble = True, self.watch.stuck
+            self._fail_held(Error(f"instance '{self.name}' {reason}"))
+        return self.set_aside
+
+    def _return_to_service(self) -> None:
+        log.info("model '%s': instance '%s' has finished its batch after all", self.model_name, self.name)
+        self.set_aside, self.working, self.trouble = False, True, ""
+        self._history.kills += 1
+        self.watch.clear()
+        self.model.instance_up(self)
+
+    def still_stuck(self) -> None:
+        self.model.instance_stuck()
+
+    def give_up(self, request: Request) -> None:
+        """End a cancelled request in place of the model."""
+        self.model.responded(request, Response(error=Cancelled("the request was cancelled")))
+        self.forget(request)
+
+    def refuse_ahead(self, error: Error) -> None:
+        for request in list(self.ahead):
+            if request.owner is not None:
+                self.model.fail(request, error)
+                self.host.cancel(request)
 
     # Readiness.
 
@@ -320,6 +402,8 @@ class Instance:
         if self.ahead:
             self._requeue_ahead()
         self._fail_held(Error(f"model '{self.model_name}' failed: {reason}"))
+        self.calls.reset()
+        self.watch.clear()
         self._supervisor.died(reason)
 
     def _requeue_ahead(self) -> None:
@@ -336,6 +420,7 @@ class Instance:
     def _fail_held(self, error: Error) -> None:
         self.working = False
         self._deadline_timer.cancel()
+        self.watch.stop()
         batch, self.batch = self.batch, []
         held, self.open = self.open.union(batch, self.ahead), set()
         self.ahead.clear()
@@ -346,7 +431,6 @@ class Instance:
             self.model.instance_down(self, error)
         for request in held:
             self.model.responded(request, Response(error=error))
-        self.calls.reset()
 
     def _failed(self, reason: str) -> None:
         if self.in_crash_loop:
@@ -358,6 +442,15 @@ class Instance:
 
     async def _restart(self) -> None:
         self._setup.statistics.restarts += 1
+        limit = self.watch.start_limit()
+
+        def kill() -> None:
+            self._history.kills += 1
+            self.host.kill(f"had not loaded and warmed up after {limit:.0f} s, and was killed")
+
+        timer = Timer(kill, self._setup.clock)
+        if limit:
+            timer.start(limit)
         try:
             self.host = self._setup.make_host(self)
             self._death = ""
@@ -367,17 +460,22 @@ class Instance:
             await self.host.stop(_STOP_TIMEOUT)
             self.calls.reset()
             raise
+        finally:
+            timer.cancel()
         log.info("model '%s': instance '%s' is back", self.model_name, self.name)
 
     async def stop(self, error: Error, timeout: float) -> None:
         """Fail the requests that it still holds with `error`, and close it."""
         if self._supervisor.stop():
             timeout = 0
+        elif self.set_aside:
+            self.set_aside, timeout = False, min(timeout, _STUCK_STOP_TIMEOUT)
         if self.working:
             for request in self.open.union(self.batch, self.ahead):
                 if request.owner is not None:
                     request.cancelled = True
                     self.host.cancel(request)
             self._fail_held(error)
+            self.calls.reset()
         await self.host.stop(timeout)
         self.calls.reset()

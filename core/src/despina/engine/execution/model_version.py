@@ -261,6 +261,10 @@ class ModelVersion(abc.ABC):
         return False
 
     @property
+    def stuck_instances(self) -> int:
+        return 0
+
+    @property
     def pending(self) -> int:
         """How many requests wait for an instance."""
         return 0

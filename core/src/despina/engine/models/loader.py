@@ -17,6 +17,7 @@ from despina.discovery.backends import Backends
 from despina.discovery.manager import PluginManager
 from despina.discovery.specs import BackendSpec
 from despina.engine.execution.backend_model import BackendModel
+from despina.engine.execution.hangs import HangDetector
 from despina.engine.execution.inner_calls import InnerCalls
 from despina.engine.execution.instance import Instance, InstanceSetup
 from despina.engine.execution.limiter import InstanceLimiter
@@ -57,6 +58,7 @@ class LoaderContext:
     models: ModelLookup
     make_calls: Callable[[Instance, set[tuple[str, str]]], InnerCalls]
     """Makes an instance's gateway, which adds each model that it calls to the set."""
+    hangs: HangDetector
     limiter: InstanceLimiter | None = None
     make_host: Callable[[Instance], Host] | None = None
     """For tests: hosts every instance, in place of threads and processes."""
@@ -235,6 +237,7 @@ class VersionLoader:
             clock=context.clock,
             make_host=context.make_host or make_host,
             make_calls=lambda instance: context.make_calls(instance, self._callees),
+            hangs=context.hangs,
             max_restarts=settings.max_worker_restarts,
             deadline=deadline_ms / 1000 if self._isolated else 0,
         )

@@ -29,7 +29,7 @@ class Statistics:
         self.executed = self.rows = 0
         self.compute_times = [0, 0, 0]
         self.cache_hits = self.cache_hit_time = self.cache_misses = self.cache_miss_time = 0
-        self.restarts = 0
+        self.restarts = self.hangs = 0
         self.cuts: collections.Counter[str] = collections.Counter()
         self.crossings: collections.Counter[str] = collections.Counter()
         """Device tensors to and from its workers, by their route."""
