@@ -4,6 +4,7 @@ import pickle
 import re
 from pathlib import Path
 
+import httpx
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -36,7 +37,9 @@ def saved(model, path):
 
 
 def properties(forests, name):
-    return forests.client.get_model_metadata(name).get("properties", {})
+    """Those that hold names."""
+    shown = forests.client.get_model_metadata(name)["properties"]
+    return {key: shown[key] for key in ("features", "labels") if key in shown}
 
 
 def encoded(frame, features):
@@ -137,8 +140,9 @@ def test_an_isolation_forest_has_its_own_threshold(forests):
     assert_close(served, model.predict(FULL) == -1)
 
 
+@pytest.mark.parametrize("declared", ["", ' input { name: "input__0" data_type: TYPE_FP64 }'])
 @pytest.mark.parametrize("framework", ["lightgbm", "histogram", "forest"])
-def test_fp64_rows_take_their_own_paths(forests, framework):
+def test_fp64_rows_take_their_own_paths(forests, framework, declared):
     random = np.random.default_rng(0)
     # FP32 cannot tell these times apart.
     rows = np.c_[1.7e9 + random.integers(0, 60, 400), random.integers(0, 10, 400) / 10, random.integers(0, 5, 400)]
@@ -152,6 +156,12 @@ def test_fp64_rows_take_their_own_paths(forests, framework):
         model = (histogram if framework == "histogram" else ensemble.RandomForestRegressor(5)).fit(rows, y)
         files = {"1/model.pkl": pickle.dumps(model)}
     rows[::2] += [0.5, 0.05, 0]
-    name = forests.load(files, config() + ' input { name: "input__0" data_type: TYPE_FP64 }')
+    name = forests.load(files, config() + declared)
     tensor = tritonclient.http.InferInput("input__0", list(rows.shape), "FP64").set_data_from_numpy(rows)
     assert_close(forests.client.infer(name, [tensor]).as_numpy("output__0"), model.predict(rows))
+    plain = [{"input__0": [None if np.isnan(value) else value for value in row]} for row in rows.tolist()]
+    answers = httpx.post(f"http://{forests.server.http}/v2/models/{name}/predict", json=plain, trust_env=False).json()
+    assert_close(np.array([answer["output__0"] for answer in answers]), model.predict(rows))
+    if not declared:
+        rounded = rows.astype(np.float32)
+        assert_close(forests.infer(name, rounded)["output__0"], model.predict(rounded))

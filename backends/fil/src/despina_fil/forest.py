@@ -1,5 +1,6 @@
 """A loaded forest, and its predictions and Shapley values on the CPU."""
 
+import copy
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -33,6 +34,14 @@ class Forest:
         self._prepare = source.prepare
         self.traits = source.traits
         self.trees, self._cover = pack(source.model, self.targets, self.classes)
+
+    def variant(self, source: Source, *, new_thresholds: bool) -> "Forest":
+        """The same trees for another `prepare`, sharing all the memory that they can."""
+        other = copy.copy(self)
+        other._prepare = source.prepare
+        if new_thresholds:
+            other.trees = self.trees._replace(nodes=pack(source.model, self.targets, self.classes)[0].nodes)
+        return other
 
     @property
     def explainable(self) -> bool:

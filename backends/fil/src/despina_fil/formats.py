@@ -9,7 +9,6 @@ from despina.backend import ConfigError, Error, InvalidArgument, read_text
 from despina_fil import FILENAMES
 from despina_fil.lightgbm_text import read_lightgbm
 from despina_fil.options import Options
-from despina_fil.precision import for_fp64
 from despina_fil.sklearn_pickle import read_sklearn
 from despina_fil.source import Source
 from despina_fil.xgboost_model import read_old_binary, read_xgboost
@@ -33,8 +32,7 @@ def read_model(file: Path, options: Options) -> Source:
         if options.model_type and options.model_type.split("_")[0] != kind.split("_")[0]:
             message = f"parameter 'model_type' is '{options.model_type}' but {file} is of type '{kind}'"
             raise ConfigError(message, "parameters[model_type]")
-        source = _read(kind, file, content, options)
-        return for_fp64(source) if options.datatype == "FP64" else source
+        return _read(kind, file, content, options)
     except Error:
         raise
     except Exception as error:

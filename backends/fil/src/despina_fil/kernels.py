@@ -89,6 +89,24 @@ def add_margins(trees: Trees, rows: Array, margins: Array) -> None:
                             margins[top + row, outputs[first + lane, item]] += values[at[lane], item]
 
 
+def fill_ranks(thresholds: Array, starts: Array, rows: Array, ranks: Array) -> None:
+    """Write small whole numbers that compare as FP64 values do: odd on a threshold, and even between two."""
+    for column in range(rows.shape[1]):
+        first, end = starts[column], starts[column + 1]
+        for row in range(len(rows)):
+            value = rows[row, column]
+            if first == end or np.isnan(value):
+                # A column with no thresholds may hold categories, whose fractions do not count.
+                ranks[row, column] = np.floor(value)
+                continue
+            low, count = first, end - first
+            while count > 1:
+                half = count // 2
+                low += half * (thresholds[low + half] <= value)
+                count -= half
+            ranks[row, column] = 2 * (low - first) + (value >= thresholds[low]) + (value > thresholds[low])
+
+
 # TreeSHAP: algorithm 2 of Lundberg, Erion and Lee, "Consistent Individualized Feature Attribution for Tree Ensembles".
 # A path has a row for each feature met so far: the feature, the share of the data that comes this way when it is
 # unknown, whether this row does, and the weight of subsets of that many features.

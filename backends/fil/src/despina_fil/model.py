@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,17 +18,39 @@ from despina.backend import (
     TensorModel,
     TensorSpec,
     complete_config,
+    numpy_dtype,
 )
 from despina_fil import gpu
 from despina_fil.forest import Forest, Predictor
 from despina_fil.formats import choose_file, read_model
 from despina_fil.options import Options, read_options, review_parameters
 from despina_fil.outputs import INPUT, PREDICTION, SHAP, Outputs
+from despina_fil.precision import ranking, rounding
 
 # Rows are so cheap that the usual default, 4, would leave most of the gain from batching unused.
 _DEFAULT_BATCH_SIZE = "1024"
 # With fewer rows than this, waking another thread costs more than it saves.
 _ROWS_PER_THREAD = 64
+
+
+class _Forests(NamedTuple):
+    """One file's forest, for each precision of its input."""
+
+    fp32: Forest
+    fp64: Forest
+    exact: bool
+    """Whether FP64 values are compared as they are, and not rounded first."""
+
+
+class _OnCpu(NamedTuple):
+    prepare: Predictor
+    predict: Predictor
+    explain: Predictor | None
+
+    @classmethod
+    def of(cls, forest: Forest, context: Context) -> "_OnCpu":
+        explain = forest.explainer(context.cache, context.logger) if _explained(context) else None
+        return cls(forest.prepare, forest.predictor(context.cache, context.logger), explain)
 
 
 class ForestModel(TensorModel):
@@ -40,7 +62,7 @@ class ForestModel(TensorModel):
     def describe(cls, context: Context) -> dict[str, Any]:
         review_parameters(context)
         options = read_options(context)
-        forest = _forest(context, options)
+        forest = _forests(context, options).fp32
         outputs = Outputs(forest, options, context.config)
         if options.threshold is not None and not outputs.uses_threshold:
             context.logger.warning("parameter 'threshold' has no effect: the output is not a choice of two classes")
@@ -59,7 +81,8 @@ class ForestModel(TensorModel):
     @classmethod
     def describe_names(cls, context: Context) -> Names:
         options = read_options(context)
-        forest = _forest(context, options)
+        forests = _forests(context, options)
+        forest = forests.fp32
         names, categories = forest.traits.feature_names, forest.traits.categories
         if len(names) != forest.features:
             names = [""] * forest.features
@@ -67,22 +90,31 @@ class ForestModel(TensorModel):
         return Names(
             features={INPUT: features} if any(each.name or each.categories for each in features) else {},
             labels={PREDICTION: Outputs(forest, options, context.config).labels},
+            fp64_inputs={INPUT: "exact" if forests.exact else "rounded"},
         )
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._options = options = read_options(context)
-        self._forest = forest = _forest(context, options)
+        forests = _forests(context, options)
+        self._forest = forest = forests.fp32
         self._outputs = Outputs(forest, options, context.config)
-        self._on_cpu = forest.predictor(context.cache, context.logger)
-        self._explainer = forest.explainer(context.cache, context.logger) if _explained(context) else None
+        self._on_cpu = {
+            np.dtype(np.float32): _OnCpu.of(forests.fp32, context),
+            np.dtype(np.float64): _OnCpu.of(forests.fp64, context),
+        }
+        self._gpu_dtype = numpy_dtype(options.datatype)
+        """The config's. The other precision runs on the CPU."""
         self._on_gpu: Predictor | None = None
         if context.device.kind == "GPU":
             source = read_model(choose_file(context.file, options), options)
+            if options.datatype == "FP64":
+                forest = forests.fp64
+                source = ranking(source, context.cache, context.logger) if forests.exact else rounding(source)
             self._on_gpu = gpu.predictor(forest, source, options, context.device.index)
         self._threads = options.threads if options.threads > 0 else context.cores
         self._pool = ThreadPoolExecutor(self._threads, context.instance)
-        self.runs_on_any_thread = self._threads == 1 and self._explainer is None
+        self.runs_on_any_thread = self._threads == 1 and not _explained(context)
 
     def row_hints(self) -> RowHints:
         return RowHints(independent=True)
@@ -94,16 +126,17 @@ class ForestModel(TensorModel):
             raise InvalidArgument(
                 f"input '{INPUT}' has {rows.shape[1]} features but the forest takes {self._forest.features}"
             )
-        rows = self._forest.prepare(rows)
+        on_cpu, on_gpu = self._on_cpu[rows.dtype], self._on_gpu if rows.dtype == self._gpu_dtype else None
+        rows = on_cpu.prepare(rows)
         results = {}
         if PREDICTION in outputs:
-            if self._on_gpu is not None and len(rows) > max(self._options.transfer_threshold, 0):
-                scores = self._on_gpu(rows)
+            if on_gpu is not None and len(rows) > max(self._options.transfer_threshold, 0):
+                scores = on_gpu(rows)
             else:
-                scores = self._spread(self._on_cpu, rows)
+                scores = self._spread(on_cpu.predict, rows)
             results[PREDICTION] = self._outputs.prediction(scores)
-        if self._explainer is not None and SHAP in outputs:
-            results[SHAP] = self._outputs.explanation(self._spread(self._explainer, rows))
+        if on_cpu.explain is not None and SHAP in outputs:
+            results[SHAP] = self._outputs.explanation(self._spread(on_cpu.explain, rows))
         return results
 
     def close(self) -> None:
@@ -120,11 +153,20 @@ def _explained(context: Context) -> bool:
     return any(entry["name"] == SHAP for entry in context.config["output"])
 
 
-def _forest(context: Context, options: Options) -> Forest:
-    def load() -> Forest:
+def _forests(context: Context, options: Options) -> _Forests:
+    def load() -> _Forests:
         file = choose_file(context.file, options)
         try:
-            return Forest(read_model(file, options))
+            source = read_model(file, options)
+            forest = Forest(source)
+            if source.double:
+                try:
+                    ranked = ranking(source, context.cache, context.logger)
+                    return _Forests(forest, forest.variant(ranked, new_thresholds=True), exact=True)
+                except ValueError:
+                    if options.datatype == "FP64":
+                        raise
+            return _Forests(forest, forest.variant(rounding(source), new_thresholds=False), exact=False)
         except ValueError as error:
             raise InvalidArgument(f"cannot use {file}: {error}") from None
 

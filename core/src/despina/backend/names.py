@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,11 @@ class Names:
     """By input, in the order of its last dimension."""
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By output, the class of each score."""
+    fp64_inputs: Mapping[str, Literal["exact", "rounded"]] = field(default_factory=dict)
+    """The FP32 inputs that also take FP64 values, and whether the model uses their whole precision.
+
+    A batch never mixes the two. Plain JSON and tables go to an `exact` one as FP64.
+    """
 
 
 def as_properties(names: Names) -> dict[str, Any]:
@@ -38,6 +43,8 @@ def as_properties(names: Names) -> dict[str, Any]:
         properties["features"] = {name: list(map(column, columns)) for name, columns in names.features.items()}
     if names.labels:
         properties["labels"] = {name: list(map(str, labels)) for name, labels in names.labels.items()}
+    if names.fp64_inputs:
+        properties["fp64_inputs"] = dict(names.fp64_inputs)
     return properties
 
 
@@ -46,4 +53,4 @@ def from_properties(properties: Mapping[str, Any]) -> Names:
         name: tuple(Feature(column["name"], tuple(column.get("categories", ()))) for column in columns)
         for name, columns in properties.get("features", {}).items()
     }
-    return Names(features=features, labels=properties.get("labels", {}))
+    return Names(features=features, labels=properties.get("labels", {}), fp64_inputs=properties.get("fp64_inputs", {}))

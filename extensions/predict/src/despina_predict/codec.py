@@ -32,7 +32,7 @@ class Codec:
 
     def __init__(self, name: str, description: dict[str, Any], style: Style) -> None:
         self.signature: str = description["signature"]
-        model = Model.of(name, "", description["metadata"], description["config"])
+        model = Model.of(name, "", description["metadata"], description["config"]).in_full_precision()
         # For TensorFlow Serving's clients, rows are the first axis of a tensor whether or not the server batches.
         self.model = model.with_rows(_ANY_NUMBER_OF_ROWS) if style.v1 else model
         self.streams = model.decoupled

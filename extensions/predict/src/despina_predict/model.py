@@ -32,6 +32,8 @@ class Slot:
     """The class of each of an output's scores, if the server shows them."""
     plain: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """Its entry in `properties.plain`, where a backend says how a tensor looks as plain JSON."""
+    prefers_fp64: bool = field(default=False, compare=False)
+    """Whether this FP32 input also takes FP64 values, and uses their whole precision."""
 
     @functools.cached_property
     def is_scalar(self) -> bool:
@@ -94,6 +96,7 @@ class Model:
                     features=names.features.get(each["name"], ()) if side == "inputs" else (),
                     labels=names.labels.get(each["name"], ()) if side == "outputs" else (),
                     plain=plain.get(side, {}).get(each["name"], {}),
+                    prefers_fp64=side == "inputs" and names.fp64_inputs.get(each["name"]) == "exact",
                 )
                 for each in metadata.get(side) or ()
             }
@@ -121,6 +124,11 @@ class Model:
     def required(self) -> list[Slot]:
         return [slot for slot in self.inputs.values() if not slot.optional]
 
+    def in_full_precision(self) -> "Model":
+        """The same, with FP64 for each FP32 input whose answers would be changed by rounding decimal text to FP32."""
+        wide = {name: replace(slot, datatype="FP64") for name, slot in self.inputs.items() if slot.prefers_fp64}
+        return replace(self, inputs=self.inputs | wide)
+
     def with_rows(self, limit: int) -> "Model":
         """For a model that does not batch but whose every tensor starts with -1: the same, with that axis as rows."""
         slots = [*self.inputs.values(), *self.outputs.values()]
@@ -143,7 +151,7 @@ class Model:
 def _names(properties: Any) -> Names:
     """Over gRPC the values are JSON text. Another server may mean something else by the same keys."""
     try:
-        values = {key: properties[key] for key in ("features", "labels") if key in properties}
+        values = {key: properties[key] for key in ("features", "labels", "fp64_inputs") if key in properties}
         return from_properties(
             {key: json.loads(each) if isinstance(each, str) else each for key, each in values.items()}
         )

@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: list[str]) -> int:
     flags = _parser().parse_intermixed_args(arguments)
     with connect(Endpoint.from_flags(flags)) as remote:
-        model = remote.model(flags.model, flags.model_version)
+        model = remote.model(flags.model, flags.model_version).in_full_precision()
         if not flags.inputs and model.required:
             print("\n".join(_signature(model)))
             return 0

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic_ns
 from typing import Any, NamedTuple, Protocol
 
@@ -102,7 +102,7 @@ class ModelVersion(abc.ABC):
         """Where a checked request goes: `enqueue`, wrapped in the plugins' interceptors."""
         self._timings: dict[Request, list[int]] = {}
         """The value of TIMING for each open request that asks for it. It is empty until the request has run."""
-        self.validator = RequestValidator(config)
+        self.validator = RequestValidator(config, self.names.fp64_inputs)
         self.classify: Callable[[Mapping[str, int], Callback], Callback] = _refuse_classes
         """Wraps the callback of a request that has `top_classes`. A plugin sets it, in `despina_model_loaded`."""
 
@@ -122,7 +122,7 @@ class ModelVersion(abc.ABC):
     def description(self) -> dict[str, Any]:
         """The answer to `ModelDescription`."""
         labels = {output: [label.decode() for label in listed] for output, listed in self.labels.items()}
-        properties = self.properties | as_properties(Names(features=self.names.features, labels=labels))
+        properties = self.properties | as_properties(replace(self.names, labels=labels))
         metadata = {"inputs": self.tensors("input"), "outputs": self.tensors("output"), "properties": properties}
         config = {
             "max_batch_size": self.config["max_batch_size"],

@@ -1,7 +1,7 @@
 """Checks a request against a model's config. Nothing is remembered, so shapes that vary cost no more than one."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from despina.base.datatypes import BY_CONFIG_NAME, NAME_OF
@@ -34,7 +34,9 @@ class _InputRule:
 class RequestValidator:
     """Checks each request to one version against its config. `ModelVersion.submit` calls it."""
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], fp64_inputs: Collection[str] = ()) -> None:
+        """`fp64_inputs` take FP64 as well as the config's FP32."""
+        self._fp64_inputs = fp64_inputs
         self._model = config["name"]
         self._max_rows = config["max_batch_size"]
         self._inputs = {entry["name"]: entry for entry in config["input"]}
@@ -46,7 +48,7 @@ class RequestValidator:
         inputs = request.inputs
         rows = found = 0
         key: list[object] = []
-        special = False
+        special = wide = False
         for rule in self._rules:
             tensor = inputs.get(rule.name)
             if tensor is None:
@@ -56,7 +58,11 @@ class RequestValidator:
                 continue
             found += 1
             shape = tensor.shape
-            if tensor.dtype != rule.dtype or len(shape) != rule.rank or rule.pick_fixed(shape) != rule.fixed_sizes:
+            if tensor.dtype != rule.dtype:
+                if not self._takes_fp64(rule.name, tensor):
+                    raise self._explain(request)
+                wide = True
+            if len(shape) != rule.rank or rule.pick_fixed(shape) != rule.fixed_sizes:
                 raise self._explain(request)
             if rule.batched:
                 if shape[0] != rows:
@@ -73,12 +79,17 @@ class RequestValidator:
             raise self._explain(request)
         if special:
             self._adjust(request, key)
+        if wide:
+            key.append(tuple(name for name in self._inputs if name in inputs and self._takes_fp64(name, inputs[name])))
         request.rows = rows or 1
         request.key = tuple(key)
         if not request.outputs:
             request.outputs = self._outputs
         elif request.outputs != self._outputs:
             request.outputs = self._wanted(request.outputs)
+
+    def _takes_fp64(self, name: str, tensor: Any) -> bool:
+        return name in self._fp64_inputs and NAME_OF[tensor.dtype] == "FP64"
 
     def _adjust(self, request: Request, key: list[object]) -> None:
         """Reshape the special inputs, and replace their parts of the key."""
@@ -153,7 +164,7 @@ class RequestValidator:
     def _fault(self, name: str, tensor: Any) -> str:
         entry, model, shape = self._inputs[name], self._model, tensor.shape
         wanted = BY_CONFIG_NAME[entry["data_type"]]
-        if tensor.dtype != wanted.dtype:
+        if tensor.dtype != wanted.dtype and not self._takes_fp64(name, tensor):
             given = NAME_OF[tensor.dtype]
             return f"inference input '{name}' data-type is '{given}', but model '{model}' expects '{wanted.name}'"
         batched = self._batched(name)

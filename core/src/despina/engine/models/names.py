@@ -46,7 +46,9 @@ def gather_names(
             everything[entry["name"]] = [label.encode(errors="replace") for label in labels]
     served = {entry["name"] for entry in config["input"]}
     features = {name: columns for name, columns in from_file.features.items() if columns and name in served}
-    return Names(features=features, labels=own), everything
+    fp32 = {entry["name"] for entry in config["input"] if entry["data_type"] == "TYPE_FP32"}
+    fp64_inputs = {name: use for name, use in from_file.fp64_inputs.items() if name in fp32}
+    return Names(features=features, labels=own, fp64_inputs=fp64_inputs), everything
 
 
 def read_output_labels(path: Path, output: Mapping[str, Any]) -> list[str]:

@@ -117,7 +117,7 @@ def _model(server: Server, flags: argparse.Namespace) -> Model:
     if len(names) != 1:
         raise InvalidArgument(f"{flags.model} holds {counted(len(names), 'model')} ({some(names)}); choose with --name")
     description = server.describe(names[0], flags.model_version)
-    model = Model.of(names[0], flags.model_version, description["metadata"], description["config"])
+    model = Model.of(names[0], flags.model_version, description["metadata"], description["config"]).in_full_precision()
     if model.decoupled or "sequence_batching" in server.config(model.name, model.version):
         raise InvalidArgument(f"model {quote(model.name)} streams or keeps state, so it has no one answer for a row")
     for name in flags.outputs:
