@@ -69,7 +69,7 @@ def test_infer_matches_columns_by_name_and_shows_labels(server, tmp_path, protoc
 def test_the_metadata_has_them(http):
     features = [{"name": "age"}, {"name": "income"}, {"name": "debt"}]
     expected = {"features": {"input__0": features}, "labels": {"output__0": ["cat", "dog"]}}
-    assert http.get("models/pets").json()["properties"] == expected
+    assert http.get("models/pets").json()["properties"] == expected | {"fp64_inputs": {"input__0": "rounded"}}
 
 
 def test_a_version_with_other_features_takes_no_requests_of_the_live_one(http, server):
