@@ -98,6 +98,8 @@ class LoadModel(ControlCall[None]):
     """JSON that replaces the model's config."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """Files that replace the model's folder, by their paths in it."""
+    trusted: bool = field(default=False, kw_only=True)
+    """Whether it comes from the program that runs the server, and so needs no --allow-model-upload."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,27 @@ class UnloadModel(ControlCall[None]):
     model: str
     dependents: bool = False
     """Whether to unload the steps that were loaded only for this ensemble, too."""
+
+
+@dataclass(frozen=True)
+class RegisterRepository(ControlCall[None]):
+    """Adds a repository, in explicit mode. No port offers this call or the next two."""
+
+    path: str
+    names: Mapping[str, str] = field(default_factory=dict)
+    """By folder, the name of each model that is not to be called after its folder."""
+
+
+@dataclass(frozen=True)
+class UnregisterRepository(ControlCall[None]):
+    """The models that were loaded from it go on serving."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class PollRepositories(ControlCall[None]):
+    """In poll mode, looks for changes now, and waits for the loads that follow."""
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def _run(name: str, *rest: str) -> int:
     commands, broken = (_OWN, {}) if name in _OWN else _all_commands()
     if name in ("--help", "-h", "help"):
         print("usage: despina COMMAND [--help]\n")
-        print(*(f"  {command.name:10} {command.help}" for command in commands.values()), sep="\n")
+        print(*(f"  {command.name:11} {command.help}" for command in commands.values()), sep="\n")
         print(*(f"\n'{plugin}' cannot be used: {reason}" for plugin, reason in broken.items()), sep="", end="")
         return 0
     if name not in commands:

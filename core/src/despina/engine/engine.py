@@ -14,7 +14,7 @@ from typing import Any
 
 from despina.backend.names import as_properties
 from despina.base import control
-from despina.base.errors import Error, InvalidArgument, NotFound, Unavailable, error_for, quote, suggest
+from despina.base.errors import Error, InvalidArgument, NotFound, Unavailable, Unsupported, error_for, quote, suggest
 from despina.base.gateway import LocalGateway
 from despina.base.records import DECOUPLED, Callback, Request, Submit
 from despina.base.settings import by_model, scoped_pairs
@@ -111,6 +111,8 @@ class Engine(LocalGateway):
         self.handle(control.RepositoryIndex, self._index)
         self.handle(control.LoadModel, self._load)
         self.handle(control.UnloadModel, self._unload)
+        self.handle(control.RegisterRepository, self._register)
+        self.handle(control.UnregisterRepository, self._unregister)
 
     def _make_calls(self, instance: Instance, callees: set[tuple[str, str]]) -> InnerCalls:
         watch = functools.partial(self._deadlocks.watch, instance)
@@ -278,7 +280,7 @@ class Engine(LocalGateway):
         try:
             if len(requests) > 1:
                 raise InvalidArgument(f"{len(requests)} repositories have it, so an override is ambiguous")
-            arguments = request.stored, settings.model_config_name, settings.allow_model_upload
+            arguments = request.stored, settings.model_config_name, settings.allow_model_upload or call.trusted
             override = await self.models.access.run(read_override, request.name, call.config, call.files, *arguments)
         except Error as error:
             raise error_for(error.code, f"failed to load '{request.name}', {error.message}") from None
@@ -294,6 +296,18 @@ class Engine(LocalGateway):
         self._check_explicit_mode()
         for record in list(self.registry.named(call.model)):
             await asyncio.shield(self.models.unload(record, dependents=call.dependents))
+
+    async def _register(self, call: control.RegisterRepository) -> None:
+        access = self.models.access
+        await access.run(self._changeable_repositories().add, call.path, call.names, self.plugins)
+
+    async def _unregister(self, call: control.UnregisterRepository) -> None:
+        await self.models.access.run(self._changeable_repositories().remove, call.path)
+
+    def _changeable_repositories(self) -> Repositories:
+        if self.repository.model_control_mode != "explicit":
+            raise Unsupported("repository registration is not allowed if model control mode is not EXPLICIT")
+        return self.models.access.repositories
 
     def _check_explicit_mode(self) -> None:
         if self.stopping:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
 
 from despina.base.errors import InvalidArgument, Unavailable, Unsupported
@@ -85,3 +86,27 @@ class LocalRepository(Repository):
             folder = self._path / name
             return [LocalModel(ModelSource(name, folder, self._path), self.name)] if os.path.isdir(folder) else []
         return [model for model in self.models() if model.name == name]
+
+
+class RenamingRepository(LocalRepository):
+    """A folder of models, some of which go by other names than their folders'."""
+
+    def __init__(self, path: str, names: Mapping[str, str]) -> None:
+        self._names = dict(names)
+        self.folders = {name: folder for folder, name in names.items()}
+        """By each new name."""
+        super().__init__(path, shorthand=False)
+
+    def _sources(self, shorthand: bool) -> list[ModelSource]:
+        return [self._renamed(source) for source in super()._sources(shorthand)]
+
+    def _renamed(self, source: ModelSource) -> ModelSource:
+        if source.name not in self._names:
+            return source
+        return dataclasses.replace(source, name=self._names[source.name], renamed=True)
+
+    def find(self, name: str) -> list[StoredModel]:
+        # A folder that has been given another name no longer answers to its own.
+        folders = [each for each in {name, self.folders.get(name, name)} if self._names.get(each, each) == name]
+        sources = [ModelSource(each, self._path / each, self._path) for each in folders]
+        return [LocalModel(self._renamed(each), self.name) for each in sources if os.path.isdir(each.folder)]

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from despina.base.errors import Error, Unsupported
+from despina.base.errors import Code, Error, InvalidArgument, Unsupported, quote
 from despina.discovery.backends import find_backends
 from despina.discovery.manager import PluginManager
-from despina.repository.local import LocalModel, LocalRepository
+from despina.repository.local import LocalModel, LocalRepository, RenamingRepository
 from despina.repository.source import is_model_name
 from despina.repository.stored import Repository, StoredModel
 
@@ -34,6 +35,10 @@ class Repositories:
 
     def __init__(self) -> None:
         self._all: list[Repository] = []
+        """Replaced, not changed, once the server runs, since other threads may be going through it."""
+        self._removed: list[Repository] = []
+        """These close with the rest, because loaded models may use their local copies."""
+        self._changing = threading.Lock()
 
     @classmethod
     def open(cls, paths: Sequence[str], shorthand: Sequence[str], plugins: PluginManager) -> "Repositories":
@@ -49,6 +54,38 @@ class Repositories:
             opened.close()
             raise
         return opened
+
+    def add(self, path: str, names: Mapping[str, str], plugins: PluginManager) -> None:
+        """Add a repository while the server runs. `names` gives some of its folders' models other names."""
+        refusal = f"failed to register '{path.partition('?')[0]}'"
+        if is_url(path) and names:
+            raise Unsupported(f"{refusal}: only the models of a local repository can be renamed")
+        if not is_url(path) and not os.path.isdir(path):
+            raise InvalidArgument(f"{refusal}, repository not found")
+        for name in (*names, *names.values()):
+            if not is_model_name(name):
+                raise InvalidArgument(f"{refusal}: {quote(name)} is not the name of a folder")
+        with self._changing:
+            if self._named(path) is not None:
+                raise Error(f"model repository '{path}' has already been registered", Code.ALREADY_EXISTS)
+            taken = [name for each in self._all if isinstance(each, RenamingRepository) for name in each.folders]
+            for name in names.values():
+                if name in taken:
+                    raise Error(f"{refusal}, there is a conflicting mapping for '{name}'", Code.ALREADY_EXISTS)
+                taken.append(name)
+            added = _open_url(path, plugins) if is_url(path) else RenamingRepository(path, names)
+            self._all = [*self._all, added]
+
+    def remove(self, path: str) -> None:
+        with self._changing:
+            if (repository := self._named(path)) is None:
+                raise InvalidArgument(f"failed to unregister '{path}', repository not found")
+            self._all = [each for each in self._all if each is not repository]
+            if not isinstance(repository, LocalRepository):
+                self._removed.append(repository)
+
+    def _named(self, path: str) -> Repository | None:
+        return next((each for each in self._all if each.name.rstrip("/") == path.rstrip("/")), None)
 
     def scan(self) -> Listing:
         return self._ask(lambda repository: repository.models(), note_empty=True)
@@ -75,12 +112,13 @@ class Repositories:
         return listing
 
     def stop(self) -> None:
-        for repository in self._all:
+        for repository in (*self._all, *self._removed):
             repository.stop()
 
     def close(self) -> None:
-        while self._all:
-            self._all.pop().close()
+        for repositories in (self._all, self._removed):
+            while repositories:
+                repositories.pop().close()
 
 
 def is_url(path: str) -> bool:

@@ -72,7 +72,7 @@ def _check_names(source: ModelSource, config: Config) -> None:
         if config[field] != source.name and re.search(r"\$\{.*\}|\{\{.*\}\}", config[field]):
             message = f"{field} is {quote(config[field])}, a template's placeholder that was never filled in"
             raise ConfigError(message, field)
-    if config["name"] not in ("", source.name):
+    if config["name"] not in ("", source.name) and not source.renamed:
         message = f"name is {quote(config['name'])} but the model's folder is '{source.name}'"
         message += lookalike(config["name"], source.name)
         raise ConfigError(f"{message}; make them equal, or leave 'name' out", "name")

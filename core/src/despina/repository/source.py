@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from despina.base.errors import NotFound, Unavailable
@@ -71,6 +71,8 @@ class ModelSource:
     """If the folder is a temporary copy, what to remove once no model uses it."""
     original: Path | None = None
     """If it is a private copy of a local folder, that folder."""
+    renamed: bool = field(default=False, kw_only=True)
+    """Whether it was registered under another name than its folder's, which then overrides its config's too."""
 
     def in_repository(self, path: Path) -> Path:
         """Where a path in the folder is kept, for what must have the same path at every load."""

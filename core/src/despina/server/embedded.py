@@ -4,16 +4,20 @@ import asyncio
 import concurrent.futures
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import uvloop
 
 from despina.base.client import Client
+from despina.base.control import PollRepositories, RegisterRepository, UnregisterRepository
 from despina.base.errors import Unavailable
-from despina.base.gateway import ThreadsafeGateway
+from despina.base.gateway import Gateway, ask
+from despina.base.records import Callback, Request
+from despina.server.embedded_gateway import EmbeddedGateway
+from despina.server.later_ports import LaterPorts, OpenPorts, with_port_switches
 from despina.server.logs import Logs, LogSettings
-from despina.server.options import Options, setting_fields
+from despina.server.options import Options
 from despina.server.plugins import load_plugins
 from despina.server.runtime import ServerRuntime
 
@@ -30,21 +34,47 @@ class Server(Client):
         self._paths = [os.fspath(path) for path in paths]
         disabled = options.get("disable_plugin", ())
         self._plugins = load_plugins([disabled] if isinstance(disabled, str) else disabled, plugins)
-        known = setting_fields(self._plugins)
-        ports = [name.removesuffix("_port") for name in known if name.endswith("_port")]
-        switches = {f"allow_{port}": f"{port}_port" in options for port in ports if f"allow_{port}" in known}
-        self._options = Options(switches | options, self._plugins)
+        self._options = Options(with_port_switches(options, self._plugins), self._plugins)
         self._own_log = any(name.startswith("log_") for name in options)
         self._thread: threading.Thread | None = None
-        self._running: ThreadsafeGateway | None = None
+        self._running: EmbeddedGateway | None = None
         self.addresses: dict[str, str] = {}
         """`host:port` of each open port, by its name: `http`, `grpc`, `metrics` or a plugin's."""
 
     @property
-    def _gateway(self) -> ThreadsafeGateway:  # type: ignore[override]
+    def _gateway(self) -> EmbeddedGateway:  # type: ignore[override]
         if self._running is None:
             raise Unavailable("the server is not running; use it in a `with` block, or call start()")
         return self._running
+
+    @property
+    def gateway(self) -> Gateway:
+        """The engine, for any thread. Its callbacks come on the server's own thread, and must not block."""
+        return self._gateway
+
+    def admit(self, request: Request, callback: Callback) -> None:
+        """`gateway.submit`, but a refusal is raised, and then `callback` is never called."""
+        self._gateway.admit(request, callback)
+
+    def serves(self, model: str, version: int | str = "") -> bool:
+        """Whether the model is loaded, at no cost. It is also False during a rollout, where `ready` can tell."""
+        return self._gateway.serves(model, str(version))
+
+    def register_repository(self, path: str | os.PathLike[str], names: Mapping[str, str] | None = None) -> None:
+        """Add a repository, in explicit mode. `names` maps a folder to the name that its model is to have."""
+        ask(self._gateway, RegisterRepository(os.fspath(path), dict(names or {})))
+
+    def unregister_repository(self, path: str | os.PathLike[str]) -> None:
+        """Remove a repository. The models that were loaded from it go on serving."""
+        ask(self._gateway, UnregisterRepository(os.fspath(path)))
+
+    def poll(self) -> None:
+        """In poll mode, look for changes now, and wait for the loads that follow."""
+        ask(self._gateway, PollRepositories())
+
+    def open_ports(self, **options: Any) -> OpenPorts:
+        """Open further ports, such as `http_port=0`, until the result or the server is closed."""
+        return OpenPorts(self._gateway, options)
 
     def start(self) -> Self:
         """Load the models and open the ports, or raise `despina.Error`."""
@@ -70,24 +100,30 @@ class Server(Client):
 
     async def _serve(self, started: concurrent.futures.Future[None]) -> None:
         logs, runtime, stop = Logs(self._options[LogSettings]), None, asyncio.wrap_future(self._stop)
+        later = None
         try:
             if self._own_log:
-                logs.install()
+                logs.install(whole_process=False)
             runtime = ServerRuntime(self._paths, self._options, self._plugins, logs, named_ports_only=True)
             if await runtime.start_unless(stop):
                 self.addresses = runtime.addresses
-                self._running = ThreadsafeGateway(runtime.engine)
+                later = LaterPorts(runtime.engine, self._options, logs)
+                self._running = EmbeddedGateway(runtime.engine)
                 started.set_result(None)
                 await stop
-                await runtime.drain()
+                await asyncio.gather(runtime.drain(), later.drain())
         except Exception as error:
             if started.done():
                 raise
             started.set_exception(error)
         finally:
+            if self._running is not None:
+                self._running.closed = True
             self._running, self.addresses = None, {}
             if runtime is not None:
                 await runtime.close()
+            if later is not None:
+                await later.close()
             logs.close()
             started.cancel()
 

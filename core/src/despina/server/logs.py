@@ -53,22 +53,23 @@ class Logs:
         self._handler: LogWriter | None = None
         self._undo = contextlib.ExitStack()
 
-    def install(self) -> None:
-        """Take over the process's logging, so that the warnings of libraries come in the same format."""
+    def install(self, *, whole_process: bool = True) -> None:
+        """Write Despina's log. With `whole_process`, libraries' lines and warnings come in the same format."""
         handler = self._handler = _open(self._values["log_file"])
         handler.addFilter(self._wanted)
         undo = self._undo
         undo.callback(handler.close)
         undo.callback(setattr, log, "propagate", log.propagate)
         log.propagate = False
-        for logger in (log, logging.root):
+        for logger in (log, logging.root) if whole_process else (log,):
             logger.addHandler(handler)
             undo.callback(logger.removeHandler, handler)
         for logger in (log, _access):
             undo.callback(logger.setLevel, logger.level)
         _access.setLevel(logging.INFO)
-        logging.captureWarnings(True)
-        undo.callback(logging.captureWarnings, False)
+        if whole_process:
+            logging.captureWarnings(True)
+            undo.callback(logging.captureWarnings, False)
         self._apply()
 
     def close(self) -> None:

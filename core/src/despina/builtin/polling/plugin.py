@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from despina.plugins import hookimpl
 from despina.plugins.engine import Engine, LoadRequest, ModelRecord, Operation, Sample
 from despina.plugins.errors import Error, InvalidArgument, Unavailable
+from despina.plugins.gateway import PollRepositories
 from despina.plugins.repository import Listing
 from despina.plugins.settings import Options, setting
 from despina.plugins.tasks import Tasks
@@ -53,6 +54,7 @@ class Poller:
         self._outages: dict[str, str] = {}
         """The last error of each repository that cannot be read."""
         self._tasks = Tasks()
+        engine.handle(PollRepositories, self._poll_now)
 
     @hookimpl
     def despina_started(self) -> None:
@@ -73,6 +75,11 @@ class Poller:
                 unconfirmed = await self._poll(unconfirmed)
             except Exception:
                 log.exception("polling the model repository failed")
+
+    async def _poll_now(self, call: PollRepositories) -> None:
+        """The caller says that the files are whole, so the two looks need no time between them."""
+        await self._poll(await self._poll({}))
+        await self._tasks.wait()
 
     async def _poll(self, before: dict[str, object]) -> dict[str, object]:
         """Act on the changes that look as they did at the last poll, and return how the others look."""

@@ -105,6 +105,10 @@ class ModelRegistry:
             return self._holder_of_sequence(request) or model
         return model
 
+    def fixed_route(self, name: str, version: str) -> ModelVersion | None:
+        """The version that these always mean, if there is one. Any thread may ask."""
+        return self._routes.get((name, version))
+
     def _route_slowly(self, request: Request) -> ModelVersion:
         if (router := self._router(request.model, request.version)) is not None:
             return router(request)
