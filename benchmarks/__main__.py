@@ -40,7 +40,9 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=5, help="how often each figure is measured (default: 5)")
     parser.add_argument("--seconds", type=float, default=2, help="the length of one measurement (default: 2)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures, with every round, here")
-    parser.add_argument("--no-baseline", action="store_true", help="leave Triton out of http, requests and real")
+    parser.add_argument(
+        "--no-baseline", action="store_true", help="leave Triton out of http, requests, real and isolation"
+    )
     parser.add_argument("--no-control", action="store_true", help="leave the control out of http and requests")
     arguments = parser.parse_intermixed_args()
     if arguments.rounds < 1 or arguments.seconds < 0.1:

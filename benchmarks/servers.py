@@ -74,7 +74,8 @@ def contenders(options: Options) -> list[str]:
 
 
 @contextlib.contextmanager
-def serve(name: str, repository: Path, core: int, *flags: str) -> Iterator[Server]:
+def serve(name: str, repository: Path, core: int, *flags: str, grace: float = 40) -> Iterator[Server]:
+    """At the end the server has `grace` seconds to stop. Then it is killed, with the processes that it started."""
     program = [str(baseline.install())] if name == TRITON else [sys.executable, "-m", "despina", "serve"]
     http, grpc, metrics = free_ports(3)
     command = [*program, f"--model-repository={repository}", *flags]
@@ -99,11 +100,23 @@ def serve(name: str, repository: Path, core: int, *flags: str) -> Iterator[Serve
                     raise BenchmarkError(f"{name} ended mid-run with status {status}:\n{text[-4000:]}") from error
                 raise
         finally:
-            process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(40)
-            process.kill()
-            process.wait()
+            _stop(process, grace)
+
+
+def _stop(process: subprocess.Popen[bytes], grace: float) -> None:
+    process.terminate()
+    try:
+        process.wait(grace)
+    except subprocess.TimeoutExpired:
+        server = psutil.Process(process.pid)
+        for each in [*server.children(recursive=True), server]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                # Triton removes these only at a clean exit.
+                regions = [area.path for area in each.memory_maps() if area.path.startswith("/dev/shm/triton_")]
+                each.kill()
+                for region in regions:
+                    Path(region).unlink(missing_ok=True)
+        process.wait()
 
 
 def _get(port: int, path: str, headers: Mapping[str, str]) -> Reply:
