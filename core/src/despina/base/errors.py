@@ -5,6 +5,7 @@ import enum
 import logging
 import unicodedata
 from collections.abc import Iterable
+from typing import Any
 
 
 class Code(enum.Enum):
@@ -85,8 +86,22 @@ def explained(exception: BaseException) -> Error:
 
 def quote(value: object, limit: int = 80) -> str:
     """Show a caller's value in a message: on one line, and cut short if it is long."""
-    text = repr(value[: limit + 1] if isinstance(value, (str, bytes, list)) else value)
+    text = repr(beginning(value, limit + 1))
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+def beginning(value: Any, length: int) -> Any:
+    """Enough of a value to write its first `length` characters. A caller's may hold millions of others."""
+    members = iter(range(length))  # Each takes a character at least.
+
+    def cut(value: Any) -> Any:
+        if type(value) is list:
+            return [cut(item) for item, _ in zip(value, members, strict=False)]
+        if type(value) is dict:
+            return {cut(key): cut(item) for (key, item), _ in zip(value.items(), members, strict=False)}
+        return value[:length] if isinstance(value, (str, bytes, list)) else value
+
+    return cut(value)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

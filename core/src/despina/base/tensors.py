@@ -10,8 +10,14 @@ import numpy as np
 
 from despina.base.datatypes import BFLOAT16, NAME_OF, Array, datatype_of
 from despina.base.errors import InvalidArgument
+from despina.base.offload import reserve
+
+STRING_COST = 56
+"""The bytes that an element of a BYTES tensor takes, besides its text."""
 
 _LENGTH = struct.Struct("<I")
+_PIECE = 16_384  # Elements that are handled before other threads get a turn.
+_COPIED_AT_ONCE = 1 << 20
 
 
 class DeviceTensor(abc.ABC):
@@ -85,13 +91,39 @@ def _as_bytes(item: object) -> bytes:
 
 def bytes_array(items: Sequence[bytes], shape: Sequence[int]) -> Array:
     array = np.empty(len(items), dtype=object)
-    array[:] = items
+    if len(items) <= _PIECE:
+        array[:] = items
+    else:
+        for start in range(0, len(items), _PIECE):
+            array[start : start + _PIECE] = items[start : start + _PIECE]
     return array.reshape(shape)
+
+
+def copy_bytes(data: bytes | bytearray | memoryview) -> bytes:
+    """`bytes(data)`, during which other threads can run."""
+    if type(data) is bytes or len(data) <= 8 * _COPIED_AT_ONCE:
+        return bytes(data)
+    view = memoryview(data)
+    # `join` lets go of the GIL, but only if all its parts are bytes.
+    return b"".join([bytes(view[start : start + _COPIED_AT_ONCE]) for start in range(0, len(view), _COPIED_AT_ONCE)])
+
+
+def packing_work(array: Any) -> int:
+    """Roughly the bytes of a BYTES tensor that takes long to pack or unpack. For any other tensor, 0."""
+    if not array.dtype.hasobject:
+        return 0
+    if array.size > _PIECE:
+        return int(array.size * STRING_COST)
+    size = sum(map(len, array.flat))
+    return size if size > 4 * _COPIED_AT_ONCE else 0
 
 
 def to_raw(array: Array) -> bytes | memoryview:
     """Little-endian, row-major bytes, without a copy where the array already has that layout."""
     if array.dtype.hasobject:
+        if array.size > _PIECE:
+            flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+            return b"".join([to_raw(flat[start : start + _PIECE]) for start in range(0, array.size, _PIECE)])
         parts = []
         for item in array.ravel().tolist():
             parts.append(_LENGTH.pack(len(item)))
@@ -120,16 +152,19 @@ def _split_elements(raw: bytes | bytearray | memoryview, count: int) -> list[byt
     size = len(raw)
     if count * _LENGTH.size > size:
         raise InvalidArgument(f"expected {count} string elements, which cannot fit in {size} bytes")
+    if size > _PIECE:
+        reserve(count * STRING_COST + size)
     items: list[bytes] = []
-    position = 0
-    while len(items) < count:
-        start = position + _LENGTH.size
-        if start > size or (position := start + _LENGTH.unpack_from(raw, position)[0]) > size:
+    position, read_length = 0, _LENGTH.unpack_from
+    for _ in range(count):
+        start = position + 4
+        if start > size or (position := start + read_length(raw, position)[0]) > size:
             raise InvalidArgument(
                 f"expected {count} string elements, but the data ends inside element {len(items)}; "
                 "each needs a 4-byte little-endian length before it"
             )
-        items.append(bytes(raw[start:position]))
+        item = raw[start:position]
+        items.append(bytes(item) if position - start <= _COPIED_AT_ONCE else copy_bytes(item))
     if position != size:
         raise InvalidArgument(f"expected {count} string elements, but {size - position} more bytes follow them")
     return items

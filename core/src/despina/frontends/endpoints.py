@@ -17,6 +17,7 @@ from despina.base.parameters import flag
 from despina.base.version import __version__
 from despina.config import to_message
 from despina.discovery.manager import PluginManager
+from despina.protocol.limits import TooMany
 from despina.schema import SERVICE
 
 GROUPS = (
@@ -39,6 +40,8 @@ MODEL_PATHS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version:digit
 
 _REPOSITORY_PATHS = ("/v2/repository", "/v2/repository/{repository}")
 _FILE = "file:"
+_MAX_CONFIG = 1 << 20
+_BASE64_PIECE = 256 << 10
 
 # The protocol's extensions in Triton's order, each with whether the core itself has it.
 _EXTENSIONS = {
@@ -119,10 +122,21 @@ def under(prefixes: Sequence[str], suffix: str) -> list[str]:
 
 
 def from_base64(key: str, text: Any) -> bytes:
+    """It may have spaces and line breaks. A long text is read in pieces, so that other threads get turns."""
+    parts, rest, padded = [], "", False
     try:
-        return base64.b64decode("".join(text.split()), validate=True)
-    except (AttributeError, ValueError):
+        if not isinstance(text, str):
+            raise ValueError("it is not a string")
+        for start in range(0, len(text), _BASE64_PIECE):
+            piece = rest + "".join(text[start : start + _BASE64_PIECE].split())
+            whole = len(piece) if start + _BASE64_PIECE >= len(text) else len(piece) // 4 * 4
+            if padded and piece:
+                raise ValueError("it goes on after its padding")
+            parts.append(base64.b64decode(piece[:whole], validate=True))
+            rest, padded = piece[whole:], padded or piece[:whole].endswith("=")
+    except ValueError:
         raise InvalidArgument(f"{quote(key)} must be a string in base64") from None
+    return b"".join(parts)
 
 
 def parameter_values(parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -159,7 +173,8 @@ def _load(repository: str, model: str, parameters: Mapping[str, Any]) -> control
     config, files = "", {}
     for key, value in parameters.items():
         if key == "config" and isinstance(value, str):
-            config = value
+            if len(config := value) > _MAX_CONFIG:
+                raise TooMany(_MAX_CONFIG, "characters in its 'config'")
         elif key.startswith(_FILE) and isinstance(value, bytes):
             files[key.removeprefix(_FILE)] = value
         else:

@@ -4,6 +4,7 @@ import abc
 import asyncio
 import itertools
 import logging
+import math
 import socket
 import threading
 from collections.abc import Awaitable, Callable
@@ -11,7 +12,10 @@ from typing import Any, NoReturn, Protocol, TypeVar, cast
 
 from despina.base.errors import Error, error_for, explained
 from despina.base.gateway import Reply
+from despina.base.offload import InOrder, offload
 from despina.base.tasks import Tasks
+from despina.base.tensors import STRING_COST, packing_work
+from despina.ipc import long_texts
 from despina.ipc.devices import DeviceCodec
 from despina.ipc.frames import Codec, Message, Splitter, pack_error, plain, unpack_error
 
@@ -41,6 +45,7 @@ class Channel(abc.ABC):
         self._numbers = itertools.count(1)
         self._calls: dict[int, Reply[Any]] = {}
         self._answering = Tasks()
+        self._incoming = InOrder()
 
     # Sending.
 
@@ -123,6 +128,9 @@ class Channel(abc.ABC):
                 if released:
                     with self.lock:
                         self.codec.release(released)
+                if self._incoming.waiting or (messages and messages[0][0] == long_texts.KIND):
+                    self._receive_with_texts(messages, body)
+                    continue
                 for message in messages:
                     if message[0] in self._packed_handlers:
                         self._packed_handlers[message[0]](body, *message[1:])
@@ -141,6 +149,10 @@ class Channel(abc.ABC):
                 self._packed_handlers[kind](body, *fields)
             else:
                 self._handlers[kind](*fields)
+
+    def _receive_with_texts(self, messages: list[Message], body: bytearray) -> None:
+        """Handle a frame that has long BYTES tensors, or one that must wait for such a frame."""
+        self.messages_received(messages[1:], long_texts.unpack(self.codec.locate_texts(messages[0][1], body), body))
 
     def _on_fault(self, error: Exception) -> None:
         """A frame could not be read, or its handler raised."""
@@ -161,6 +173,8 @@ class LoopChannel(Channel, asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
         self._fault: Exception | None = None
+        self._outgoing = InOrder()
+        codec.postpones = True
 
     def twin(self) -> "LoopChannel":
         """An end for a second socket to the same process. It shares this one's handlers and calls."""
@@ -179,12 +193,48 @@ class LoopChannel(Channel, asyncio.Protocol):
             self._transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._on_lost(self._fault)
+        self._incoming.add(lambda: self._on_lost(self._fault))
 
     def write(self, messages: list[Message], body: bytearray | bytes = b"") -> None:
         transport = self._transport
-        if transport is not None and not transport.is_closing():
-            transport.write(self.codec.frame(messages, body))
+        if transport is None or transport.is_closing():
+            return
+        try:
+            frame = self.codec.frame(messages, body)
+        except long_texts.NotPacked as frame_has:
+            job = offload(sum(map(packing_work, frame_has.tensors)), long_texts.pack, frame_has.tensors)
+            self._write_in_turn(lambda: self.codec.frame_with_texts(messages, body, job.result()), job)
+        else:
+            if self._outgoing.waiting:
+                self._write_in_turn(lambda: frame)
+            else:
+                transport.write(frame)
+
+    def _write_in_turn(self, frame: Callable[[], bytes], after: asyncio.Future[Any] | None = None) -> None:
+        def write() -> None:
+            try:
+                if self._transport is not None and not self._transport.is_closing():
+                    self._transport.write(frame())
+            except Exception as error:
+                self._on_fault(error)
+
+        self._outgoing.add(write, after)
+
+    def _receive_with_texts(self, messages: list[Message], body: bytearray) -> None:
+        job = None
+        if messages and messages[0][0] == long_texts.KIND:
+            located, messages = self.codec.locate_texts(messages[0][1], body), messages[1:]
+            size = sum(len(raw) + math.prod(shape) * STRING_COST for raw, shape in located)
+            job = offload(size, long_texts.unpack, located, body)
+
+        def handle() -> None:
+            try:
+                if self.closed is None and self._fault is None:
+                    self.messages_received(messages, body if job is None else job.result())
+            except Exception as error:
+                self._on_fault(error)
+
+        self._incoming.add(handle, job)
 
     def close(self, error: Error) -> None:
         super().close(error)
@@ -228,7 +278,7 @@ class CoalescingChannel(LoopChannel):
         """Close the socket once all that has been sent has left. `on_lost` follows."""
         self.flush()
         if self._transport is not None:
-            self._transport.close()
+            self._outgoing.add(self._transport.close)
 
 
 class BlockingChannel(Channel):
@@ -239,10 +289,15 @@ class BlockingChannel(Channel):
         self._socket = connected
         self._on_lost = on_lost
         self._disowned: Error | None = None
+        codec.postpones = True
 
     def write(self, messages: list[Message], body: bytearray | bytes = b"") -> None:
         try:
-            self._socket.sendall(self.codec.frame(messages, body))
+            frame = self.codec.frame(messages, body)
+        except long_texts.NotPacked as frame_has:
+            frame = self.codec.frame_with_texts(messages, body, long_texts.pack(frame_has.tensors))
+        try:
+            self._socket.sendall(frame)
         except OSError:
             if self._disowned is not None:
                 raise self._disowned from None

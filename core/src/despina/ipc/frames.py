@@ -8,15 +8,15 @@ import json
 import marshal
 import struct
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from despina.base.datatypes import BY_NAME, NAME_OF
 from despina.base.errors import Code, ConfigError, Error, error_for
 from despina.base.records import NO_PARAMETERS, Request, Response
-from despina.base.tensors import DeviceTensor, from_raw, on_host, to_raw
-from despina.ipc import arena
+from despina.base.tensors import DeviceTensor, from_raw, on_host, packing_work, to_raw
+from despina.ipc import arena, long_texts
 from despina.ipc.devices import DeviceCodec
 
 Message = tuple[Any, ...] | list[Any]
@@ -70,6 +70,8 @@ class Codec:
     """One end's encoder and decoder. `pack_*` add to the body of the frame that `frame` then completes."""
 
     devices: DeviceCodec | None = None
+    postpones = False
+    """Whether long BYTES tensors are left for the channel to pack. See `long_texts`."""
 
     def __init__(self, outgoing: int = -1, incoming: int = -1) -> None:
         """Each is the descriptor of an arena. Without one, large tensors travel in the frame's body too."""
@@ -80,8 +82,22 @@ class Codec:
         """The messages are not checked: a numpy scalar would arrive as bytes. Pass others' values through `plain`."""
         reader = self._reader
         released = reader.take_released() if reader.released else ()
-        header = marshal.dumps((released, messages), _MARSHAL_VERSION)
+        try:
+            header = marshal.dumps((released, messages), _MARSHAL_VERSION)
+        except ValueError:
+            reader.released.extend(released)
+            if tensors := [entries[index].tensor for entries, index in long_texts.find(messages)]:
+                raise long_texts.NotPacked(tensors) from None
+            raise
         return _write_prefix(len(header), len(body)) + header + body
+
+    def frame_with_texts(self, messages: list[Message], body: bytearray | bytes, raws: list[Any]) -> bytes:
+        """For the messages that `frame` refused with `NotPacked`. `raws` are its tensors, packed."""
+        body = bytearray(body)
+        return self.frame(long_texts.complete(messages, body, raws, self._writer), body)
+
+    def locate_texts(self, places: list[Any], body: bytearray) -> list[Any]:
+        return long_texts.locate(places, body, self._reader)
 
     def release(self, offsets: list[int]) -> None:
         for offset in offsets:
@@ -94,7 +110,7 @@ class Codec:
 
     @property
     def blocks_filled(self) -> int:
-        """How many tensors have gone into shared memory so far."""
+        """How many tensors have gone into shared memory so far, or are about to."""
         return self._writer.filled
 
     def pack_request(self, request: Request, body: bytearray, on_device: bool = True) -> list[Any]:
@@ -165,6 +181,10 @@ class Codec:
                         packed.append((str(name), NAME_OF[tensor.dtype], tuple(map(int, tensor.shape)), place, 0, 0))
                         continue
                     tensor = on_host(tensor)
+                elif tensor.dtype.hasobject and self.postpones and packing_work(tensor):
+                    packed.append(long_texts.LongText(str(name), tensor))
+                    self._writer.filled += 1
+                    continue
                 # The arena takes a strided array as it is, which saves making it contiguous first.
                 data = np.frombuffer(to_raw(tensor), np.uint8) if tensor.dtype.hasobject else tensor
                 if (offset := self._writer.put(data)) is not None:
@@ -190,6 +210,8 @@ class Codec:
                     tensors[name] = self.devices.unpack(shared, _DTYPES[datatype], shape)
             elif datatype == _ONE_STRING:
                 tensors[name] = np.array(bytes(body[offset : offset + size]), object).reshape(shape)
+            elif datatype == long_texts.KIND:
+                tensors[name] = cast(long_texts.Body, body).texts[offset]
             elif datatype == "BYTES":
                 tensors[name] = from_raw(memoryview(body)[offset : offset + size], _DTYPES[datatype], shape)
             else:

@@ -2,7 +2,9 @@
 
 from despina.base.caching import NotKept
 from despina.base.records import DECOUPLED
+from despina.frontends.charging import charge_through
 from despina.frontends.inference import HEAVY, Forwarder, add_parameters, decoding_fault
+from despina.protocol.limits import LIGHT, MAX_FIELDS, MAX_STRINGS, TooMany, check_fields, check_strings
 from despina.protocol.plan import (
     PLAIN,
     SMALL,
@@ -17,13 +19,20 @@ from despina.protocol.plan import (
 __all__ = [
     "DECOUPLED",
     "HEAVY",
+    "LIGHT",
+    "MAX_FIELDS",
+    "MAX_STRINGS",
     "PLAIN",
     "SMALL",
     "Buffer",
     "Forwarder",
     "NotKept",
     "ResponsePlan",
+    "TooMany",
     "add_parameters",
+    "charge_through",
+    "check_fields",
+    "check_strings",
     "check_tensor",
     "decoding_fault",
     "place_input",

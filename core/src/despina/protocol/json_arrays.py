@@ -11,13 +11,17 @@ import simdjson
 
 from despina.base.datatypes import BY_NAME, Array
 from despina.base.errors import InvalidArgument, quote
+from despina.base.offload import reserve
 from despina.protocol import json_values
 from despina.protocol.json_values import MAX_DEPTH, TOO_DEEP, UNPARSABLE, count_mismatch, misfit
+from despina.protocol.limits import MAX_FIELDS, TooMany, check_strings
 
 LONG = 8 << 10
 """An array of this many bytes or more is read here, and not by the parser of the rest of the request."""
 
 _PIECE = 128 << 10
+_LONGEST_VALUE = 256 << 10  # With the spaces and brackets around it.
+_SEARCHED_AT_ONCE = 1 << 20
 _DATA = re.compile(rb'"data"\s*:\s*(?=\[)')
 _MARK = secrets.token_hex(8)
 _UNNEST = bytes.maketrans(b"[]", b"  ")
@@ -36,7 +40,13 @@ def cut_arrays(text: bytes) -> tuple[bytes, dict[str, Span]]:
     parts = []
     spans: dict[str, Span] = {}
     copied = position = 0
-    while match := _DATA.search(text, position):
+    # A request with more arrays than that is about to be refused.
+    for _ in range(MAX_FIELDS + len(text) // _SEARCHED_AT_ONCE * 2 + 1):
+        if (match := _DATA.search(text, position, position + _SEARCHED_AT_ONCE)) is None:
+            position += _SEARCHED_AT_ONCE - 1024  # A match may lie across the end.
+            if position >= len(text):
+                break
+            continue
         start = match.end()
         # An array of numbers holds no quote or brace, so it ends at the last bracket before the next of those.
         position = quote_at if (quote_at := text.find(b'"', start)) >= 0 else len(text)
@@ -46,7 +56,7 @@ def cut_arrays(text: bytes) -> tuple[bytes, dict[str, Span]]:
             spans[mark := f"{_MARK}{len(spans)}"] = (start, end)
             parts += [text[copied:start], b'"%b"' % mark.encode()]
             copied = end
-    return b"".join([*parts, text[copied:]]), spans
+    return b"".join([*parts, text[copied:]]) if spans else text, spans
 
 
 def read_array(text: bytes, span: Span, name: str, datatype: str, shape: tuple[int, ...]) -> Array:
@@ -55,7 +65,10 @@ def read_array(text: bytes, span: Span, name: str, datatype: str, shape: tuple[i
     count = math.prod(shape)
     # Each value takes two bytes at least, so a declared shape cannot claim more memory than that allows.
     if count * 2 > end - start:
-        raise count_mismatch(name, shape, text.count(b",", start, end) + 1)
+        raise count_mismatch(name, shape, _count_commas(text, start, end) + 1)
+    if datatype == "BYTES":
+        check_strings(count)
+    reserve(count * BY_NAME[datatype].dtype.itemsize)
     array = np.empty(count, BY_NAME[datatype].dtype)
     filled = 0
     for piece in _pieces(text, start, end, name):
@@ -63,12 +76,16 @@ def read_array(text: bytes, span: Span, name: str, datatype: str, shape: tuple[i
         if not len(values) and text.find(b",", start, end) >= 0:
             raise InvalidArgument(f"{UNPARSABLE}: the data of input {quote(name)} has a comma with no value")
         if filled + len(values) > count:
-            raise count_mismatch(name, shape, text.count(b",", start, end) + 1)
+            raise count_mismatch(name, shape, _count_commas(text, start, end) + 1)
         array[filled : filled + len(values)] = values
         filled += len(values)
     if filled != count:
         raise count_mismatch(name, shape, filled)
     return array.reshape(shape)
+
+
+def _count_commas(text: bytes, start: int, end: int) -> int:
+    return sum(text.count(b",", at, min(at + _SEARCHED_AT_ONCE, end)) for at in range(start, end, _SEARCHED_AT_ONCE))
 
 
 def _pieces(text: bytes, start: int, end: int, name: str) -> Iterator[bytes]:
@@ -77,6 +94,10 @@ def _pieces(text: bytes, start: int, end: int, name: str) -> Iterator[bytes]:
     position, depth = start + 1, 1
     while position < end:
         stop = comma if (comma := text.find(b",", position + _PIECE, end)) >= 0 else end - 1
+        if stop - position > _PIECE + _LONGEST_VALUE:
+            if text.count(b"[", stop - _LONGEST_VALUE, stop) > MAX_DEPTH:
+                raise InvalidArgument(TOO_DEEP)
+            raise TooMany(_LONGEST_VALUE, f"bytes between two commas in the data of input {quote(name)}")
         if text.find(b"[", position, stop) < 0 and text.find(b"]", position, stop) < 0:
             yield b"".join((b"[", view[position:stop], b"]"))
         else:

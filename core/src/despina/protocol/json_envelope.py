@@ -5,6 +5,7 @@ nothing, so whatever it refuses is read again by a lenient one, whose inputs the
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -14,7 +15,9 @@ import msgspec
 from despina.base.datatypes import DATATYPES, DataType
 from despina.base.errors import InvalidArgument
 from despina.protocol import json_arrays, json_values
+from despina.protocol.json_pieces import as_utf8, count_values, parse_in_pieces
 from despina.protocol.json_values import STRUCT_CODES, TOO_DEEP, UNPARSABLE
+from despina.protocol.limits import LIGHT, MAX_FIELDS, TooMany, check_fields
 from despina.protocol.plan import MAX_ELEMENTS, MAX_RANK
 
 
@@ -74,9 +77,12 @@ def _parse_leniently(text: bytes) -> InferenceRequest:
     try:
         return _decode_lenient(text)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        document = json_values.loads(text)
+        return _convert(json_values.loads(text))
     except RecursionError:
         raise InvalidArgument(TOO_DEEP) from None
+
+
+def _convert(document: Any) -> InferenceRequest:
     try:
         return msgspec.convert(document, InferenceRequest)
     except msgspec.ValidationError as error:
@@ -86,12 +92,48 @@ def _parse_leniently(text: bytes) -> InferenceRequest:
 def parse_around_arrays(text: bytes) -> tuple[Any, Mapping[str, json_arrays.Span]]:
     """The same for a long text. In place of each long array, `data` is a key of the spans that are also returned."""
     rest, spans = json_arrays.cut_arrays(text)
+    fault = None
     if spans:
         try:
-            envelope = _parse_leniently(rest)
-        except InvalidArgument:
-            pass  # The error's position would be wrong, and cutting out the arrays may have caused it.
+            envelope = _parse_leniently(rest) if len(rest) <= LIGHT else _parse_long(rest)
+        except TooMany:
+            raise
+        except InvalidArgument as error:
+            fault = error.message  # Its position is wrong, and cutting out the arrays may have caused it.
         else:
             if spans.keys() <= {entry.data for entry in envelope.inputs if type(entry.data) is str}:
                 return envelope, spans
-    return parse(text), {}
+            del envelope
+    try:
+        return parse(text) if len(text) <= LIGHT else _parse_long(text), {}
+    except TooMany:
+        if fault is None:
+            raise
+        raise InvalidArgument(f"{fault}, if the long arrays are not counted") from None
+
+
+def _parse_long(text: bytes) -> InferenceRequest:
+    text = as_utf8(text)
+    document = parse_in_pieces(text, count_values(text), _parse_piece)
+    if type(document) is dict:
+        _check_counts(document)
+    return _convert(document)
+
+
+def _parse_piece(piece: bytes) -> Any:
+    try:
+        return msgspec.json.decode(piece)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return json_values.loads(piece)
+
+
+def _check_counts(document: dict[str, Any]) -> None:
+    """Before the document's form has been checked. A text that is not long cannot pass these limits."""
+    lists = [entries for key in ("inputs", "outputs") if type(entries := document.get(key)) is list]
+    check_fields(count := sum(map(len, lists)))
+    for entry in itertools.chain([document], *lists):
+        if type(entry) is dict:
+            if type(parameters := entry.get("parameters")) is dict:
+                check_fields(count := count + len(parameters))
+            if entry is not document and type(shape := entry.get("shape")) is list and len(shape) > MAX_FIELDS:
+                raise TooMany(MAX_RANK, "dimensions in one tensor")

@@ -12,10 +12,11 @@ from despina.base.datatypes import BY_NAME, NAME_OF
 from despina.base.errors import InvalidArgument, quote
 from despina.base.parameters import count
 from despina.base.records import Request, Response
-from despina.base.tensors import bytes_array, show_shape, to_raw
+from despina.base.tensors import bytes_array, copy_bytes, show_shape, to_raw
 from despina.protocol import json_arrays
 from despina.protocol.json_envelope import Input, parse, parse_around_arrays
-from despina.protocol.json_values import dumps, read_values, write_values
+from despina.protocol.json_values import discard, dumps, flatten, read_values, take_values, write_values
+from despina.protocol.limits import HEAVY, LIGHT, MAX_STRINGS, check_strings
 from despina.protocol.plan import (
     PLAIN,
     SMALL,
@@ -29,6 +30,7 @@ from despina.protocol.plan import (
 )
 
 _BINARY_SIZE = "binary_data_size"
+_MANY_QUOTES = 8192
 _NO_SPANS: Mapping[str, json_arrays.Span] = {}
 
 
@@ -43,7 +45,7 @@ def decode(model: str, version: str, body: Buffer, header_size: int | None) -> t
         )
     text = body[:header_size]
     if type(text) is not bytes:
-        text = bytes(text)
+        text = bytes(text) if header_size <= LIGHT else copy_bytes(text)
     if header_size > json_arrays.LONG:
         envelope, spans = parse_around_arrays(text)
     else:
@@ -94,6 +96,19 @@ def decode(model: str, version: str, body: Buffer, header_size: int | None) -> t
     return request, plan
 
 
+def is_heavy(body: Buffer, header_size: int | None) -> bool:
+    """Whether a body of more than `LIGHT` bytes takes long to decode. Binary numbers take no time at all."""
+    size = len(body) if header_size is None else header_size
+    if size > HEAVY:
+        return True
+    text = bytes(body[:size])
+    if len(body) > HEAVY:
+        # An escape or UTF-16 can spell the datatype too.
+        return b"BYTES" in text or b"\\u00" in text or b"\0" in text
+    # Numbers are quick. Counting is not, so first see whether the middle holds anything else.
+    return size > LIGHT and text.find(b'"', SMALL, -SMALL) >= 0 and text.count(b'"') > _MANY_QUOTES
+
+
 def _read_input(request: Request, entry: Input, text: bytes, spans: Mapping[str, json_arrays.Span]) -> bool:
     """Check everything, and say what is wrong. Returns False if the input's values follow the JSON."""
     name, datatype, shape, data = entry.name, entry.datatype, entry.shape, entry.data
@@ -105,7 +120,11 @@ def _read_input(request: Request, entry: Input, text: bytes, spans: Mapping[str,
             f"Input must set only one of the following fields: 'data', 'binary_data_size' in 'parameters', "
             f"'shared_memory_region' in 'parameters'; input {quote(name)} does not"
         )
-    if type(data) is list:
+    if type(data) is list and len(text) > LIGHT:
+        values = flatten(data)
+        discard(data)
+        request.inputs[name] = take_values(name, datatype, shape, values)
+    elif type(data) is list:
         request.inputs[name] = read_values(name, datatype, shape, data)
     elif type(data) is str and data in spans:
         request.inputs[name] = json_arrays.read_array(text, spans[data], name, datatype, shape)
@@ -124,6 +143,8 @@ def _read_binary(request: Request, entries: list[Any], body: Buffer, start: int)
         raise InvalidArgument(
             f"{what}: {len(body) - start} bytes follow the JSON, but binary_data_size says {sizes[:1000] or 'none do'}"
         )
+    if end > MAX_STRINGS:
+        check_strings(sum(math.prod(entry.shape) for entry in entries if entry.datatype == "BYTES"))
     source = body if end < SMALL else memoryview(body)
     for entry in entries:
         end = start + entry.parameters[_BINARY_SIZE]
@@ -148,7 +169,7 @@ def decode_raw(model: str, version: str, body: Buffer, config: Mapping[str, Any]
     if entry["data_type"] == "TYPE_STRING":
         if dims != [1]:
             raise refusal(request, f"For BYTES datatype raw input '{name}', the model must have input shape [1]")
-        request.inputs[name] = bytes_array([bytes(body)], (*lead, 1))
+        request.inputs[name] = bytes_array([copy_bytes(body)], (*lead, 1))
         return request, plan
     if dims.count(-1) > 1:
         raise refusal(request, f"The shape of the raw input '{name}' can not be deduced: it is {show_shape(dims)}")

@@ -1,6 +1,5 @@
 """Tensors as JSON values. Bare `NaN` and `Infinity` pass both ways, as Triton's clients expect."""
 
-import itertools
 import json
 import math
 import struct
@@ -11,12 +10,14 @@ import numpy as np
 import orjson
 
 from despina.base.datatypes import BY_NAME, Array, from_bfloat16, to_bfloat16
-from despina.base.errors import InvalidArgument, quote
+from despina.base.errors import InvalidArgument, beginning, quote
+from despina.base.offload import reserve
 from despina.base.tensors import bytes_array, show_shape
-
-MAX_DEPTH = 100
-UNPARSABLE = "failed to parse the request JSON buffer"
-TOO_DEEP = f"{UNPARSABLE}: it is nested more than {MAX_DEPTH} deep"
+from despina.protocol.json_pieces import MAX_DEPTH as MAX_DEPTH
+from despina.protocol.json_pieces import TOO_DEEP as TOO_DEEP
+from despina.protocol.json_pieces import UNPARSABLE as UNPARSABLE
+from despina.protocol.json_pieces import as_utf8, count_values, parse_in_pieces
+from despina.protocol.limits import LIGHT, MAX_CONTAINERS, MAX_VALUES
 
 _INTEGERS = {f"{'U' * code.isupper()}INT{struct.calcsize('<' + code) * 8}": code for code in "bBhHiIqQ"}
 STRUCT_CODES = {"BOOL": "?", "FP16": "e", "BF16": "f", "FP32": "f", "FP64": "d", **_INTEGERS}
@@ -47,8 +48,15 @@ def loads(text: bytes) -> Any:
     return document
 
 
-def parse(text: bytes) -> Any:
-    """Parse a request's JSON, or raise `InvalidArgument`."""
+def parse(text: bytes, *, max_values: int = MAX_VALUES) -> Any:
+    """Parse a request's JSON, or raise `InvalidArgument`. A long text is counted first, and read in pieces."""
+    if len(text) <= LIGHT and len(text) <= max_values:
+        return _parse_whole(text)
+    text = as_utf8(text)
+    return parse_in_pieces(text, count_values(text, max_values, min(max_values, MAX_CONTAINERS)), _parse_whole)
+
+
+def _parse_whole(text: bytes) -> Any:
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
@@ -71,15 +79,32 @@ def _finite(token: str) -> float:
 
 
 def flatten(items: list[Any]) -> list[Any]:
-    """The values of nested lists, in order."""
-    for _ in range(MAX_DEPTH):
-        types = set(map(type, items))
-        if list not in types:
-            return items
-        if len(types) > 1:
-            items = [item if type(item) is list else [item] for item in items]
-        items = list(itertools.chain.from_iterable(items))
-    raise InvalidArgument(TOO_DEEP)
+    """The values of nested lists, in order, as a new list."""
+    values: list[Any] = []
+    _gather(items, values, MAX_DEPTH)
+    return values
+
+
+def _gather(items: list[Any], values: list[Any], depth: int) -> None:
+    if not depth:
+        raise InvalidArgument(TOO_DEEP)
+    if len(items) > _PIECE:
+        for start in range(0, len(items), _PIECE):
+            _gather(items[start : start + _PIECE], values, depth)
+    elif list not in map(type, items):
+        values += items
+    else:
+        for item in items:
+            if type(item) is list:
+                _gather(item, values, depth - 1)
+            else:
+                values.append(item)
+
+
+def discard(items: list[Any]) -> None:
+    """Empty a list in pieces. Freeing millions of values in one go would hold the GIL."""
+    while items:
+        del items[-_PIECE:]
 
 
 def count_mismatch(name: str, shape: Sequence[int], found: int) -> InvalidArgument:
@@ -98,12 +123,16 @@ def misfit(name: str, datatype: str, value: Any) -> InvalidArgument:
         rule = f"goes from {limits.min} to {limits.max}"
     else:
         rule = "cannot hold so large a number"
-    shown = quote(value) if isinstance(value, str) else json.dumps(value)[:80]
+    shown = quote(value) if isinstance(value, str) else json.dumps(beginning(value, 80))[:80]
     return InvalidArgument(f"Unable to parse 'data': input {quote(name)} holds {shown}, but {datatype} {rule}")
 
 
 def read_values(name: str, datatype: str, shape: tuple[int, ...], items: list[Any]) -> Array:
     """An input's array, from its values, flat or nested. The datatype and the shape must be valid."""
+    if len(items) > _PIECE or (items and type(items[0]) is list):
+        items = flatten(items)
+        if len(items) > _PIECE:
+            return take_values(name, datatype, shape, items)
     types = VALUE_TYPES.get(datatype, _NUMBERS)
     if not types.issuperset(map(type, items)) and not types.issuperset(map(type, items := flatten(items))):
         raise misfit(name, datatype, next(item for item in items if type(item) not in types))
@@ -120,6 +149,21 @@ def read_values(name: str, datatype: str, shape: tuple[int, ...], items: list[An
     if datatype == "BF16":
         return narrow_to_bfloat16(name, np.ndarray(shape, np.float32, raw))
     return np.ndarray(shape, BY_NAME[datatype].dtype, raw)
+
+
+def take_values(name: str, datatype: str, shape: tuple[int, ...], items: list[Any]) -> Array:
+    """The same for a flat list, in pieces. It empties the list, so that the values are never held twice."""
+    if len(items) != math.prod(shape):
+        raise count_mismatch(name, shape, len(items))
+    dtype = BY_NAME[datatype].dtype
+    reserve(len(items) * dtype.itemsize)
+    array = np.empty(len(items), dtype)
+    for start in range(0, len(items), _PIECE):
+        piece = items[start : start + _PIECE]
+        items[start : start + _PIECE] = [None] * len(piece)
+        array[start : start + _PIECE] = read_values(name, datatype, (len(piece),), piece)
+    items.clear()
+    return array.reshape(shape)
 
 
 def _fits(code: str, value: Any) -> bool:
@@ -147,11 +191,19 @@ def write_values(name: str, tensor: Array, errors: str = "strict") -> bytes:
     if len(flat) <= _SHORT:
         text = orjson.dumps(values := flat.tolist())
         return _with_bare_tokens(values) if _NULL in text else text
-    pieces = (_write_piece(flat[start : start + _PIECE])[1:-1] for start in range(0, len(flat), _PIECE))
-    return b"[%b]" % b",".join(pieces)
+    return _joined([_write_piece(flat[start : start + _PIECE]) for start in range(0, len(flat), _PIECE)])
+
+
+def _joined(lists: list[bytes]) -> bytes:
+    """Several JSON lists as one, with a single long copy, which `join` makes without the GIL."""
+    for index in range(len(lists)):
+        lists[index] = lists[index][index > 0 : -1 if index + 1 < len(lists) else None]
+    return b",".join(lists)
 
 
 def _write_texts(name: str, flat: Array, errors: str) -> bytes:
+    if len(flat) > _PIECE:
+        return _joined([_write_texts(name, flat[at : at + _PIECE], errors) for at in range(0, len(flat), _PIECE)])
     try:
         return orjson.dumps([item.decode(errors=errors) for item in flat.tolist()])
     except UnicodeDecodeError:

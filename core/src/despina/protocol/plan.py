@@ -11,6 +11,7 @@ from despina.base.errors import InvalidArgument, quote, suggest
 from despina.base.parameters import BINARY_OUTPUT, EMPTY_FINAL, apply_parameters, count, flag
 from despina.base.records import Request, tagged
 from despina.base.tensors import from_raw, show_shape
+from despina.protocol.limits import check_strings
 
 Buffer = bytes | memoryview
 
@@ -102,6 +103,8 @@ def place_input(
     if (span := _read_span(name, parameters)) is None:
         return False
     _placement(request).inputs[name] = (datatype, shape, span)
+    if datatype == "BYTES":
+        check_strings(math.prod(shape))
     return True
 
 

@@ -10,11 +10,15 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from despina.plugins.errors import InvalidArgument, quote
+from despina.plugins.inference import LIGHT, TooMany
 from despina.plugins.json_values import parse
+from despina.plugins.tasks import reserve
 from despina_predict.features import some
-from despina_predict.rows import Cell, RowReader
+from despina_predict.rows import Cell, RowReader, check_escapes
 
 MAX_PARTS = 1000
+MAX_ROWS = 1 << 19  # Of columns. As many as a list of objects may have.
+_ROW_COST = 192  # The bytes of a small dict.
 _FORM = "application/x-www-form-urlencoded"
 _STARTS_AS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
 # Not every codec of Python: punycode takes quadratic time, and each unknown name that is looked up stays in memory.
@@ -38,7 +42,7 @@ def read_body(body: bytes, content_type: str, reader: RowReader) -> tuple[Envelo
     if kind == "multipart/form-data":
         return Envelope.OBJECT, [_row(_parts(body, content_type))]
     # `curl -d` calls any body a form.
-    if kind == _FORM and not _STARTS_AS_JSON.match(body):
+    if kind == _FORM and not _STARTS_AS_JSON.match(body, 0, LIGHT):
         return Envelope.OBJECT, [_row(_form_fields(body))]
     only = reader.only_input
     # A browser calls any string text/plain.
@@ -88,6 +92,9 @@ def read_v1_body(body: bytes, reader: RowReader) -> tuple[Envelope, list[Any]]:
     if len(set(map(len, inputs.values()))) > 1:
         sizes = some(f"{name}: {len(column)}" for name, column in inputs.items())
         raise InvalidArgument(f"the fields of 'inputs' have different numbers of rows: {sizes}")
+    if len(next(iter(inputs.values()))) > MAX_ROWS:
+        raise TooMany(MAX_ROWS, "rows in 'inputs'")
+    reserve(len(next(iter(inputs.values()))) * _ROW_COST)
     return Envelope.COLUMNS, [dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True)]
 
 
@@ -101,7 +108,8 @@ def _row(fields: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _form_fields(body: bytes) -> list[tuple[str, Any]]:
     try:
-        pairs = parse_qsl(body.decode(), True, strict_parsing=True, errors="strict", max_num_fields=MAX_PARTS)
+        check_escapes(text := body.decode())
+        pairs = parse_qsl(text, True, strict_parsing=True, errors="strict", max_num_fields=MAX_PARTS)
     except ValueError:
         raise InvalidArgument("the body is neither JSON nor a form; a file needs its own Content-Type") from None
     return [(name, Cell(value)) for name, value in pairs]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from despina.plugins.errors import Cancelled, InvalidArgument
 from despina.plugins.json_values import TOO_DEEP
+from despina.plugins.tasks import expect_work
 from despina_predict.answers import AnswerWriter, Style, to_json
 from despina_predict.bodies import Envelope, read_body, read_v1_body
 from despina_predict.images import PixelBudget
@@ -50,6 +51,7 @@ class Codec:
             raise InvalidArgument(f"model '{self.model.name}' streams its answers, so send one object to {path}")
         if self.reader.takes_images:
             decoding = replace(decoding, budget=PixelBudget())
+        expect_work(len(rows) * ARRAY_OVERHEAD)
         size = 0
 
         def tensors() -> Iterator[Tensors]:

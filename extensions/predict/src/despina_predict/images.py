@@ -7,6 +7,7 @@ import numpy as np
 
 from despina.backend import Array
 from despina.plugins.errors import InvalidArgument
+from despina.plugins.tasks import expect_work
 from despina_predict.model import Slot
 from despina_predict.values import typed
 
@@ -80,6 +81,7 @@ def read_image(
         image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"it has {image.width} by {image.height} pixels, and the limit is {MAX_PIXELS:,}")
+        expect_work(image.width * image.height)
         if budget is not None:
             budget.spend(image.width * image.height)
         image = ImageOps.exif_transpose(image)

@@ -21,7 +21,9 @@ from despina.plugins.http import (
     error_body,
     prepare,
 )
+from despina.plugins.inference import charge_through
 from despina.plugins.json_values import apply_parameters
+from despina.plugins.tasks import offload
 from despina_predict.bodies import Envelope
 from despina_predict.codec import Codec, Codecs, Decoded
 from despina_predict.model import Tensors
@@ -131,7 +133,7 @@ class Prediction:
                     return
             content_type = "application/json" if is_json else self._head.fields.text(b"content-type")
             if len(body) > _LIGHT_LIST or target.content_coding or codec.reader.takes_images:
-                self._in_thread(self._run, self._undecodable, self._decode, content_type, target.decoding)
+                self._in_thread(len(body), self._run, self._undecodable, self._decode, content_type, target.decoding)
                 return
             decoded = self._decode(content_type, target.decoding)
         except Exception as error:
@@ -350,7 +352,7 @@ class Prediction:
 
     def _answer(self, results: list[tuple[int, Tensors]], size: int) -> None:
         if size > _LIGHT:
-            self._in_thread(self._reply, self._refuse, self._encode, results)
+            self._in_thread(size, self._reply, self._refuse, self._encode, results)
             return
         try:
             reply = self._encode(results)
@@ -383,13 +385,14 @@ class Prediction:
     def _refuse(self, error: BaseException) -> None:
         self._connection.refuse(Refusal.of(explained(error)))
 
-    def _in_thread(self, then: Callable[[Any], None], otherwise: Callable[[BaseException], None], *work: Any) -> None:
+    def _in_thread(
+        self, size: int, then: Callable[[Any], None], otherwise: Callable[[BaseException], None], *work: Any
+    ) -> None:
         def finish(done: asyncio.Future[Any]) -> None:
-            if done.cancelled():
-                return
             if (error := done.exception()) is None:
                 then(done.result())
             else:
                 otherwise(error)
 
-        asyncio.get_running_loop().run_in_executor(self._connection.admission.threads, *work).add_done_callback(finish)
+        charge = charge_through(self._connection.hold, self._connection.admission, "http")
+        offload(size, *work, charge=charge).add_done_callback(finish)

@@ -1,7 +1,5 @@
 """From rows of plain values to a model's input tensors."""
 
-import base64
-import binascii
 import math
 import re
 import struct
@@ -13,20 +11,24 @@ from urllib.parse import unquote_to_bytes
 import numpy as np
 
 from despina.backend import Array, Feature
+from despina.plugins.endpoints import from_base64
 from despina.plugins.errors import InvalidArgument, quote, suggest
+from despina.plugins.inference import TooMany
 from despina.plugins.json_values import dumps, parse
 from despina.plugins.tensors import bytes_array, fits, show_shape
 from despina_predict import images
 from despina_predict.features import category_code, find_names, some
 from despina_predict.model import Model, Slot, Tensors
 from despina_predict.numbers import read_number
-from despina_predict.values import typed
+from despina_predict.values import PIECE, typed
 
 _DATA_URL = re.compile(r"data:[^,]{0,200}?(;base64)?,", re.IGNORECASE)
 _STRUCT_CODES = {"FP16": "e", "FP32": "f", "FP64": "d"} | {
     f"{'U' if code.isupper() else ''}INT{struct.calcsize('<' + code) * 8}": code for code in "bBhHiIqQ"
 }
 _BOOLEANS = {"true": True, "false": False}
+
+MAX_ESCAPES = 1 << 19
 
 ARRAY_OVERHEAD = 128
 """The bytes of an array besides its values."""
@@ -61,7 +63,7 @@ class InputReader:
         # The usual value is a number or a flat list of them, which `struct` checks and converts in one call.
         self._code = _STRUCT_CODES.get(slot.datatype, "")
         self._pack = None
-        if self._code and len(slot.dims) <= 1 and -1 not in slot.dims:
+        if self._code and len(slot.dims) <= 1 and -1 not in slot.dims and math.prod(slot.dims) <= PIECE:
             self._pack = struct.Struct(f"<{math.prod(slot.dims)}{self._code}").pack
         self._shape = self._lead + slot.dims
         self._is_one_text = self._scalar and slot.encoding == "text"
@@ -78,7 +80,7 @@ class InputReader:
                         return np.ndarray(self._shape, self._dtype, self._pack(value))
                 elif self._pack is not None:
                     return np.ndarray(self._shape, self._dtype, self._pack(*value))
-                elif self._code and self.slot.dims == (-1,):
+                elif self._code and self.slot.dims == (-1,) and len(value) <= PIECE:
                     raw = struct.pack(f"<{len(value)}{self._code}", *value)
                     return np.ndarray((*self._lead, len(value)), self._dtype, raw)
             except (struct.error, OverflowError, TypeError):
@@ -232,13 +234,20 @@ def _file(value: Any, *, only_base64: bool) -> bytes | None:
     elif isinstance(value, str) and (url := _DATA_URL.match(value)) and (url[1] or not only_base64):
         encoded = value[url.end() :]
         if not url[1]:
+            check_escapes(encoded)
             return unquote_to_bytes(encoded)
     else:
         return None
     try:
-        return base64.b64decode("".join(encoded.split()), validate=True)
-    except (binascii.Error, ValueError):
+        return from_base64("file", encoded)
+    except InvalidArgument:
         raise InvalidArgument("its file is not valid base64") from None
+
+
+def check_escapes(text: str) -> None:
+    """Undoing each `%` escape takes an object."""
+    if text.count("%") > MAX_ESCAPES:
+        raise TooMany(MAX_ESCAPES, "% escapes", "send multipart/form-data, JSON or base64")
 
 
 class RowReader:
@@ -308,7 +317,8 @@ def size_of(tensors: Tensors) -> int:
     for array in tensors.values():
         size += ARRAY_OVERHEAD + array.nbytes
         if array.dtype.hasobject:
-            size += sum(map(len, array.flat))
+            for start in range(0, array.size, PIECE):
+                size += sum(map(len, array.flat[start : start + PIECE] if array.size > PIECE else array.flat))
     return size
 
 

@@ -9,6 +9,11 @@ from despina.plugins.errors import InvalidArgument, quote
 from despina.plugins.tensors import bytes_array, from_bfloat16
 from despina_predict.model import Slot
 
+PIECE = 16_384
+"""Values that are converted before other threads get a turn."""
+
+_MAX_RANK = 32
+_FLOAT = frozenset((float,))
 _NOT_FINITE = (None, "NaN", "Infinity", "-Infinity")
 
 
@@ -19,12 +24,16 @@ def typed(values: Any, slot: Slot) -> Array:
         return values
     if isinstance(values, np.ndarray) and values.dtype.kind == "f" and (dtype.kind == "f" or dtype == BFLOAT16):
         return _floats(values, slot)
+    if type(values) is list and values and (step := _rows_at_once(values)):
+        return _typed_in_pieces(values, slot, step)
     try:
         array = np.array(values, object)
         items = array.ravel().tolist()
     except (ValueError, RuntimeError):
         raise InvalidArgument(f"the values of input {slot} are not a rectangular array") from None
     if dtype.kind == "f" or dtype == BFLOAT16:
+        if _FLOAT.issuperset(map(type, items)):
+            return _floats(array.astype(np.float64), slot)
         # JSON has no NaN, so its writers put null or a word.
         items = [float(item or "nan") if item in _NOT_FINITE else item for item in items]
     for item in items:
@@ -37,6 +46,28 @@ def typed(values: Any, slot: Slot) -> Array:
     if dtype.kind in "iub":
         return array.astype(dtype)
     return _floats(np.array(items, np.float64).reshape(array.shape), slot)
+
+
+def _rows_at_once(values: list[Any]) -> int:
+    """How many of its members make a piece, going by the first. 0 if all of them do."""
+    size, first = 1, values[0]
+    while type(first) is list and first:
+        size, first = size * len(first), first[0]
+    return max(PIECE // size, 1) if size * len(values) > PIECE else 0
+
+
+def _typed_in_pieces(values: list[Any], slot: Slot, step: int) -> Array:
+    """So that other threads get turns."""
+    pieces = []
+    for start in range(0, len(values), step):
+        pieces.append(
+            typed(values[start], slot)[np.newaxis] if step == 1 else typed(values[start : start + step], slot)
+        )
+        if pieces[-1].shape[1:] != pieces[0].shape[1:]:
+            raise InvalidArgument(f"the lists of input {slot} have different lengths")
+    if pieces[0].ndim > _MAX_RANK:
+        raise InvalidArgument(f"the values of input {slot} are not a rectangular array")
+    return np.concatenate(pieces)
 
 
 def _suits(item: object, dtype: np.dtype[Any]) -> bool:

@@ -1,4 +1,4 @@
-"""JSON requests. The codec's three ways must agree with each other and with the standard library."""
+"""JSON requests. The codec's ways must agree with each other and with the standard library."""
 
 import json
 from unittest import mock
@@ -9,7 +9,7 @@ from stress.fuzz.tensors import assert_holds, leaves, raw_of, sample
 from despina.base.datatypes import BY_NAME
 from despina.base.errors import InvalidArgument
 from despina.base.records import Response
-from despina.protocol import json_arrays, json_envelope, json_infer
+from despina.protocol import json_arrays, json_envelope, json_infer, json_pieces, json_values
 
 mutate = change_json
 
@@ -35,6 +35,14 @@ def attempt(data, header_size):
         return None  # The frontends answer that it is nested too deeply.
 
 
+def is_json(data):
+    try:
+        json_values.check_depth(json_values.loads(data))
+    except InvalidArgument:
+        return False
+    return True
+
+
 def check(data):
     results = [attempt(data, None)]
     # Without the parser that knows datatypes, the codec checks everything itself.
@@ -43,7 +51,16 @@ def check(data):
     # A low threshold sends every array the long way.
     with mock.patch.multiple(json_arrays, LONG=2, _PIECE=len(data) % 16):
         results.append(attempt(data, None))
-    if results == [None] * 3:
+    # And this one every text. There the fields that nothing reads are parsed too, so more may be refused.
+    with (
+        mock.patch.object(json_arrays, "LONG", 2),
+        mock.patch.object(json_envelope, "LIGHT", 0),
+        mock.patch.object(json_infer, "LIGHT", 0),
+        mock.patch.object(json_pieces, "PIECE", 1 + len(data) % 64),
+    ):
+        if (in_pieces := attempt(data, None)) is not None or is_json(data):
+            results.append(in_pieces)
+    if not any(results):
         return "refused"
     assert None not in results, f"accepted by the typed, lenient and long ways: {[bool(each) for each in results]}"
     # Text in a field that nothing reads is not checked.

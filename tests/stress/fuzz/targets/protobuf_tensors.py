@@ -1,5 +1,7 @@
 """gRPC's inference message. The codec cuts it up and remembers its small fields, and must read what protobuf reads."""
 
+from unittest import mock
+
 from google.protobuf.message import DecodeError
 from stress.fuzz.mutations import change_protobuf
 from stress.fuzz.tensors import assert_holds, raw_of, sample
@@ -8,6 +10,7 @@ from despina.base.datatypes import BY_NAME
 from despina.base.errors import InvalidArgument
 from despina.base.records import Response
 from despina.builtin.grpc import codec as protobuf_infer
+from despina.builtin.grpc import contents
 from despina.schema import message_class
 
 Message, Answer = message_class("ModelInferRequest"), message_class("ModelInferResponse")
@@ -23,6 +26,8 @@ def seeds():
             inputs = [{**inputs[0], "contents": {f"{CONTENTS[datatype]}_contents": sample(datatype)}}]
             more = {"id": "a", "outputs": [{"name": "x"}], "parameters": {"priority": {"int64_param": 1}}}
             yield Message(model_name="m", model_version="1", inputs=inputs, **more).SerializeToString()
+            many = {f"{CONTENTS[datatype]}_contents": sample(datatype) * 8}
+            yield Message(inputs=[{**inputs[0], "shape": [32], "contents": many}]).SerializeToString()
 
 
 def mutate(data, chance):
@@ -44,13 +49,19 @@ def check(data):
     protobuf_infer.is_heavy(data)
     # The later readings use the fields that the first remembered.
     results = [attempt(data), attempt(memoryview(data)), attempt(data)]
+    # Low thresholds send it the way of a long message, with its contents in pieces.
+    with (
+        mock.patch.multiple(protobuf_infer, LIGHT=0, SMALL=0, _check_entry=lambda size: None),
+        mock.patch.object(contents, "_PIECE", 11 + len(data) % 8),
+    ):
+        results.append(attempt(data))
     try:
         message = Message.FromString(data)
     except DecodeError:
-        assert results == [None] * 3
+        assert results == [None] * 4
         return "not protobuf"
     results.append(attempt(message.SerializeToString()))
-    if results == [None] * 4:
+    if results == [None] * 5:
         return "refused"
     assert None not in results
     for request, plan in results:

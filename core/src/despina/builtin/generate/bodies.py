@@ -8,27 +8,32 @@ from typing import Any
 
 from despina.plugins.errors import InvalidArgument, quote, suggest
 from despina.plugins.gateway import Request, Response
+from despina.plugins.inference import LIGHT, Buffer, TooMany, check_fields
 from despina.plugins.json_values import (
     TOO_DEEP,
     UNPARSABLE,
     apply_parameters,
     check_options,
+    count_keys,
     dumps,
     flatten,
     parse,
     read_values,
     write_values,
 )
-from despina.plugins.tensors import show_shape
+from despina.plugins.tensors import copy_bytes, show_shape
+
+MAX_LISTED = 65_536
 
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 
 
-def decode(model: str, version: str, body: bytes, tensors: Sequence[Mapping[str, Any]]) -> Request:
+def decode(model: str, version: str, body: Buffer, tensors: Sequence[Mapping[str, Any]]) -> Request:
     """`tensors` are the inputs in the model's metadata."""
-    document = parse(body)
+    document = parse(body := copy_bytes(body))
     if not isinstance(document, dict):
         raise InvalidArgument(f"{UNPARSABLE}: it must be an object whose keys name the model's inputs")
+    check_fields(len(document) + (len(given) if isinstance(given := document.get("parameters"), dict) else 0))
     request = Request(model, version, {})
     request.streaming = True
     declared = {tensor["name"]: tensor for tensor in tensors}
@@ -63,6 +68,8 @@ def decode(model: str, version: str, body: bytes, tensors: Sequence[Mapping[str,
             raise _repeated(key, declared)
         else:
             loose[key] = value
+    if sum(len(value) for value in loose.values() if isinstance(value, list)) > MAX_LISTED:
+        raise TooMany(MAX_LISTED, "values in parameters that are lists")
     for name, value in inputs.items():
         items = flatten([value])
         shape = _shape(name, declared[name]["shape"], len(items))
@@ -75,6 +82,11 @@ def decode(model: str, version: str, body: bytes, tensors: Sequence[Mapping[str,
 def _refuse_repeated_keys(body: bytes, document: Mapping[str, Any], inputs: Collection[str]) -> None:
     """The fast parser keeps a key's last value and says nothing, so a body that could repeat one is parsed again."""
     keys = len(document) + sum(len(value) for value in document.values() if isinstance(value, dict))
+    if len(body) > LIGHT:
+        # That parser would hold the GIL for too long.
+        if count_keys(body) > keys:
+            raise InvalidArgument("a key already exists in request, or an object lies where none may; give each once")
+        return
     if body.count(b":") <= keys:
         return
 
@@ -115,5 +127,5 @@ def encode(response: Response) -> bytes:
     for name, tensor in response.outputs.items():
         # A stream may cut a character in two, which must not end it.
         values = write_values(name, tensor, errors="replace")
-        members.append(b"%b:%b" % (dumps(name), values[1:-1] if tensor.size == 1 else values))
-    return b",".join(members) + b"}"
+        members += (b",%b:" % dumps(name), values[1:-1] if tensor.size == 1 else values)
+    return b"".join((*members, b"}"))

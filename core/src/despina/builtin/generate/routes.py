@@ -26,7 +26,7 @@ def add_routes(routes: Routes) -> None:
         inputs = (await routes.call(ModelMetadata(model, version)))["inputs"]
         body = await routes.plain_body(request)
         try:
-            asked = await routes.compute(len(body), bodies.decode, model, version, bytes(body), inputs)
+            asked = await routes.decode(request, len(body), bodies.decode, model, version, body, inputs)
         except Exception as error:
             raise await decoding_fault(gateway, model, version, error) from None
         return ModelResponses(gateway, request, asked)

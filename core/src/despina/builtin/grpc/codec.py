@@ -13,21 +13,30 @@ from typing import Any, TypeVar
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from despina.builtin.grpc.contents import MAX_INTEGERS, Filled, LongContents, from_contents
+from despina.builtin.grpc.wire import SIZED, Walker, varint
 from despina.plugins.endpoints import parameter_values
 from despina.plugins.errors import InvalidArgument, quote, refusal
 from despina.plugins.gateway import Request, Response
 from despina.plugins.inference import (
+    HEAVY,
+    LIGHT,
+    MAX_FIELDS,
     PLAIN,
     SMALL,
     Buffer,
     ResponsePlan,
+    TooMany,
+    check_fields,
+    check_strings,
     check_tensor,
     place_input,
     read_raw,
     repeated_input,
 )
 from despina.plugins.schema import message_class
-from despina.plugins.tensors import NAME_OF, Array, bytes_array, show_shape, to_raw
+from despina.plugins.tasks import reserve
+from despina.plugins.tensors import NAME_OF, copy_bytes, packing_work, to_raw
 
 T = TypeVar("T")
 
@@ -39,26 +48,22 @@ _StreamResponse = message_class("ModelStreamInferResponse")
 _MODEL, _VERSION, _ID, _PARAMETER, _INPUT, _OUTPUT, _RAW_INPUT = (number << 3 | 2 for number in range(1, 8))
 _RAW_OUTPUT, _INFER_RESPONSE = 6 << 3 | 2, 2 << 3 | 2
 
-MAX_FIELDS = 16_384
+MAX_DESCRIPTION = 16 << 20
+"""Bytes of a request that are not a tensor's values: names, shapes and parameters."""
+
 # Bounds the loop over a message's fields. The model, version and id are fields too, and one step finds the end.
 _ENOUGH_STEPS = range(MAX_FIELDS + 4)
+_CONTENTS = 5  # The number of that field of an input.
 _CACHE_SIZE = 4096  # How many fields of each kind are cached.
 _LONGEST_CACHED = 512
 _JOINED = 32 << 10  # Below this many bytes, copying beats sending in parts.
 
-_CONTENTS = {
-    "BOOL": "bool_contents",
-    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
-    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
-    **{name: f"{name.lower()}_contents" for name in ("INT64", "UINT64", "FP32", "FP64", "BYTES")},
-}
-
 
 class _Unusual(Exception):
-    """The message is damaged, or has a field that `_decode` does not know. protobuf itself must parse it."""
+    """The message is damaged, or has a field that `_decode` does not know."""
 
 
-_Input = tuple[str, str, np.dtype[Any], tuple[int, ...], int, Mapping[str, Any], list[tuple[Any, Any]]]
+_Input = tuple[str, str, np.dtype[Any], tuple[int, ...], int, Mapping[str, Any], Filled | LongContents]
 """A name, datatype, dtype and shape; the size as raw bytes, or -1 for text; parameters; the fields of `contents`."""
 
 
@@ -68,12 +73,20 @@ def decode(message: Buffer) -> tuple[Request, ResponsePlan]:
         try:
             return _decode(message)
         except _Unusual:
-            # protobuf knows whether it is valid, and writes it again without what is unusual.
-            parsed = _Request.FromString(bytes(message))
-            parsed.DiscardUnknownFields()
-            return _decode(parsed.SerializeToString())
+            return _decode(_usual_form(message))
     except (DecodeError, UnicodeDecodeError, _Unusual):
         raise InvalidArgument("the message is not a ModelInferRequest: it cannot be parsed") from None
+
+
+def _usual_form(message: Buffer) -> bytes:
+    """The message without unknown fields, and with the others in their shortest encoding."""
+    view = memoryview(message)
+    parts: list[bytes] = []
+    for number, kind, _, start, end in Walker(len(_ENOUGH_STEPS), "fields").fields(view):
+        if kind == SIZED and _MODEL <= (tag := number << 3 | SIZED) <= _RAW_INPUT:
+            reserve(end - start)
+            parts += (_prefix(tag, end - start), copy_bytes(view[start:end]))
+    return b"".join(parts)
 
 
 def _decode(message: Any) -> tuple[Request, ResponsePlan]:
@@ -86,19 +99,27 @@ def _decode(message: Any) -> tuple[Request, ResponsePlan]:
     request = Request("", "", inputs)
     entries, outputs, raws = [], [], []
     parameters: dict[str, Any] = {}
-    position = 0
+    position = described = 0
     try:
         for _ in _ENOUGH_STEPS:
             if position >= size:
                 break
             tag, length, start = message[position], message[position + 1], position + 2
             if length > 127:
-                length, start = _varint(message, position + 1)
+                length, start = varint(message, position + 1)
             field, position = position, start + length
             if tag == _RAW_INPUT:
                 raws.append(message[start:position])
                 continue
-            value = message[start:position] if size < SMALL else bytes(message[start:position])
+            if size < SMALL:
+                value = message[start:position]
+            elif tag == _INPUT:
+                value = bytes(message[start:position]) if length <= LIGHT else message[start:position]
+            elif position > size or tag & 0x87 != SIZED or not _MODEL <= tag <= _OUTPUT:
+                raise _Unusual
+            else:
+                _check_description(described := described + length)
+                value = bytes(message[start:position])
             if tag == _INPUT:
                 entries.append(value)
             elif tag == _MODEL:
@@ -121,20 +142,25 @@ def _decode(message: Any) -> tuple[Request, ResponsePlan]:
     if position > size:
         raise _Unusual
 
+    # A short message cannot pass a limit, and a long one is judged whole before any tensor is built.
+    long_inputs = _read_long(entries, outputs, len(parameters), described, not raws) if size > LIGHT else None
     plan = ResponsePlan() if parameters or outputs else PLAIN
     if parameters:
         plan.read_parameters(request, parameters)
-    names, used = [], 0
+    names: list[str] = []
+    used = 0
     for entry in entries:
         # Without raw tensors an entry holds its own values, so it will not come again, and caching it would be waste.
         read_input = _cached_input if raws and len(entry) <= _LONGEST_CACHED else _read_input
-        name, datatype, dtype, shape, raw_size, own, contents = read_input(entry)
+        name, datatype, dtype, shape, raw_size, own, contents = (
+            long_inputs[len(names)] if long_inputs else read_input(entry)
+        )
         names.append(name)
         if own and place_input(request, name, datatype, shape, own):
             if contents:
                 raise InvalidArgument(f"unexpected 'content' provided when using shared memory for {quote(name)}")
         elif not raws:
-            inputs[name] = _from_contents(request, name, dtype, shape, contents)
+            inputs[name] = from_contents(request, name, dtype, shape, contents)
         elif contents:
             raise InvalidArgument(
                 f"contents field must not be specified when using raw_input_contents for {quote(name)}"
@@ -161,6 +187,50 @@ def _decode(message: Any) -> tuple[Request, ResponsePlan]:
                 plan.read_output(request, name, own)
         request.outputs = tuple(names)
     return request, plan
+
+
+def _check_description(size: int) -> None:
+    if size > MAX_DESCRIPTION:
+        raise TooMany(MAX_DESCRIPTION, "bytes of names, shapes and parameters")
+
+
+def _read_long(entries: list[Any], outputs: list[bytes], fields: int, described: int, inline: bool) -> list[_Input]:
+    """The inputs of a long message, with their values left unparsed. `fields` and `described` are the counts so far."""
+    inputs: list[_Input] = []
+    walker = Walker(16 * MAX_FIELDS, "fields in its inputs")
+    fields += len(entries) + len(outputs)
+    for entry in entries:
+        contents = LongContents()
+        if len(entry) > _LONGEST_CACHED or inline:
+            entry, others = memoryview(entry), []
+            for number, kind, first, start, end in walker.fields(entry):
+                if (number, kind) != (_CONTENTS, SIZED):
+                    others.append(entry[first:end])
+                elif end > start:
+                    contents.append(entry[start:end])
+            _check_entry(sum(map(len, others)))
+            entry = b"".join(others)
+        read = _cached_input(entry) if len(entry) <= _LONGEST_CACHED else _read_input(entry)
+        inputs.append((*read[:6], contents or read[6]))
+        check_fields(fields := fields + len(read[5]))
+        _check_description(described := described + len(entry))
+    for entry in outputs:
+        _check_entry(len(entry))
+        check_fields(
+            fields := fields + len((_cached_output if len(entry) <= _LONGEST_CACHED else _read_output)(entry)[1])
+        )
+    check_strings(sum(math.prod(shape) for _, _, dtype, shape, *_ in inputs if dtype.hasobject))
+    if (
+        sum(math.prod(shape) for _, _, dtype, shape, *_, given in inputs if given and dtype.kind in "iub")
+        > MAX_INTEGERS
+    ):
+        raise TooMany(MAX_INTEGERS, "integers and booleans in 'contents'", "send them in raw_input_contents")
+    return inputs
+
+
+def _check_entry(size: int) -> None:
+    if size > LIGHT:
+        raise TooMany(LIGHT, "bytes in the name, shape and parameters of one tensor")
 
 
 def _read_input(entry: bytes) -> _Input:
@@ -191,54 +261,13 @@ _cached_output = _cached(_read_output)
 _cached_parameter = _cached(_read_parameter)
 
 
-def _from_contents(
-    request: Request, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], contents: list[tuple[Any, Any]]
-) -> Array:
-    datatype = NAME_OF[dtype]
-    field = _CONTENTS.get(datatype)
-    for filled, _ in contents:
-        if filled.name != field:
-            raise InvalidArgument(
-                f"unexpected explicit tensor data for input {quote(name)}: {datatype} goes in "
-                f"{field or 'raw_input_contents'}, not in {filled.name}"
-            )
-    values = contents[0][1][:] if contents else []
-    if len(values) != math.prod(shape):
-        raise refusal(
-            request,
-            f"input byte size mismatch for input {quote(name)}: shape {show_shape(shape)} needs {math.prod(shape)} "
-            f"values, but {field or 'raw_input_contents'} has {len(values)}",
-        )
-    if dtype.hasobject:
-        return bytes_array(values, shape)
-    if dtype.kind in "iu" and values:
-        limits = np.iinfo(dtype)
-        for value in (min(values), max(values)):
-            if not limits.min <= value <= limits.max:
-                raise refusal(
-                    request, f"input {quote(name)} holds {value}, but {datatype} goes from {limits.min} to {limits.max}"
-                )
-    return np.array(values, dtype).reshape(shape)
-
-
-def _varint(message: Buffer, position: int) -> tuple[int, int]:
-    value = 0
-    for shift in (0, 7, 14, 21, 28):
-        byte = message[position]
-        position += 1
-        value |= (byte & 127) << shift
-        if byte < 128:
-            return value, position
-    raise IndexError("no length is that long")
-
-
 def _fields(message: Buffer) -> Iterator[tuple[int, memoryview]]:
     """The first byte and the value of the first few thousand fields. What is left after those comes last, under 0."""
     view, position = memoryview(message), 0
     for _ in range(4096):
         try:
             tag = view[position]
-            length, start = _varint(view, position + 1)
+            length, start = varint(view, position + 1)
         except IndexError:
             break
         if tag & 0x87 != 2 or start + length > len(view):
@@ -251,8 +280,9 @@ def _fields(message: Buffer) -> Iterator[tuple[int, memoryview]]:
 def identify(message: Buffer) -> tuple[str, str, str]:
     """The model, version and id of a request that may be faulty."""
     found = {tag: value for tag, value in _fields(message) if tag in (_MODEL, _VERSION, _ID, 0)}
+    found = {tag: value for tag, value in found.items() if len(value) <= LIGHT}
     try:
-        rest = _Request.FromString(bytes(found[0]))
+        rest = _Request.FromString(bytes(found.get(0, b"")))
         model, version, id = (str(found.get(tag, b""), "utf-8") for tag in (_MODEL, _VERSION, _ID))
     except (DecodeError, UnicodeDecodeError):
         return "", "", ""
@@ -260,9 +290,14 @@ def identify(message: Buffer) -> tuple[str, str, str]:
 
 
 def is_heavy(message: Buffer) -> bool:
-    """Whether a large message takes long to decode. Raw numbers take no time at all."""
+    """Whether a message of more than `LIGHT` bytes takes long to decode. Raw numbers take no time at all."""
     others = [value for tag, value in _fields(message) if tag != _RAW_INPUT]
-    return sum(map(len, others)) > SMALL or b"BYTES" in b"".join(others)
+    return sum(map(len, others)) > LIGHT // 2 or (len(message) > HEAVY and b"BYTES" in b"".join(others))
+
+
+def encoding_work(response: Response, plan: ResponsePlan) -> int:
+    """The size of the job, if the response has too much text to be encoded on the loop. Otherwise 0."""
+    return sum(packing_work(tensor) for name, tensor in response.outputs.items() if name not in plan.placed)
 
 
 def encode(response: Response, plan: ResponsePlan, last: bytes = b"") -> bytes | list[Buffer]:

@@ -119,11 +119,12 @@ class RequestValidator:
         return inputs
 
     def _wanted(self, names: tuple[str, ...]) -> tuple[str, ...]:
-        for name in names:
+        wanted = tuple(dict.fromkeys(names))
+        for name in wanted:
             if name not in self._outputs:
                 hint = suggest(name, self._outputs) or f"; it has {', '.join(self._outputs)}"
                 raise InvalidArgument(f"unexpected inference output {quote(name)} for model '{self._model}'{hint}")
-        return tuple(dict.fromkeys(names))
+        return wanted
 
     def _explain(self, request: Request) -> InvalidArgument:
         """The first fault of a request that has one, in the order in which Triton looks for them."""

@@ -5,28 +5,36 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from fastapi import HTTPException
 from starlette.types import ASGIApp, Message
 
+from despina.base.errors import Cancelled, Error, InvalidArgument
+from despina.base.offload import offload, reserve
 from despina.base.tasks import Signal
+from despina.base.tensors import copy_bytes
+from despina.frontends.charging import charge_through
 from despina.frontends.http.connection import Connection, StreamedReply
 from despina.frontends.http.head import Head
 from despina.frontends.http.replies import Refusal
+from despina.protocol.json_pieces import as_utf8, count_values
+from despina.protocol.limits import LIGHT, MAX_CONTAINERS_AT_ONCE, MAX_VALUES_AT_ONCE
 from despina.protocol.plan import Buffer
 
 # The connection has acted on these.
 _HOP_BY_HOP = (b"connection", b"content-length", b"expect", b"transfer-encoding", b"upgrade")
 _NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_MAY_BE_JSON = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*(?:[\[{]|\Z)")  # After any byte-order mark.
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 def run_application(app: ASGIApp, connection: Connection, head: Head, body: Buffer) -> None:
-    """With `app` bound, an action. A route finds `head`, `body`, `received` and `hold` in `request.state`."""
+    """With `app` bound, an action. A route finds `head`, `take_body`, `received` and `charge` in `request.state`."""
     exchange = _Exchange(connection, body)
     connection.on_event = exchange.on_event
-    connection.port.tasks.spawn(exchange.run(app, _scope(connection, head, body)))
+    connection.port.tasks.spawn(exchange.run(app, _scope(connection, head, body, exchange)))
 
 
-def _scope(connection: Connection, head: Head, body: Buffer) -> dict[str, Any]:
+def _scope(connection: Connection, head: Head, body: Buffer, exchange: "_Exchange") -> dict[str, Any]:
     route, info = head.route, connection.transport.get_extra_info
     headers = [pair for pair in head.fields.headers.items() if pair[0] not in _HOP_BY_HOP]
     return {
@@ -43,8 +51,26 @@ def _scope(connection: Connection, head: Head, body: Buffer) -> dict[str, Any]:
         "raw_path": route.raw_path,
         "query_string": route.query,
         "headers": [*headers, (b"content-length", b"%d" % len(body))],
-        "state": {"head": head, "body": body, "received": connection.started, "hold": connection.hold},
+        "state": {
+            "head": head,
+            "body": body,
+            "take_body": exchange.take_body,
+            "received": connection.started,
+            "charge": exchange.charge,
+        },
     }
+
+
+def _checked(body: Buffer) -> bytes:
+    """A body that an application is about to parse in one go, perhaps on the loop. So JSON has lower limits here."""
+    whole = copy_bytes(body)
+    # Many routes parse JSON whatever the Content-Type says.
+    if _MAY_BE_JSON.match(whole, 0, 1024):
+        text = whole
+        with contextlib.suppress(InvalidArgument):  # It may be a file after all.
+            text = as_utf8(whole)
+        reserve(count_values(text, MAX_VALUES_AT_ONCE, MAX_CONTAINERS_AT_ONCE).cost)
+    return whole
 
 
 class _Exchange:
@@ -52,7 +78,9 @@ class _Exchange:
 
     def __init__(self, connection: Connection, body: Buffer) -> None:
         self._connection = connection
-        self._unread: Buffer | None = body
+        self._body = body
+        self._unread = True
+        self._charge = charge_through(connection.hold, connection.admission, "http")
         self._reply: StreamedReply | None = None
         self._answered = False
         """From then on, the connection belongs to the next request."""
@@ -73,6 +101,16 @@ class _Exchange:
                 else:
                     self._reply.fail(refusal)
 
+    def take_body(self) -> Buffer:
+        """For a route that keeps to the limits by itself. `receive` will then only tell of a hang-up."""
+        self._unread = False
+        return self._body
+
+    def charge(self, size: int) -> None:
+        if self._is_over():
+            raise Cancelled("the client has hung up")
+        self._charge(size)
+
     def on_event(self, event: str) -> None:
         self._changed.notify()
 
@@ -84,9 +122,17 @@ class _Exchange:
         return self._answered or self._connection.transport.is_closing()
 
     async def _receive(self) -> Message:
-        if self._unread is not None and not self._is_over():
-            body, self._unread = self._unread, None
-            return {"type": "http.request", "body": bytes(body), "more_body": False}
+        if self._unread and not self._is_over():
+            body = self.take_body()
+            try:
+                whole = (
+                    await offload(len(body), _checked, body, charge=self.charge) if len(body) > LIGHT else bytes(body)
+                )
+            except Error as error:
+                # FastAPI would hide the message of any other exception.
+                refusal = Refusal.of(error)
+                raise HTTPException(refusal.status, refusal.message) from None
+            return {"type": "http.request", "body": whole, "more_body": False}
         await self._changed.wait_until(self._is_over)
         return {"type": "http.disconnect"}
 

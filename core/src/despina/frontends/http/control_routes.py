@@ -1,13 +1,15 @@
 """Serves the table of control calls over HTTP."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from fastapi import Request, Response
 
-from despina.base.control import ServerReady
+from despina.base.control import ControlCall, ServerReady
 from despina.frontends.endpoints import Endpoint, HttpRoute
 from despina.frontends.http.routing import Routes, read_body
 from despina.protocol.json_values import dumps
+from despina.protocol.plan import Buffer
 
 
 def add_routes(routes: Routes, endpoints: Iterable[Endpoint]) -> None:
@@ -27,9 +29,13 @@ def add_routes(routes: Routes, endpoints: Iterable[Endpoint]) -> None:
 
 
 def _add_route(routes: Routes, endpoint: Endpoint, route: HttpRoute) -> None:
+    def read(path: Mapping[str, str], body: Buffer) -> ControlCall[Any]:
+        return route.read(path, None if route.body is None else read_body(body, route.body))
+
     async def answer(request: Request) -> Response:
-        body = None if route.body is None else read_body(request, route.body)
-        result = route.write(await routes.call(route.read(request.path_params, body)))
+        body = b"" if route.body is None else request.state.take_body()
+        call = await routes.decode(request, len(body), read, request.path_params, body)
+        result = route.write(await routes.call(call))
         return Response(b"" if result is None else dumps(result), headers={"Content-Type": route.content_type})
 
     answer.__name__, answer.__doc__ = endpoint.name, route.description

@@ -8,12 +8,14 @@ from despina.base import records
 from despina.base.control import ModelConfig
 from despina.base.errors import Cancelled
 from despina.base.gateway import Gateway
+from despina.base.tensors import copy_bytes
 from despina.frontends.endpoints import MODEL_PATHS
 from despina.frontends.http import inference
 from despina.frontends.http.routing import Routes, named_model
-from despina.frontends.inference import HEAVY, decoding_fault
+from despina.frontends.inference import HEAVY, decoding_fault, text_weight
 from despina.protocol import json_infer
 from despina.protocol.json_envelope import InferenceRequest
+from despina.protocol.plan import ResponsePlan
 
 _BACKLOG = 16  # Unsent responses at which a model is asked to wait.
 
@@ -30,19 +32,30 @@ def add_routes(routes: Routes) -> None:
         try:
             if head.header_size == 0 or not body:
                 config = await routes.call(ModelConfig(model, version))
-                asked, plan = json_infer.decode_raw(model, version, body, config)
+                asked, plan = await routes.decode(
+                    request, len(body), json_infer.decode_raw, model, version, body, config
+                )
             else:
-                asked, plan = await routes.compute(len(body), json_infer.decode, model, version, body, head.header_size)
+                asked, plan = await routes.decode(
+                    request, len(body), json_infer.decode, model, version, body, head.header_size
+                )
         except Exception as error:
             raise await decoding_fault(gateway, model, version, error) from None
         with ModelResponses(gateway, request, asked) as answers:
             response = await answers.next()
         if response.error is not None:
             raise response.error
-        weight = HEAVY + 1 if inference.takes_long(response, plan, head.route.coding) else 0
-        lines, text, parts = await routes.compute(weight, inference.write, response, plan, head.route.coding)
+        weight = 0
+        if inference.takes_long(response, plan, head.route.coding):
+            weight = HEAVY + 1 + text_weight(response, numbers=True)
+        lines, content = await routes.compute(weight, _write_whole, response, plan, head.route.coding)
         headers = dict(line.split(": ", 1) for line in lines.decode().splitlines())
-        return Response(b"".join((text, *parts)), headers=headers)
+        return Response(content, headers=headers)
+
+
+def _write_whole(response: records.Response, plan: ResponsePlan, coding: str) -> tuple[bytes, bytes]:
+    lines, text, parts = inference.write(response, plan, coding)
+    return lines, b"".join((text, *map(copy_bytes, parts)))
 
 
 class ModelResponses:
@@ -61,6 +74,7 @@ class ModelResponses:
         inference.prepare(request, http.state.head, http.state.received)
         request.announce = request.streaming
         gateway.submit(request, self._receive)
+        http.state.take_body()
         self._watcher = asyncio.create_task(self._watch(http))
 
     async def _watch(self, http: Request) -> None:

@@ -1,6 +1,5 @@
 """`Routes`, with which the core and plugins add routes to the HTTP port."""
 
-import asyncio
 import copy
 import functools
 import re
@@ -12,14 +11,16 @@ from fastapi import FastAPI, Request, Response
 from starlette.convertors import Convertor, register_url_convertor
 from starlette.routing import compile_path
 
-from despina.base.errors import InvalidArgument, Unavailable, quote
+from despina.base.errors import InvalidArgument, quote
+from despina.base.offload import offload
+from despina.base.tensors import copy_bytes
 from despina.frontends.endpoints import GROUPS, PUBLIC
 from despina.frontends.http.head import Route
 from despina.frontends.http.port import Action
 from despina.frontends.http.router import Router
-from despina.frontends.inference import HEAVY
 from despina.protocol.compression import decompress
 from despina.protocol.json_values import UNPARSABLE, check_depth, dumps, parse
+from despina.protocol.limits import HEAVY, LIGHT, MAX_FIELDS
 from despina.protocol.plan import Buffer
 
 T = TypeVar("T")
@@ -99,20 +100,23 @@ class Routes:
 
     async def plain_body(self, request: Request) -> Buffer:
         """The body, decompressed. That much counts against the server's budget until the request has been answered."""
-        body: Buffer = request.state.body
+        body: Buffer = request.state.take_body()
         coding = request.state.head.route.text(b"content-encoding").lower()
         if coding in ("", "identity"):
             return body
         # Whatever its size, it may hold the most that is allowed.
-        plain = await self.compute(HEAVY + 1, decompress, body, coding, self._port.max_body)
-        if not request.state.hold(len(plain)):
-            raise Unavailable(self.admission.overloaded("http"))
-        return plain
+        return await offload(len(body), decompress, body, coding, self._port.max_body, charge=request.state.charge)
+
+    async def decode(self, request: Request, size: int, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function that decodes `size` bytes: in a thread if they are many, charging what it reserves."""
+        if size > LIGHT:
+            return await offload(size, function, *arguments, charge=request.state.charge)
+        return function(*arguments)
 
     async def compute(self, size: int, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function that reads or writes `size` bytes of text: in a thread, if that would stall the loop."""
         if size > HEAVY:
-            return await asyncio.get_running_loop().run_in_executor(self.admission.threads, function, *arguments)
+            return await offload(size, function, *arguments)
         return function(*arguments)
 
     def route(
@@ -180,9 +184,10 @@ def named_model(request: Request) -> tuple[str, str]:
     return request.path_params.get("model", ""), request.path_params.get("version", "")
 
 
-def read_body(request: Request, kind: type[T]) -> T:
-    """The JSON body as a msgspec type. An empty one counts as `{}`."""
-    check_depth(document := parse(bytes(request.state.body).strip() or b"{}"))
+def read_body(body: Buffer, kind: type[T]) -> T:
+    """A control call's JSON as a msgspec type. An empty body counts as `{}`."""
+    text = copy_bytes(body)
+    check_depth(document := parse(text, max_values=MAX_FIELDS) if text and not text.isspace() else {})
     try:
         return msgspec.convert(document, kind)
     except msgspec.ValidationError as error:
