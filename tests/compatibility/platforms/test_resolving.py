@@ -15,6 +15,7 @@ EXTRAS = {
     "backends/onnxruntime": ("cpu",),
     "backends/openvino": (),
     "backends/function": (),
+    "backends/huggingface": ("cpu", "torch"),
     "backends/python": (),
     "backends/pytorch": (),
     "backends/sklearn": ("mlflow",),

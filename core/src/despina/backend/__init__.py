@@ -22,6 +22,7 @@ from despina.base.errors import (
     NotFound,
     Unavailable,
     Unsupported,
+    quote,
     suggest,
 )
 from despina.base.records import Response
@@ -66,6 +67,7 @@ __all__ = [
     "numpy_advice",
     "numpy_dtype",
     "on_host",
+    "quote",
     "read_text",
     "suggest",
     "to_bfloat16",

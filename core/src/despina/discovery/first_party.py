@@ -19,6 +19,7 @@ FIRST_PARTY = {
     "tensorflow": FirstParty(("model.savedmodel", "model.graphdef"), "cpu"),
     "fil": FirstParty(("xgboost.json", "xgboost.ubj", "xgboost.model", "checkpoint.tl")),
     "vllm": FirstParty(("model.json",), "runtime"),
+    "huggingface": FirstParty(("modules.json", "model.safetensors"), "cpu,torch"),
     "python": FirstParty(("model.py",)),
     "function": FirstParty(("app.py",)),
     "sklearn": FirstParty(("MLmodel", "model.joblib", "model.pkl", "model.pickle", "model.skops")),

@@ -1,0 +1,1 @@
+"""Despina's backend for Transformers and Sentence Transformers models."""

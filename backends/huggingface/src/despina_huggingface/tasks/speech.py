@@ -1,0 +1,161 @@
+"""Speech to text, by the pipeline of Transformers, for Whisper and for CTC models such as wav2vec 2.0."""
+
+import copy
+import itertools
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from despina.backend import Array, Cancelled, InvalidArgument, quote, suggest
+from despina_huggingface import pytorch
+from despina_huggingface.audio import decode_audio
+from despina_huggingface.batching import Item
+from despina_huggingface.library import loading_arguments, transformers
+from despina_huggingface.options import Options
+from despina_huggingface.settings import Settings
+from despina_huggingface.tasks import base
+from despina_huggingface.tasks.base import Task, Tensors, Work
+
+_WINDOW_SECONDS = 30
+"""What Whisper hears at once. A CTC model gets longer recordings in overlapping pieces of this length too."""
+_SHORTEST_SECONDS = 0.1
+"""Shorter recordings are filled up with silence, since a convolution needs some samples."""
+
+
+class _Transcript(NamedTuple):
+    text: str
+    language: str
+    duration: float
+    segments: list[dict[str, Any]]
+
+
+class Transcription(Task):
+    reads_text = False
+
+    def __init__(self, options: Options) -> None:
+        self._is_whisper = Settings.of_folder(options.folder).object("config.json").get("model_type") == "whisper"
+        self._model = pytorch.load_model(
+            options, "AutoModelForSpeechSeq2Seq" if self._is_whisper else "AutoModelForCTC"
+        )
+        pytorch.lower_precision(self._model, options)
+        auto: Any = transformers
+        self._tokenizer = auto.AutoTokenizer.from_pretrained(options.folder, **loading_arguments(options))
+        self._extractor = auto.AutoFeatureExtractor.from_pretrained(options.folder, **loading_arguments(options))
+        self._max_seconds = options.max_audio_seconds
+        self._own = threading.local()
+        self._languages: dict[str, str] = {}
+        """Whisper's name for each code and name of a language that the model knows."""
+        if self._is_whisper:
+            from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+            self._is_multilingual = getattr(self._model.generation_config, "is_multilingual", True)
+            tokens = getattr(self._model.generation_config, "lang_to_id", {}) if self._is_multilingual else ["<|en|>"]
+            codes = {code: code for code in LANGUAGES} | TO_LANGUAGE_CODE
+            self._languages = {word: LANGUAGES[code] for word, code in codes.items() if f"<|{code}|>" in tokens}
+
+    def split(self, inputs: Tensors, parameters: Mapping[str, Any]) -> Work:
+        chosen = base.read_parameters(
+            parameters, language="", prompt="", temperature=0.0, translate=False, timestamps=("none", "segment", "word")
+        )
+        self._check(chosen)
+        items = [Item(1, (data, chosen), row) for row, data in enumerate(inputs["audio"].flat)]
+
+        def finish() -> dict[str, Array]:
+            texts, languages, durations, segments = zip(*(item.result for item in items), strict=True)
+            return {
+                "text": base.text_column(texts),
+                "language": base.text_column(languages),
+                "duration": base.column(durations, np.float32),
+                "segments": base.json_column(segments),
+            }
+
+        return Work(base.count_rows(inputs), items, finish)
+
+    def _check(self, chosen: dict[str, Any]) -> None:
+        if not self._is_whisper:
+            if names := [name for name in ("language", "prompt", "temperature", "translate") if chosen[name]]:
+                raise InvalidArgument(f"parameter '{names[0]}' is for Whisper, and this is a CTC model")
+            return
+        if not 0 <= chosen["temperature"] <= 1:
+            raise InvalidArgument(f"parameter 'temperature' is {chosen['temperature']} but must be from 0 to 1")
+        if (language := chosen["language"].lower()) and language not in self._languages:
+            hint = suggest(language, self._languages) or "; give a code such as 'en'"
+            raise InvalidArgument(f"the model does not know the language {quote(language)}{hint}")
+        if chosen["translate"] and not self._is_multilingual:
+            raise InvalidArgument("the model knows only English, and cannot translate")
+        if chosen["timestamps"] == "word" and not hasattr(self._model.generation_config, "alignment_heads"):
+            raise InvalidArgument("the model has no alignment_heads in its generation config, so it cannot time words")
+
+    def run(self, items: Sequence[Item]) -> list[Any]:
+        return [self._transcribe(item) for item in items]
+
+    def _pipeline(self) -> Any:
+        """This thread's own, since generating changes a model's settings. The weights are shared."""
+        if not hasattr(self._own, "pipeline"):
+            tensors = itertools.chain(self._model.parameters(), self._model.buffers())
+            model = copy.deepcopy(self._model, {id(tensor): tensor for tensor in tensors})
+            model.register_forward_pre_hook(self._stop_if_cancelled)
+            self._own.pipeline = transformers.AutomaticSpeechRecognitionPipeline(
+                model, feature_extractor=self._extractor, tokenizer=copy.deepcopy(self._tokenizer), device=model.device
+            )
+        return self._own.pipeline
+
+    def _stop_if_cancelled(self, *_: Any) -> None:
+        if self._own.item.job.owner.request.cancelled:
+            raise Cancelled("the request was cancelled")
+
+    def _transcribe(self, item: Item) -> _Transcript:
+        data, chosen = item.data
+        rate = self._extractor.sampling_rate
+        samples = decode_audio(data, rate, self._max_seconds)
+        duration = len(samples) / rate
+        if duration < _SHORTEST_SECONDS:
+            samples = np.pad(samples, (0, int(_SHORTEST_SECONDS * rate) - len(samples)))
+        pipeline = self._pipeline()
+        self._own.item = item
+        try:
+            if self._is_whisper:
+                result = pipeline(samples, **self._whisper_arguments(pipeline, chosen, duration))
+            else:
+                timestamps = None if chosen["timestamps"] == "none" else "word"
+                pieces = _WINDOW_SECONDS if duration > _WINDOW_SECONDS else None
+                result = pipeline(samples, return_timestamps=timestamps, chunk_length_s=pieces)
+        finally:
+            self._own.item = None
+        chunks = result.get("chunks", [])
+        segments = [_segment(chunk, duration) for chunk in chunks] if chosen["timestamps"] != "none" else []
+        language = self._languages.get(chosen["language"].lower()) or next(
+            (chunk["language"] for chunk in chunks if chunk.get("language")), ""
+        )
+        if self._is_whisper and not self._is_multilingual:
+            language = "english"
+        return _Transcript(result["text"].strip(), language, duration, segments)
+
+    def _whisper_arguments(self, pipeline: Any, chosen: dict[str, Any], duration: float) -> dict[str, Any]:
+        generation: dict[str, Any] = {}
+        if self._is_multilingual:
+            generation["task"] = "translate" if chosen["translate"] else "transcribe"
+            if chosen["language"]:
+                generation["language"] = self._languages[chosen["language"].lower()]
+        if chosen["temperature"]:
+            generation["temperature"] = float(chosen["temperature"])
+        if chosen["prompt"].strip():
+            try:
+                ids = pipeline.tokenizer.get_prompt_ids(chosen["prompt"], return_tensors="pt")
+            except ValueError as error:
+                raise InvalidArgument(f"parameter 'prompt' cannot be used: {error}") from None
+            if len(ids) > (most := self._model.config.max_target_positions // 2):
+                raise InvalidArgument(f"parameter 'prompt' has {len(ids)} tokens, and the limit is {most}")
+            generation["prompt_ids"] = ids.to(pipeline.device)
+        # Whisper moves through a long recording by its timestamps.
+        timed = chosen["timestamps"] != "none" or duration > _WINDOW_SECONDS
+        timestamps = "word" if chosen["timestamps"] == "word" else timed
+        return {"return_timestamps": timestamps, "return_language": True, "generate_kwargs": generation}
+
+
+def _segment(chunk: dict[str, Any], duration: float) -> dict[str, Any]:
+    """Whisper gives no end for speech that the recording cuts off."""
+    start, end = chunk["timestamp"]
+    return {"start": float(start or 0), "end": float(duration if end is None else end), "text": chunk["text"].strip()}
