@@ -21,6 +21,8 @@ MODULES = (
     "despina.testing",
     "despina_python.testing",
     "triton_python_backend_utils",
+    "tritonfrontend",
+    "tritonserver",
 )
 # The values of their constants, such as the words of an error, are not promised.
 PLUGIN_MODULES = (
@@ -29,12 +31,13 @@ PLUGIN_MODULES = (
 )
 # Only the server makes these, so their constructors are private.
 HANDED_OUT = {"Call", "Client", "InferenceResponseSender", "InferenceTrace", "Metric", "Metrics", "ResponseIterator"}
+HANDED_OUT |= {"AsyncResponseIterator", "ModelDictionary"}
 HANDED_OUT |= {"AccessSettings", "GrpcSettings", "HttpSettings", "LimitSettings"}
 _PROTOCOLS = {
     f"__{name}__"
     for name in ["aenter", "aiter", "await", "call", "dlpack", "dlpack_device", "enter", "getitem", "iter", "next"]
 }
-_OURS = ("despina", "triton_python_backend_utils")
+_OURS = ("despina", "triton_python_backend_utils", "tritonfrontend", "tritonserver")
 # A class is described under the first name that it was released with, though these come earlier in MODULES.
 _SECOND_NAMES = ("despina.InvalidArgument",)
 _PYTEST = ("test_", "pytest_", "setup_", "teardown_")

@@ -1,0 +1,13 @@
+"""Registers the command. Every server start imports this, so it imports little."""
+
+import logging
+
+from despina.plugins import hookimpl
+from despina_embed.namesakes import conflict
+
+
+@hookimpl
+def despina_configure() -> None:
+    # If NVIDIA's files have replaced ours, no import of `tritonserver` is left to say so.
+    if found := conflict():
+        logging.getLogger("despina").warning("%s", found)
