@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 import grpc
-import h2.connection
 import httpx
 import numpy as np
 import psutil
@@ -129,14 +128,12 @@ def test_bodies_that_are_still_arriving_count_against_the_budget(repository):
             return other.reply().status
 
     with serving(repository, "--max-pending-bytes=1000000") as server:
-        for finish in (True, False):
-            with Wire(server.http) as slow:
-                slow.send(request[:-1])
-                wait_until(lambda: status() == 503)
-                if finish:
-                    slow.send(request[-1:])
-                    assert slow.reply().status in (200, 503)
+        with Wire(server.http) as slow:
+            slow.send(request[:-1])
+            # The other is as heavy, so it is refused until this one has stalled. Then this one is dropped for it.
+            wait_until(lambda: status() == 503)
             wait_until(lambda: status() == 200)
+            assert slow.reply().status == 503
         # With nothing else held, any body that the size limit allows is served.
         with Wire(server.http) as alone:
             alone.send(post_bytes(INFER, {"inputs": [tensor([1.5] * 500_000, shape=[500_000])]}))
@@ -201,18 +198,17 @@ def test_only_an_answer_with_much_text_is_written_in_a_thread(large, heavy):
     assert takes_long(Response({"large": np.zeros(10**5), "small": np.zeros(1)}), plan, "") == heavy
 
 
-def test_past_the_limit_of_connections_only_probes_are_served(repository, tmp_path):
+def test_while_every_connection_is_busy_only_probes_are_served(repository, tmp_path):
     with (
-        ServerProcess(repository, "--hosting=thread", "--max-connections=2") as server,
-        contextlib.ExitStack() as stack,
+        ServerProcess(repository, "--hosting=thread", "--max-connections=1") as server,
+        Wire(server.http) as busy,
     ):
-        for _ in range(2):
-            wire = stack.enter_context(Wire(server.http))
-            wire.send(post_bytes(INFER, {"inputs": []}))
-            assert wire.reply().status == 200
+        busy.send(held(tmp_path / "gate"))
+        wait_until((tmp_path / "gate.entered").exists)
         assert get(server.http, "/v2/health/ready").status_code == 200
         assert "--max-connections" in get(server.http, "/v2").json()["error"]
-        stack.close()
+        (tmp_path / "gate").touch()
+        assert busy.reply().status == 200
         wait_until(lambda: get(server.http, "/v2").status_code == 200)
 
 
@@ -232,50 +228,11 @@ def test_slow_and_idle_connections_time_out_but_slow_models_do_not(repository, t
         assert patient.reply().status == 200
 
 
-@contextlib.contextmanager
-def deaf_over_http(server, request):
-    with Wire(server.http) as wire:
-        wire.send(request)
-        yield
-
-
-@contextlib.contextmanager
-def deaf_over_grpc(server, method):
-    """It opens no window beyond the first."""
-    message = service_pb2.ModelInferRequest(model_name="large").SerializeToString()
-    connection = h2.connection.H2Connection()
-    connection.initiate_connection()
-    head = {":method": "POST", ":scheme": "http", ":path": f"/inference.GRPCInferenceService/{method}"}
-    head |= {":authority": "here", "content-type": "application/grpc", "te": "trailers"}
-    connection.send_headers(1, list(head.items()))
-    connection.send_data(1, b"\0" + len(message).to_bytes(4, "big") + message, end_stream=True)
-    with Wire(server.grpc) as wire:
-        wire.send(connection.data_to_send())
-        yield
-
-
-@pytest.mark.parametrize("mode", ["direct", "grpcio"])
-def test_answers_that_no_one_reads_count_against_the_budget(repository, mode):
-    def probe():
-        with Wire(server.http) as other:
-            other.send(post_bytes(INFER, {"inputs": []}))
-            return other.reply().content
-
-    with serving(repository, "--max-pending-bytes=10000000", *MODES[mode]) as server:
-        for deaf in (
-            deaf_over_http(server, ASK_LARGE),
-            deaf_over_http(server, post_bytes("/v2/models/large/generate_stream", {})),
-            deaf_over_grpc(server, "ModelInfer"),
-            deaf_over_grpc(server, "ModelStreamInfer"),
-        ):
-            with deaf:
-                wait_until(lambda: b"--max-pending-bytes" in probe())
-            wait_until(lambda: b"outputs" in probe())
-        # One that has been read counts no longer, at once.
-        with Wire(server.http) as reader:
-            for _ in range(3):
-                reader.send(ASK_LARGE)
-                assert len(reader.reply().content) > 30_000_000
+def test_an_answer_larger_than_the_budget_is_served_and_counts_only_until_it_is_read(repository):
+    with serving(repository, "--max-pending-bytes=10000000") as server, Wire(server.http) as reader:
+        for _ in range(3):
+            reader.send(ASK_LARGE)
+            assert len(reader.reply().content) > 30_000_000
 
 
 def test_a_client_that_reads_nothing_times_out_over_tls_too(repository, tls):

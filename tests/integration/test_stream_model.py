@@ -17,7 +17,9 @@ def server(request, tmp_path_factory):
     write_model(site, "counting-1.dist-info", None, record)
     shutil.copy(counting_backend.__file__, site)
     write_model(models, "m", f'backend: "counting" {DECOUPLED}', {"1/count.txt": "any"})
-    with ServerProcess(models, f"--hosting={request.param}", env={"PYTHONPATH": str(site)}) as server:
+    # A stream may leave a sixteenth of these bytes unread before its model waits.
+    flags = (f"--hosting={request.param}", f"--max-pending-bytes={16 << 20}")
+    with ServerProcess(models, *flags, env={"PYTHONPATH": str(site)}) as server:
         yield server
 
 

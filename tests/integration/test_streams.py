@@ -53,7 +53,8 @@ def server(request, tmp_path_factory):
     write_ensemble(root, "chain", "b X=X : Y=t", "a X=t : Y=Y")
     write_ensemble(root, "streamed", "source X=X : Y=t", "a X=t : Y=Y")
     write_ensemble(root, "nested", "streamed X=X : Y=Y")
-    with ServerProcess(root, f"--hosting={request.param}") as server:
+    # A stream may leave a sixteenth of these bytes unread before its model waits.
+    with ServerProcess(root, f"--hosting={request.param}", f"--max-pending-bytes={32 << 20}") as server:
         yield server
 
 

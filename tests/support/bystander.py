@@ -39,7 +39,8 @@ class Bystander:
     does not; `make bench` measures the real figure. `memory` is how many bytes the server's processes may grow.
     """
 
-    def __init__(self, server, *, wait=2.0, memory=2 * PENDING_BYTES, model="bystander"):
+    def __init__(self, server, *, wait=2.0, memory=2 * PENDING_BYTES, model="bystander", tls=None):
+        self._tls = tls
         self._server, self._wait, self._memory, self._model = server, wait, memory, model
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run)
@@ -47,7 +48,7 @@ class Bystander:
         self.calls, self.longest, self.growth = 0, 0.0, 0
 
     def __enter__(self):
-        self._connection = http.client.HTTPConnection(self._server.http, timeout=60)
+        self._connection = self._connect()
         self._infer()
         self._memory_before = memory_of(self._server)
         self._thread.start()
@@ -62,6 +63,11 @@ class Bystander:
         if kind is None:
             assert self.longest < self._wait, f"the bystander waited for {self.longest:.2f} s"
             assert self.growth < self._memory, f"the server grew by {self.growth // MIB} MiB"
+
+    def _connect(self):
+        if self._tls is None:
+            return http.client.HTTPConnection(self._server.http, timeout=60)
+        return http.client.HTTPSConnection(self._server.http, timeout=60, context=self._tls)
 
     def _run(self):
         try:
@@ -84,7 +90,7 @@ class Bystander:
 
     def _probe(self):
         """As an orchestrator does, on a new connection each time."""
-        with contextlib.closing(http.client.HTTPConnection(self._server.http, timeout=60)) as connection:
+        with contextlib.closing(self._connect()) as connection:
             self._ask(connection, "GET", "/v2/health/live", None)
 
     def _ask(self, connection, method, path, body):

@@ -10,6 +10,8 @@ from stress.soak.wires import GrpcStream, GrpcUnary, HttpBinary
 
 FRONTENDS = 2
 SHARE = 96
+FOR_ONE_MODEL = SHARE - SHARE // 8
+"""The rest of a frontend's share is kept for others."""
 """The requests that each frontend may hold."""
 
 
@@ -110,7 +112,7 @@ class Faults:
             soak.hold.touch()
             async with Client(soak, GrpcStream) as client:
                 with self._ledger.fault("overload"):
-                    calls = [new_call(model) for _ in range(SHARE + 1)]
+                    calls = [new_call(model) for _ in range(FOR_ONE_MODEL + 1)]
                     outcomes, _ = await asyncio.gather(client.ask(calls), let_go())
-            if (admitted := outcomes.count("answered")) != SHARE:
-                self._ledger.find("miscounted", f"an idle frontend admitted {admitted} requests, not {SHARE}")
+            if (admitted := outcomes.count("answered")) != FOR_ONE_MODEL:
+                self._ledger.find("miscounted", f"an idle frontend admitted {admitted} requests, not {FOR_ONE_MODEL}")

@@ -111,6 +111,8 @@ class Ledger:
             certain = list(itertools.product(names, ("succeeded", "ended")))
         elif outcome == "overloaded":
             certain = [("server", "refused")]
+            # One that was dropped for a lighter user's request had reached its model.
+            possible = list(itertools.product(names, ("succeeded", "ended")))
         elif call.errors:
             certain = [(names[0], "ended")]
             possible = list(itertools.product(names[1:], ("succeeded", "ended")))

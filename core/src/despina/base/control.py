@@ -138,6 +138,11 @@ class ChangeLogSettings(ControlCall[dict[str, Any]]):
 
 
 @dataclass(frozen=True)
+class TrimMemory(ControlCall[None]):
+    """A frontend process reports that a burst is over, so that free memory can go back to the system."""
+
+
+@dataclass(frozen=True)
 class CountRefusals(ControlCall[None]):
     """A frontend reports the requests that it has turned away, as (protocol, reason, count)."""
 

@@ -1,4 +1,4 @@
-"""Hands the memory that an unloaded model has freed back to the system."""
+"""Hands the memory that an unloaded model or a burst of requests has freed back to the system."""
 
 import contextlib
 import ctypes
@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 _M_TRIM_THRESHOLD = -1
 _M_MXFAST = 1
+_BURST = 16 << 20
+_CALM_LOOKS = 4
 _kept: int | None = None
 
 
@@ -36,3 +38,21 @@ def trim_heap() -> None:
     """Return free pages to the system. glibc would keep them, in the arena of a thread that may have ended."""
     with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+class Trimmer:
+    """Says when to call `trim_heap`. Under steady traffic it never does, since fresh pages are slow."""
+
+    def __init__(self) -> None:
+        self._peak = 0
+        self._calm_looks = 0
+
+    def burst_has_ended(self, held: int) -> bool:
+        """Call it at even intervals, with the most bytes that were held since the last call."""
+        self._peak = max(self._peak, held)
+        calm = self._peak >= _BURST and held <= self._peak // 4
+        self._calm_looks = self._calm_looks + 1 if calm else 0
+        if self._calm_looks < _CALM_LOOKS:
+            return False
+        self._peak, self._calm_looks = held, 0
+        return True

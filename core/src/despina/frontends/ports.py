@@ -3,7 +3,6 @@
 import abc
 import asyncio
 import contextlib
-import functools
 import importlib
 import logging
 import socket
@@ -12,14 +11,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from despina.base.control import CountRefusals
+from despina.base.control import CountRefusals, TrimMemory
 from despina.base.errors import Error, InvalidArgument, quote
 from despina.base.gateway import Gateway
+from despina.base.memory import Trimmer, trim_heap
 from despina.base.tasks import Tasks, wait_for_any
 from despina.discovery.manager import Plugin, PluginManager, blame, survive
 from despina.frontends.endpoints import all_endpoints
 from despina.frontends.net.access import Access, Authenticator
-from despina.frontends.net.admission import AdmissionController
+from despina.frontends.net.admission import OVERLOADED, AdmissionController
+from despina.frontends.net.crowding import Evictor, spare_for_probes
 from despina.frontends.net.port import Connections, PortConnection, PortContext, PortServer, PortSpec
 from despina.frontends.net.tls import limit_stalls, load_tls
 from despina.frontends.settings import HttpSettings, LimitSettings, SettingGroups
@@ -27,7 +28,7 @@ from despina.frontends.settings import HttpSettings, LimitSettings, SettingGroup
 log = logging.getLogger("despina")
 
 _SWEEP = 0.25
-_FOR_PROBES = 64  # Connections past the limit that may each make one request.
+_OBJECT_BYTES = 4 << 10  # Roughly what an open request or connection takes, apart from its data.
 _API_PORT = "despina.frontends.http.api_port"  # It imports FastAPI, which is slow.
 
 WantedPorts = dict[str, tuple[Plugin, PortSpec]]
@@ -108,6 +109,9 @@ class Ports:
         }
         self._servers: dict[str, PortServer] = {}
         self._connections = Connections()
+        self._evictor = Evictor(self._connections)
+        self._spare = spare_for_probes()
+        self._trimmer = Trimmer()
         self._arriving = Tasks()
         self._background = Tasks()
         self._background.spawn(self._sweep())
@@ -145,18 +149,33 @@ class Ports:
             await self._servers[name].listen(address)
 
     def _count(self) -> int:
-        return len(self._arriving) + len(self._connections)
+        return len(self._connections.arriving) + len(self._connections)
 
-    def adopt(self, name: str, accepted: socket.socket) -> None:
-        spare = _FOR_PROBES if self._wanted[name][1].has_probes else 0
-        if self._count() >= self._state.limits.max_connections + spare:
+    def adopt(self, name: str, accepted: socket.socket) -> bool:
+        """Returns whether another connection was closed to make room for it."""
+        plugin, spec = self._wanted[name]
+        connections, limit = self._connections, self._state.limits.max_connections
+        full = self._count() - len(connections.evicted) >= limit
+        evicted = full and self._evictor.evict(OVERLOADED.format("connections"))
+        crowded = full and not evicted
+        refused = crowded and (not spec.has_probes or self._count() >= limit + self._spare)
+        if evicted or refused:
             self._admission.refused[name, "connections"] += 1
+        if refused:
             accepted.close()
-            return
-        task = self._arriving.spawn(self._connect(name, accepted))
-        task.add_done_callback(lambda _: self._connections.changed.notify())
+            return False
+        try:
+            with blame(plugin, "despina_ports"):
+                connection = self._servers[name].connect(crowded)
+        except Error:
+            accepted.close()  # The plugin's fault has been logged.
+            return evicted
+        connections.arriving[connection] = accepted
+        task = self._arriving.spawn(self._connect(name, accepted, connection))
+        task.add_done_callback(lambda _: connections.forget_arrival(connection))
+        return evicted
 
-    async def _connect(self, name: str, accepted: socket.socket) -> None:
+    async def _connect(self, name: str, accepted: socket.socket, connection: PortConnection) -> None:
         limits = self._state.limits
         options: dict[str, Any] = {}
         if (tls := self._tls.get(name)) is not None:
@@ -165,14 +184,9 @@ class Ports:
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if tls is not None:
                 limit_stalls(accepted, limits.write_timeout_secs)
-            await self._loop.connect_accepted_socket(functools.partial(self._new_connection, name), accepted, **options)
-        except (OSError, Error):
-            accepted.close()  # The client left or failed the handshake, or a plugin's fault has been logged.
-
-    def _new_connection(self, name: str) -> PortConnection:
-        plugin, spec = self._wanted[name]
-        with blame(plugin, "despina_ports"):
-            return self._servers[name].connect(spec.has_probes and self._count() > self._state.limits.max_connections)
+            await self._loop.connect_accepted_socket(lambda: connection, accepted, **options)
+        except OSError:
+            accepted.close()  # The client left or failed the handshake.
 
     async def _sweep(self) -> None:
         admission = self._admission
@@ -188,9 +202,22 @@ class Ports:
                     connection.abort()
                 if count % 256 == 0:
                     await asyncio.sleep(0)
+            admission.sweep(time.monotonic())
+            self._evictor.forget()
+            self._trim_after_burst()
             if admission.refused:
                 admission.gateway.notify(CountRefusals([(*key, count) for key, count in admission.refused.items()]))
                 admission.refused.clear()
+
+    def _trim_after_burst(self) -> None:
+        admission = self._admission
+        objects = (len(admission.admitted) + len(self._connections)) * _OBJECT_BYTES
+        peak, admission.peak = max(admission.peak, admission.bytes), 0
+        if self._trimmer.burst_has_ended(peak + objects):
+            self._background.spawn(asyncio.to_thread(trim_heap))
+            if self._state.origin:
+                # This is a frontend process, and the engine's has held the same requests.
+                admission.gateway.notify(TrimMemory())
 
     def disable_keepalive(self) -> None:
         """The server will stop soon. Clients are told to reconnect, which may bring them to another replica."""

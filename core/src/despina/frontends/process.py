@@ -14,9 +14,9 @@ _M_MMAP_THRESHOLD = -3
 def tune_process() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # macOS starts at 256 and reports no hard limit, yet may refuse more than its OPEN_MAX.
-    for wanted in (1 << 17, 10240):
+    for wanted in (hard, 1 << 17, 10240):
         with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
             break
     # The loop waits this long for a thread that is busy in Python, after each of its own system calls.
     sys.setswitchinterval(0.001)

@@ -8,15 +8,18 @@ import ipaddress
 import logging
 import os
 import time
+from collections.abc import Collection
 from typing import Protocol
 
 from despina.base.cgroups import usable_memory
-from despina.base.control import ChangeLogSettings, CountDroppedLogLines, ServerMetadata
+from despina.base.control import ChangeLogSettings, CountDroppedLogLines, ServerMetadata, TrimMemory
 from despina.base.errors import Error, InvalidArgument
 from despina.base.gateway import LocalGateway
+from despina.base.memory import trim_heap
 from despina.discovery.manager import PluginManager
 from despina.engine.settings import RepositorySettings
 from despina.frontends.endpoints import server_metadata
+from despina.frontends.net.crowding import connections_within, open_files
 from despina.frontends.net.listener import Listener
 from despina.frontends.net.port import PortSpec
 from despina.frontends.ports import FrontendPool, Ports, PortsState, WantedPorts, wanted_ports
@@ -71,6 +74,7 @@ class FrontendManager:
         metadata = functools.cache(lambda: server_metadata(options[ServerSettings].id, plugins))
         gateway.handle(ServerMetadata, lambda call: copy.deepcopy(metadata()))
         gateway.handle(ChangeLogSettings, logs.change)
+        gateway.handle(TrimMemory, lambda call: asyncio.to_thread(trim_heap))
         gateway.handle(CountDroppedLogLines, logs.count_dropped)
         for warning in options.warnings():
             log.warning("%s", warning)
@@ -100,7 +104,9 @@ class FrontendManager:
         self.specs = {name: spec for name, (_, spec) in wanted.items()}
         self._bind()
         loopback = {name: ipaddress.ip_address(each.host).is_loopback for name, each in self._listeners.items()}
-        state = PortsState(_resolved(options[LimitSettings]), options[LogSettings].log_access, loopback)
+        state = PortsState(
+            _resolved(options[LimitSettings], self.specs.values()), options[LogSettings].log_access, loopback
+        )
         self._ports = ports = Ports(self.gateway, options, self._plugins, wanted, state)
         elsewhere = self._make_pool(ports, wanted)
         loading = asyncio.create_task(self._models.start())
@@ -195,6 +201,15 @@ class FrontendManager:
             await asyncio.gather(*(each.close() for each in self._frontends()))
 
 
-def _resolved(limits: LimitSettings) -> LimitSettings:
+def _resolved(limits: LimitSettings, ports: Collection[PortSpec]) -> LimitSettings:
     budget = limits.max_pending_bytes or min(max(usable_memory() // 8, 256 << 20), 4 << 30)
-    return dataclasses.replace(limits, max_pending_bytes=budget)
+    # A port that accepts its own connections counts them by itself, so it needs descriptors of its own.
+    possible = connections_within(open_files()) // (1 + sum(port.listens_itself for port in ports))
+    if ports and possible < limits.max_connections:
+        log.warning(
+            "the limit of %d open files allows %d connections, not the %d of --max-connections; `ulimit -n` raises it",
+            open_files(),
+            possible,
+            limits.max_connections,
+        )
+    return dataclasses.replace(limits, max_pending_bytes=budget, max_connections=min(possible, limits.max_connections))

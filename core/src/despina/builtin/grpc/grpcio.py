@@ -15,7 +15,7 @@ import grpc
 from despina.builtin.grpc.interface import Budget, Handler, Message, Metadata, Method, Refusal, Status
 from despina.builtin.grpc.service import INFER, GrpcService
 from despina.plugins.errors import Unavailable
-from despina.plugins.ports import GrpcSettings, LimitSettings, PortContext, PortServer
+from despina.plugins.ports import Claim, GrpcSettings, Holder, LimitSettings, PortContext, PortServer
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _LEVELS = ("none", "low", "medium", "high")
@@ -63,8 +63,11 @@ class GrpcioServer(PortServer, grpc.GenericRpcHandler):
         return grpc.stream_stream_rpc_method_handler(call.streaming)
 
 
-class _GrpcioCall:
-    """One call: the `Stream` that the service writes to."""
+class _GrpcioCall(Holder):
+    """One call: the `Stream` that the service writes to. It holds the messages that grpcio has not yet been given.
+
+    grpcio has no way to take back a message that its client does not read, so that one cannot be dropped.
+    """
 
     def __init__(self, method: Method, metadata: Metadata, budget: Budget) -> None:
         self._method = method
@@ -72,7 +75,8 @@ class _GrpcioCall:
         self._budget = budget
         self._outgoing: collections.deque[bytes] = collections.deque()
         self._unsent = 0
-        self._congested = False
+        self._sent = 0
+        self._congested = self._pauses_model = False
         self._ending: tuple[Status, str] | None = None
         self._changed = asyncio.Event()
         self._free = asyncio.Event()
@@ -86,6 +90,7 @@ class _GrpcioCall:
 
     @contextlib.asynccontextmanager
     async def _open(self, context: Any) -> AsyncIterator[Handler]:
+        self._context, self._peer = context, ""
         try:
             self._handler = self._method.open(self)
         except Refusal as refusal:
@@ -107,8 +112,8 @@ class _GrpcioCall:
                 self._changed.clear()
         if (size := self._unsent) > _SMALL:
             # grpcio keeps it until the client has read it.
-            self._budget.hold(self, size, force=True)
-            context.add_done_callback(lambda _: self._budget.hold(self, 0))
+            self._budget.hold(context, size, force=True)
+            context.add_done_callback(lambda _: self._budget.hold(context, 0))
         return self._outgoing.popleft()
 
     async def streaming(self, messages: Any, context: Any) -> None:
@@ -120,15 +125,22 @@ class _GrpcioCall:
                         await self._changed.wait()
                         self._changed.clear()
                         continue
-                    await context.write(message := self._outgoing.popleft())
-                    self._unsent -= len(message)
-                    self._budget.hold(self, self._unsent, force=True)
+                    await self._write(context, self._outgoing.popleft())
                     if self._congested and self._unsent <= _BACKLOG // 2 and self._ending is None:
-                        self._congested = False
+                        self._congested = self._pauses_model = False
                         handler.congested(False)
             finally:
                 reading.cancel()
                 self._budget.hold(self, 0)
+                self._budget.hold(context, 0)
+
+    async def _write(self, context: Any, message: bytes) -> None:
+        self._unsent -= len(message)
+        self._budget.hold(self, self._unsent, force=True)
+        self._budget.hold(context, len(message), force=True)
+        await context.write(message)
+        self._budget.hold(context, 0)
+        self._sent += len(message)
 
     async def _read(self, context: Any, handler: Handler) -> None:
         while True:
@@ -163,6 +175,26 @@ class _GrpcioCall:
     def finish(self, status: Status, message: str = "") -> None:
         self._ending = self._ending or (status, message)
         self._changed.set()
+
+    def claim(self) -> Claim:
+        self._peer = self._peer or self._context.peer()
+        return Claim("grpc", self._peer, self._peer.rpartition(":")[0], "", self._sent, self._pauses_model)
+
+    def unsent(self) -> int:
+        return self._unsent
+
+    def pauses_model(self) -> None:
+        self._pauses_model = True
+
+    def drop(self, message: str) -> None:
+        """The client finds the status after the messages that grpcio has already."""
+        running, self._ending = self._ending is None, (Status.UNAVAILABLE, message)
+        self._outgoing.clear()
+        self._unsent = 0
+        self._budget.hold(self, 0)
+        self._changed.set()
+        if running:
+            self._handler.cancelled()
 
     def hold(self, held: bool) -> None:
         if held:

@@ -12,6 +12,7 @@ from despina.builtin.grpc.interface import Buffer, Message, Refusal, Status, Str
 from despina.plugins.errors import Unavailable
 from despina.plugins.gateway import Request, Response
 from despina.plugins.inference import DECOUPLED, HEAVY, ResponsePlan, add_parameters, decoding_fault
+from despina.plugins.ports import SMALL_ANSWER, Claim, Holder
 from despina.plugins.tasks import Tasks
 
 NO_MESSAGE = "the call ended without a request message"
@@ -20,10 +21,10 @@ _MAX_OPEN = 1024  # Requests of one stream, past which its client is made to wai
 _tasks = Tasks()
 
 
-class Infer:
+class Infer(Holder):
     """One ModelInfer call, from its message to its reply, by callbacks alone."""
 
-    __slots__ = ("_caller", "_forwarded", "_gone", "_plan", "_request", "_started", "_stream")
+    __slots__ = ("_caller", "_forwarded", "_gone", "_plan", "_request", "_routine", "_size", "_started", "_stream")
 
     def __init__(self, caller: Caller, stream: Stream) -> None:
         self._caller = caller
@@ -39,7 +40,7 @@ class Infer:
             self.cancelled()
             return
         self._started = monotonic_ns()
-        size = len(data)
+        self._size = size = len(data)
         if overload := self._caller.admission.admit("grpc", self, size):
             self._stream.finish(Status.UNAVAILABLE, overload)
             self._caller.record(self._stream, self._started, "", Status.UNAVAILABLE)
@@ -71,8 +72,12 @@ class Infer:
         if self._forwarded:
             add_parameters(request, self._forwarded)
         self._request, self._plan = request, plan
+        admission = self._caller.admission
+        self._routine = routine = request.model in admission.routine and request.shared_memory is None
         try:
-            self._caller.admission.gateway.submit(request, self._answer)
+            if not routine and (overload := admission.expect("grpc", self, request)):
+                raise Unavailable(overload)
+            admission.gateway.submit(request, self._answer)
         except Exception as error:
             self._fail(error)
 
@@ -83,9 +88,11 @@ class Infer:
             message = encode(response, self._plan)
         except Exception as error:
             return self._fail(error)
-        self._stream.reply(message)
         admission = self._caller.admission
+        if (not self._routine or type(message) is not bytes or len(message) > SMALL_ANSWER) and self._request:
+            admission.answered(self, self._request.model, response, self._size)
         admission.release(self)
+        self._stream.reply(message)
         if admission.log_access:
             self._caller.record(self._stream, self._started, response.id, Status.OK, model=response.model)
         self._request = None
@@ -111,19 +118,39 @@ class Infer:
         if self._request is not None:
             self._caller.admission.gateway.cancel(self._request)
 
+    def claim(self) -> Claim:
+        claim = self._stream.claim()
+        return claim if self._request is None else Claim(*claim[:3], self._request.model)
 
-class _StreamRequest:
-    """One request of a stream."""
+    def drop(self, message: str) -> None:
+        self._stream.finish(Status.UNAVAILABLE, message)
+        self.cancelled()
 
-    def __init__(self) -> None:
+
+class _StreamRequest(Holder):
+    """One request of a stream. It holds its bytes, and then those of its answer while that waits for its turn."""
+
+    def __init__(self, call: "StreamInfer", stream: Stream, size: int) -> None:
+        self._call = call
+        self._stream = stream
+        self.size = size
+        self.routine = self.waits = False
+        self.dropped: Unavailable | None = None
         self.started = monotonic_ns()
         self.id = self.model = ""
         self.status = Status.OK
         self.in_order = True
         self.answer: Message | Refusal | None = None
 
+    def claim(self) -> Claim:
+        return Claim(*self._stream.claim()[:3], self.model)
 
-class StreamInfer:
+    def drop(self, message: str) -> None:
+        self.dropped = Unavailable(message)
+        self._call.drop_request(self)
+
+
+class StreamInfer(Holder):
     """One ModelStreamInfer call. It owns the requests that are open on it.
 
     As on Triton, answers leave in the order of their requests, except for those of decoupled models.
@@ -139,7 +166,7 @@ class StreamInfer:
         self._in_order: collections.deque[_StreamRequest] = collections.deque()
         self._open: dict[_StreamRequest, Request] = {}
         self._unread: collections.deque[Buffer] = collections.deque()
-        self._half_closed = self._congested = self._held = self._decoding = self._ended = False
+        self._half_closed = self._congested = self._paused = self._held = self._decoding = self._ended = False
 
     def message(self, data: Buffer) -> None:
         if self._decoding:
@@ -150,7 +177,7 @@ class StreamInfer:
         except Refusal as refusal:
             self._end(refusal)
             return
-        self._in_order.append(entry := _StreamRequest())
+        self._in_order.append(entry := _StreamRequest(self, self._stream, len(data)))
         if overload := self._admission.admit("grpc", entry, len(data)):
             self._refuse(entry, data, Unavailable(overload))
         elif len(data) > HEAVY and is_heavy(data):
@@ -176,10 +203,15 @@ class StreamInfer:
             request, plan = decode(data) if decoded is None else decoded.result()
             entry.id, entry.model = request.id, request.model
             request.streaming = request.announce = True
-            request.paused = self._congested
+            request.paused = self._paused
             request.wire, request.received, request.trace = "GRPC", entry.started, self._trace
             if self._forwarded:
                 add_parameters(request, self._forwarded)
+            entry.routine = request.model in self._admission.routine and request.shared_memory is None
+            if not entry.routine and (overload := self._admission.expect("grpc", entry, request)):
+                raise Unavailable(overload)
+            if entry.dropped is not None:
+                raise entry.dropped
             self._open[entry] = request
             self._admission.gateway.submit(request, functools.partial(self._answer, entry, plan))
         except Exception as error:
@@ -198,6 +230,9 @@ class StreamInfer:
         return encode_stream_error(getattr(error, "message", message), entry.id, final, model)
 
     def _answer(self, entry: _StreamRequest, plan: ResponsePlan, response: Response) -> None:
+        if entry.dropped is not None and response.final:
+            # A model may end a cancelled stream as if it were whole.
+            response.error = entry.dropped
         if response is DECOUPLED:
             entry.in_order = False
         elif not self._ended and (entry.in_order or plan.empty_final or not response.empty):
@@ -213,8 +248,33 @@ class StreamInfer:
             else:
                 self._send(answer)
         if response.final:
-            self._release(entry)
+            self._finish(entry, response)
         self._advance()
+
+    def _finish(self, entry: _StreamRequest, response: Response) -> None:
+        answer = entry.answer
+        size = len(answer) if isinstance(answer, bytes) else sum(map(len, answer)) if isinstance(answer, list) else 0
+        if size and response.error is None and (not entry.routine or size > SMALL_ANSWER):
+            self._admission.answered(entry, entry.model, response, entry.size)
+        self._release(entry)
+        if size and self._in_order and self._in_order[0] is not entry:
+            entry.waits = True
+            self._admission.hold(entry, size, force=True)
+
+    def claim(self) -> Claim:
+        return Claim(*self._stream.claim()[:3], next((entry.model for entry in self._open), ""))
+
+    def drop(self, message: str) -> None:
+        self._end(Refusal(Status.UNAVAILABLE, message))
+
+    def drop_request(self, entry: _StreamRequest) -> None:
+        """Fail one request with its `dropped`. The others go on."""
+        if entry in self._open:
+            self._admission.gateway.pause(self._open[entry], False)
+            self._admission.gateway.cancel(self._open[entry])
+        elif entry.waits and entry.dropped is not None:
+            entry.answer = self._failure(entry, entry.dropped, True)
+            self._admission.release(entry)
 
     def _release(self, entry: _StreamRequest) -> None:
         self._open.pop(entry, None)
@@ -227,13 +287,18 @@ class StreamInfer:
             self._end(answer)
         else:
             self._stream.send(answer)
+            if self._congested and not self._paused and self._stream.unsent() > self._admission.stream_share():
+                self._stream.pauses_model()
+                self._pause(True)
 
     def _advance(self) -> None:
         """Send the answers whose turn has come, then end the stream or regulate its client."""
         line = self._in_order
         while line and (line[0].answer is not None or not line[0].in_order):
-            if (answer := line.popleft().answer) is not None:
-                self._send(answer)
+            if (entry := line.popleft()).waits:
+                self._admission.release(entry)
+            if entry.answer is not None:
+                self._send(entry.answer)
         if self._ended:
             return
         if self._half_closed and not (line or self._open or self._unread):
@@ -254,14 +319,22 @@ class StreamInfer:
         self._advance()
 
     def congested(self, congested: bool) -> None:
+        """No more requests are read meanwhile. Models go on until the stream has left its whole share unread."""
         self._congested = congested
-        for request in list(self._open.values()):
-            self._admission.gateway.pause(request, congested)
+        if self._paused and not congested:
+            self._pause(False)
         self._advance()
+
+    def _pause(self, paused: bool) -> None:
+        self._paused = paused
+        for request in list(self._open.values()):
+            self._admission.gateway.pause(request, paused)
 
     def cancelled(self) -> None:
         self._ended = True
-        self._in_order.clear()
+        while self._in_order:
+            if (entry := self._in_order.pop()).waits:
+                self._admission.release(entry)
         self._unread.clear()
         for request in list(self._open.values()):
             self._admission.gateway.pause(request, False)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from despina.plugins.inference import Buffer as Buffer
+from despina.plugins.ports import Claim
 
 Message = bytes | list[Buffer]
 """An outgoing message. A large one comes in parts, so that its tensors need not be copied to join them."""
@@ -65,6 +66,15 @@ class Stream(Protocol):
 
     def hold(self, held: bool) -> None:
         """Deliver no more messages for now, and let flow control slow the client; or go on."""
+
+    def claim(self) -> Claim:
+        """The call's connection and client, for the sharing of the server's limits."""
+
+    def unsent(self) -> int:
+        """The bytes of the messages that wait for the client."""
+
+    def pauses_model(self) -> None:
+        """A model waits until the call is no longer congested, so the call is to be dropped if its client stalls."""
 
 
 class Handler(Protocol):

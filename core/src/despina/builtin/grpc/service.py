@@ -26,7 +26,7 @@ from despina.plugins.access import PUBLIC
 from despina.plugins.endpoints import GrpcMethod
 from despina.plugins.errors import InvalidArgument, Unavailable, quote
 from despina.plugins.inference import Forwarder
-from despina.plugins.ports import GrpcSettings, PortContext
+from despina.plugins.ports import Claim, GrpcSettings, Holder, PortContext
 from despina.plugins.schema import SERVICE, message_class
 
 INFER = f"/{SERVICE.full_name}/ModelInfer"
@@ -95,7 +95,7 @@ async def _server_live(message: Any) -> AsyncIterator[Any]:
     yield message_class("ServerLiveResponse")(live=True)
 
 
-class _ControlCall:
+class _ControlCall(Holder):
     """A call of any method but inference. It has a task, which takes its messages in turn."""
 
     def __init__(self, procedure: _Procedure, caller: Caller, stream: Stream) -> None:
@@ -167,6 +167,14 @@ class _ControlCall:
     def congested(self, congested: bool) -> None:
         self._congested = congested
         self._changed.set()
+
+    def claim(self) -> Claim:
+        arriving = self not in self._caller.admission.admitted
+        return self._stream.claim()._replace(model=self._caller.name, progress=0 if arriving else None)
+
+    def drop(self, message: str) -> None:
+        self._stream.finish(Status.UNAVAILABLE, message)
+        self.cancelled()
 
     def cancelled(self) -> None:
         self._task.cancel()

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 import msgspec
 
+from despina.builtin.shared_memory.copying import Copier
 from despina.builtin.shared_memory.regions import Regions
 from despina.plugins import hookimpl
 from despina.plugins.endpoints import Endpoint, GrpcMethod, HttpRoute, from_base64
 from despina.plugins.engine import Engine
-from despina.plugins.gateway import Callback, ControlCall, Request, Submit
+from despina.plugins.gateway import ControlCall, Submit
 from despina.plugins.settings import Options, setting
 
 _GROUP = "shared-memory"
@@ -162,7 +163,4 @@ class _Route:
     # First, so that a request's inputs are read as it arrives, even if it then waits for its model to load.
     @hookimpl(tryfirst=True)
     def despina_route(self, next: Submit) -> Submit:
-        def submit(request: Request, callback: Callback) -> None:
-            next(request, callback if request.shared_memory is None else self._regions.attach(request, callback))
-
-        return submit
+        return Copier(self._regions, next).submit

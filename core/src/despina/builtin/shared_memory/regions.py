@@ -6,11 +6,13 @@ import os
 import stat
 import sys
 import weakref
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from despina.builtin.shared_memory.cuda_region import CudaRegion
-from despina.plugins.errors import Code, Error, InvalidArgument, NotFound, Unsupported, quote, refusal
-from despina.plugins.gateway import Callback, Request, Response
+from despina.plugins.errors import Code, Error, InvalidArgument, NotFound, Unsupported, explained, quote, refusal
+from despina.plugins.gateway import Request, Response
 from despina.plugins.tensors import BY_NAME, from_raw, show_shape, to_raw
 
 _MAX_REGIONS = 4096
@@ -19,7 +21,7 @@ _KINDS = {"system": "system", "cuda": "CUDA"}
 
 
 class _Memory(Protocol):
-    def read(self, offset: int, size: int) -> bytearray: ...
+    def read(self, offset: int, size: int) -> bytearray | memoryview: ...
 
     def write(self, offset: int, data: bytes | memoryview) -> None: ...
 
@@ -53,14 +55,14 @@ class _SystemMemory:
         self._key, self._start = key, start
         self._mapping = None if sys.platform == "linux" else mmap.mmap(self._descriptor, start + size)
 
-    def read(self, offset: int, size: int) -> bytearray:
+    def read(self, offset: int, size: int) -> bytearray | memoryview:
         position = self._start + offset
         if self._mapping is not None:
             return bytearray(self._mapping[position : position + size])
-        data = bytearray(size)
+        data = np.empty(size, np.uint8).data  # A bytearray would be zeroed first, with the GIL held.
         done = 0
         while done < size:
-            if not (count := os.preadv(self._descriptor, [memoryview(data)[done:]], position + done)):
+            if not (count := os.preadv(self._descriptor, [data[done:]], position + done)):
                 raise InvalidArgument(f"shared memory {quote(self._key)} has shrunk since it was registered")
             done += count
         return data
@@ -94,8 +96,57 @@ class Region:
         weakref.finalize(self, memory.close)
 
 
+class Place(NamedTuple):
+    region: Region
+    offset: int
+    size: int
+
+
+class Transfer(NamedTuple):
+    """Where one request's tensors lie. Any thread may do the copying."""
+
+    request: Request
+    inputs: dict[str, tuple[str, tuple[int, ...], Place]]
+    """Each with its datatype and shape."""
+    outputs: dict[str, Place]
+
+    def read(self) -> None:
+        """Give the request its inputs."""
+        for name, (datatype, shape, (region, offset, size)) in self.inputs.items():
+            dtype = BY_NAME[datatype].dtype
+            needed = size if dtype.hasobject else math.prod(shape) * dtype.itemsize
+            try:
+                if needed != size:
+                    raise InvalidArgument(f"shape {show_shape(shape)} of {datatype} needs {needed} bytes, got {size}")
+                self.request.inputs[name] = from_raw(region.read(offset, size), dtype, shape)
+            except InvalidArgument as error:
+                fault = f"input byte size mismatch for input {quote(name)}: {error.message}"
+                raise refusal(self.request, fault) from None
+
+    def placed(self, response: Response) -> dict[str, Any]:
+        return {name: tensor for name, tensor in response.outputs.items() if name in self.outputs}
+
+    def write(self, response: Response) -> None:
+        """A failure becomes the response's."""
+        try:
+            for name, tensor in self.placed(response).items():
+                region, offset, size = self.outputs[name]
+                raw = to_raw(tensor)
+                # A caller that has gone may be using the memory for something else.
+                if self.request.cancelled:
+                    return
+                if len(raw) > size:
+                    raise InvalidArgument(
+                        f"shared memory size specified with the request for output '{name}' ({size} bytes) "
+                        f"should be at least {len(raw)} bytes to hold the results"
+                    )
+                region.write(offset, raw)
+        except Exception as error:
+            response.outputs, response.error = {}, explained(error)
+
+
 class Regions:
-    """Owns the registered regions, and moves tensors in and out. `kind` is `system` or `cuda`, which share names."""
+    """Owns the registered regions, and finds tensors in them. `kind` is `system` or `cuda`, which share names."""
 
     def __init__(self, allowed: bool) -> None:
         self._allowed = allowed
@@ -106,41 +157,20 @@ class Regions:
             raise NotFound(f"Unable to find shared memory region: {quote(name)}")
         return self._regions[name]
 
-    def attach(self, request: Request, callback: Callback) -> Callback:
-        """Read the request's inputs from their regions. Returns a callback that first writes its outputs to theirs."""
+    def locate(self, request: Request) -> Transfer:
+        """Find the places that a request names, and take them off it."""
         inputs, outputs = request.shared_memory
         request.shared_memory = None
-        for name, (datatype, shape, span) in inputs.items():
-            region, offset, size = self._locate(f"input {quote(name)}", span)
-            dtype = BY_NAME[datatype].dtype
-            needed = size if dtype.hasobject else math.prod(shape) * dtype.itemsize
-            try:
-                if needed != size:
-                    raise InvalidArgument(f"shape {show_shape(shape)} of {datatype} needs {needed} bytes, got {size}")
-                request.inputs[name] = from_raw(region.read(offset, size), dtype, shape)
-            except InvalidArgument as error:
-                raise refusal(request, f"input byte size mismatch for input {quote(name)}: {error.message}") from None
-        places = {name: self._locate(f"output {quote(name)}", span) for name, span in outputs.items()}
+        return Transfer(
+            request,
+            {
+                name: (datatype, shape, self._locate(f"input {quote(name)}", span))
+                for name, (datatype, shape, span) in inputs.items()
+            },
+            {name: self._locate(f"output {quote(name)}", span) for name, span in outputs.items()},
+        )
 
-        def write(response: Response) -> None:
-            try:
-                # A caller that has gone may be using the memory for something else.
-                written = () if request.cancelled else places.keys() & response.outputs.keys()
-                for name in written:
-                    region, offset, size = places[name]
-                    if len(raw := to_raw(response[name])) > size:
-                        raise InvalidArgument(
-                            f"shared memory size specified with the request for output '{name}' ({size} bytes) "
-                            f"should be at least {len(raw)} bytes to hold the results"
-                        )
-                    region.write(offset, raw)
-            except Error as error:
-                response.outputs, response.error = {}, error
-            callback(response)
-
-        return write if places else callback
-
-    def _locate(self, tensor: str, span: tuple[str, int, int]) -> tuple[Region, int, int]:
+    def _locate(self, tensor: str, span: tuple[str, int, int]) -> Place:
         name, offset, size = span
         region = self.find(name)
         if offset + size > region.size:
@@ -148,7 +178,7 @@ class Regions:
                 f"Invalid offset + byte size for shared memory region {quote(name)}: {tensor} would end at byte "
                 f"{offset + size}, but the region has {region.size}"
             )
-        return region, offset, size
+        return Place(region, offset, size)
 
     def register_system(self, name: str, key: str, offset: int, size: int) -> None:
         self._check_new(name, offset, size)

@@ -1,5 +1,6 @@
 """Runs a request, which its connection has read and admitted already, through an ASGI application."""
 
+import asyncio
 import contextlib
 import re
 from collections.abc import Iterable
@@ -57,6 +58,7 @@ def _scope(connection: Connection, head: Head, body: Buffer, exchange: "_Exchang
             "take_body": exchange.take_body,
             "received": connection.started,
             "charge": exchange.charge,
+            "connection": connection,
         },
     }
 
@@ -139,6 +141,8 @@ class _Exchange:
     async def _send(self, message: Message) -> None:
         if self._connection.congested:
             await self._changed.wait_until(lambda: self._is_over() or not self._connection.congested)
+        elif self._connection.outgoing.full:
+            await asyncio.sleep(0)  # A route that never waits would fill its share in one turn of the loop.
         if self._answered:
             raise RuntimeError(f"the ASGI message {message['type']} came after the response had ended")
         if self._reply is None and message["type"] == "http.response.start":

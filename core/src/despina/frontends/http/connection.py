@@ -1,6 +1,9 @@
 """One HTTP/1.1 connection. It works on one request at a time, so pipelined replies keep their order."""
 
+import asyncio
 import enum
+import functools
+import re
 from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from typing import Any
@@ -8,9 +11,11 @@ from typing import Any
 from despina.base.records import Request
 from despina.frontends.http.bodies import ChunkedBody, SizedBody, SkippedBody, TensorBody
 from despina.frontends.http.head import MAX_HEAD, Head
+from despina.frontends.http.outgoing import Outgoing
 from despina.frontends.http.replies import ADVICE, JSON, STATUS_LINES, Refusal, header_lines
 from despina.frontends.http.router import Router
-from despina.frontends.net.port import PortConnection
+from despina.frontends.net.port import Activity, PortConnection, address_of
+from despina.frontends.net.shares import Claim, Holder
 from despina.frontends.net.tls import close_transport
 from despina.protocol.plan import Buffer
 
@@ -18,6 +23,8 @@ _LARGE = 32 << 10  # From here on, bodies are not copied.
 _SLOWEST = 16 << 10  # What a request must bring in each read timeout.
 _TLS_HANDSHAKE = b"\x16"
 _LINGER = 10.0  # Seconds for a refused client to finish sending, so that it gets to read why.
+_MODEL = re.compile("/v2/models/([^/]+)")
+_ANONYMOUS = "callers without a key"  # They count as one connection.
 
 
 class Phase(enum.Enum):
@@ -34,11 +41,11 @@ class Phase(enum.Enum):
 _OPEN, _LAST, _CLOSING = Phase
 
 
-class Connection(PortConnection):
+class Connection(PortConnection, Holder):
     """Reads requests, admits each, and passes it to its route's action, which answers by `reply` or `refuse`.
 
     It waits for a head while `head` is None, for a body while `_body` is set, and otherwise for an answer. Before the
-    `AdmissionController` the connection holds its request's bytes, and its transport holds the answers not yet read.
+    `AdmissionController` the connection holds its request's bytes, and `outgoing` holds the answers not yet read.
     """
 
     def __init__(self, port: Router, *, crowded: bool = False) -> None:
@@ -59,14 +66,23 @@ class Connection(PortConnection):
         """When the current request began to arrive, by `monotonic_ns`."""
         self.phase = _LAST if crowded else _OPEN
         self.congested = False
-        """Whether the client is behind with reading."""
+        """Whether a streamed answer has left its whole share unread, so that its writer should wait."""
+        self.streamed: Head | None = None
+        """Of the last request whose answer was sent in pieces."""
+        self._dropped = False
+        self._when_sent: Callable[[], None] | None = None
         self._pending = b""
         self._body: SizedBody | None = None
         self._paused = False
         self._advancing = False
         self._progress = 0
         self._mark: Any = None
+        self._worked_until = 0.0
         self._mark_time = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self.outgoing = Outgoing(self.transport, self.admission)
 
     def data_received(self, data: bytes) -> None:
         if self.phase is _CLOSING:
@@ -87,7 +103,7 @@ class Connection(PortConnection):
                     data, self._pending = self._pending, b""
                     self._pending = self._body.feed(data)
                     self.body_grew(len(data) - len(self._pending))
-                elif self.head is not None or self.congested or not self._read_head():
+                elif self.head is not None or self.outgoing.full or not self._read_head():
                     break
         except Refusal as refusal:
             self._give_up(refusal)
@@ -116,11 +132,9 @@ class Connection(PortConnection):
             return True
         self._pending = pending[start:]
         refusal = head.refusal
-        if refusal is None and head.length > 0:
-            # A body that cannot fit is refused at once. It counts only as it arrives, or a claim alone could fill up.
-            if not self.admission.hold(self, head.length):
-                refusal = Refusal(503, self.admission.overloaded("http"))
-            self.admission.release(self)
+        # A body that cannot fit is refused at once. It counts only as it arrives, or a claim alone could fill up.
+        if refusal is None and head.length > 0 and not self.admission.could_hold(self, head.length):
+            refusal = Refusal(503, self.admission.overloaded("http"))
         if refusal is None:
             self._expect_body(head)
         elif head.route.chunked or head.route.expects or head.length > self.port.max_body:
@@ -171,6 +185,28 @@ class Connection(PortConnection):
         """Count more bytes for the current request, until it has been answered. False means that there is no room."""
         return self.admission.hold(self, self.admission.held.get(self, 0) + size)
 
+    def claim(self) -> Claim:
+        address, progress = address_of(self.transport), None if self._body is None else self._progress
+        if self.head is None:
+            return Claim("http", self.transport, address)
+        route = self.head.route
+        # Where a path names no model, all requests to that path count as one model's.
+        model = route.model or (named[1] if (named := _MODEL.match(route.path)) else route.path)
+        return Claim("http", _ANONYMOUS if route.is_anonymous else self.transport, address, model, progress)
+
+    def drop(self, message: str) -> None:
+        if self.head is None or self.head is self.streamed or self.outgoing.unsent:
+            self.abort()
+        elif self._body is not None:
+            self._give_up(Refusal(503, message))
+        elif not self.transport.is_closing():
+            # The request's action learns of it as of a hang-up, and what that then answers goes nowhere.
+            self._dropped = True
+            body = self.port.error_body(self.head, Refusal(503, message))
+            headers = JSON + header_lines(ADVICE[503]) + self.head.route.reply_headers + b"Connection: close\r\n"
+            self.transport.write(b"%b%bContent-Length: %d\r\n\r\n%b" % (STATUS_LINES[503], headers, len(body), body))
+            close_transport(self.transport)
+
     def _drop_body(self) -> None:
         if self._body is not None:
             if isinstance(self._body, TensorBody) and not self.transport.is_closing():
@@ -197,7 +233,7 @@ class Connection(PortConnection):
     def reply(self, status: int, headers: bytes, body: bytes, parts: Sequence[Buffer] = ()) -> None:
         """Answer the current request. `parts` follow `body`."""
         if self.transport.is_closing():
-            return self.finished(status)
+            return self.finished(503 if self._dropped else status)
         route = None if self.head is None else self.head.route
         if route is not None:
             headers += route.reply_headers
@@ -214,7 +250,7 @@ class Connection(PortConnection):
             self.transport.write(b"%b%bContent-Length: %d\r\n\r\n%b" % (STATUS_LINES[status], headers, size, content))
         else:
             start = b"%b%bContent-Length: %d\r\n\r\n" % (STATUS_LINES[status], headers, size)
-            self.transport.writelines((start, body, *parts))
+            self.outgoing.write((start, body, *parts), size)
         return self.finished(status)
 
     def finished(self, status: int) -> None:
@@ -225,13 +261,13 @@ class Connection(PortConnection):
         self.head = self.request = self.on_event = None
         if self.phase is not _OPEN:
             self._close()
-        elif self._pending or self._body or self.congested:
+        elif self._pending or self._body or self.outgoing.full:
             self.started = monotonic_ns()
             self._advance()
 
     def _record(self, head: Head, status: int) -> None:
         request_id = (self.request and self.request.id) or head.fields.text(b"x-request-id")
-        peer = (self.transport.get_extra_info("peername") or ("",))[0]
+        peer = address_of(self.transport)
         method, path = head.route.method, head.route.path
         fields, self.log_fields = self.log_fields, {}
         self.admission.record(
@@ -242,7 +278,12 @@ class Connection(PortConnection):
         """Closing with input unread resets the connection, and the client may lose the answer with it."""
         unread = self.phase is _CLOSING or self._body is not None
         self.phase, self._body, self._pending = _CLOSING, None, b""
-        if not unread:
+        self._end_output(linger=unread)
+
+    def _end_output(self, *, linger: bool) -> None:
+        if self.outgoing.waiting:
+            self._when_sent = functools.partial(self._end_output, linger=linger)
+        elif not linger:
             close_transport(self.transport)
         elif not self.transport.is_closing():
             self.transport.resume_reading()
@@ -250,21 +291,24 @@ class Connection(PortConnection):
                 self.transport.write_eof()
 
     def pause_writing(self) -> None:
-        self.congested = True
-        self.admission.hold(self.transport, self.transport.get_write_buffer_size(), force=True)
-        if self.on_event is not None:
-            self.on_event("congested")
+        self.outgoing.pause()
 
     def resume_writing(self) -> None:
-        self.congested = False
-        self.admission.release(self.transport)
-        if self.on_event is not None:
-            self.on_event("drained")
+        self.outgoing.resume()
+        if self.congested and (not self.outgoing.full or self.outgoing.unsent <= self.admission.stream_share() // 2):
+            self.set_congested(False)
+        if self._when_sent is not None:
+            self._when_sent()
         self._advance()
+
+    def set_congested(self, congested: bool) -> None:
+        self.congested = self.outgoing.pauses_model = congested
+        if self.on_event is not None:
+            self.on_event("congested" if congested else "drained")
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
-        self.admission.release(self.transport)
+        self.outgoing.discard()
         self._drop_body()
         self.phase = _CLOSING
         self._pending = b""
@@ -275,9 +319,9 @@ class Connection(PortConnection):
 
     def sweep(self, now: float) -> None:
         """Close the connection if it has been stuck in one state for too long."""
-        limits, unsent = self.admission.limits, self.transport.get_write_buffer_size()
-        if self.congested and unsent > self.admission.held.get(self.transport, 0):
-            self.admission.hold(self.transport, unsent, force=True)
+        limits, unsent = self.admission.limits, self.outgoing.unsent
+        if unsent or self.outgoing in self.admission.held:
+            self.outgoing.count()
         reading = self._body is not None or (self.head is None and bool(self._pending))
         if unsent:
             state, limit = ("writing", unsent), limits.write_timeout_secs
@@ -290,6 +334,8 @@ class Connection(PortConnection):
             state, limit = ("idle", 0), limits.idle_timeout_secs if self.started else limits.read_timeout_secs
         else:
             state, limit = ("working", 0), 0
+        if state[0] in ("working", "writing") and (self.head is not None or self._mark != (state, self.started)):
+            self._worked_until = now
         if self._mark != (state, self.started):
             self._mark, self._mark_time = (state, self.started), now
         elif limit and now - self._mark_time > limit:
@@ -300,11 +346,23 @@ class Connection(PortConnection):
             else:
                 close_transport(self.transport)
 
+    def activity(self) -> Activity:
+        since = max(self.opened, self.started / 1e9)
+        if self.head is not None and self._body is None:
+            return Activity(since, self.claim().model)
+        return Activity(max(since, self._worked_until), is_unused=not self.started)
+
+    def evict(self, message: str) -> None:
+        if self.head is not None:
+            self.drop(message)
+        if self.head is None or self.transport.get_write_buffer_size():
+            self.abort()
+
     def shutdown(self) -> None:
         """Close now if no request is under way, else after its answer."""
         self.close_after_reply()
         if self.phase is _CLOSING or (self.head is None and not self._pending):
-            close_transport(self.transport)
+            self._end_output(linger=False)
 
 
 class StreamedReply:
@@ -348,10 +406,15 @@ class StreamedReply:
                 parts += (b"%x\r\n" % len(data), data, b"\r\n")
             if last:
                 parts.append(b"0\r\n\r\n")
-        if any(parts) and not self._connection.transport.is_closing():
-            self._connection.transport.writelines([part for part in parts if part])
+        connection, outgoing = self._connection, self._connection.outgoing
+        if any(parts) and not connection.transport.is_closing():
+            connection.streamed = connection.head
+            outgoing.write([part for part in parts if part], len(data))
         if last:
-            self._connection.finished(self._status)
+            connection.congested = outgoing.pauses_model = False
+            connection.finished(self._status)
+        elif outgoing.full and not connection.congested and outgoing.unsent > connection.admission.stream_share():
+            connection.set_congested(True)
 
     def fail(self, refusal: Refusal) -> None:
         """Refuse the request if nothing has been sent. Otherwise close, which shows that the answer is cut short."""

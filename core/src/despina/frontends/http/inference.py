@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from despina.base.errors import explained
+from despina.base.errors import Unavailable, explained
 from despina.base.records import Request, Response
 from despina.frontends.http.connection import Connection
 from despina.frontends.http.head import Head, Route
 from despina.frontends.http.port import Action
 from despina.frontends.http.replies import JSON, Refusal
 from despina.frontends.inference import HEAVY, add_parameters, decoding_fault, text_weight
+from despina.frontends.net.answers import SMALL_ANSWER
 from despina.protocol.compression import WORTHWHILE, choose_coding, compress
 from despina.protocol.json_infer import decode, encode
 from despina.protocol.plan import Buffer, ResponsePlan
@@ -63,12 +64,14 @@ def prepare(request: Request, head: Head, received: int) -> None:
 
 
 def _submit(connection: Connection, head: Head, request: Request, plan: ResponsePlan) -> None:
-    coding = head.route.coding
+    coding, admission = head.route.coding, connection.admission
+    routine = request.model in admission.routine and request.shared_memory is None
 
     def answer(response: Response) -> None:
         if response.error is not None:
             connection.refuse(Refusal.of(response.error))
         elif takes_long(response, plan, coding):
+            admission.answered(connection, head.route.model, response, head.length)
             _in_thread(connection, _encoded, write, response, plan, coding)
         else:
             try:
@@ -76,12 +79,16 @@ def _submit(connection: Connection, head: Head, request: Request, plan: Response
             except Exception as error:
                 connection.refuse(Refusal.of(explained(error)))
             else:
+                if not routine or len(text) > SMALL_ANSWER or (parts and sum(map(len, parts)) > SMALL_ANSWER):
+                    admission.answered(connection, head.route.model, response, head.length)
                 connection.reply(200, headers, text, parts)
 
     connection.request = request
     try:
         prepare(request, head, connection.started)
-        connection.admission.gateway.submit(request, answer)
+        if not routine and (overload := admission.expect("http", connection, request)):
+            raise Unavailable(overload)
+        admission.gateway.submit(request, answer)
     except Exception as error:
         connection.refuse(Refusal.of(explained(error)))
 

@@ -6,18 +6,20 @@ from fastapi import Request, Response
 
 from despina.base import records
 from despina.base.control import ModelConfig
-from despina.base.errors import Cancelled
+from despina.base.errors import Cancelled, Unavailable
 from despina.base.gateway import Gateway
 from despina.base.tensors import copy_bytes
 from despina.frontends.endpoints import MODEL_PATHS
 from despina.frontends.http import inference
+from despina.frontends.http.connection import Connection
 from despina.frontends.http.routing import Routes, named_model
 from despina.frontends.inference import HEAVY, decoding_fault, text_weight
+from despina.frontends.net.answers import answer_size
 from despina.protocol import json_infer
 from despina.protocol.json_envelope import InferenceRequest
 from despina.protocol.plan import ResponsePlan
 
-_BACKLOG = 16  # Unsent responses at which a model is asked to wait.
+_BACKLOG = 16  # Unsent responses at which a model is asked to wait. Each 64 KiB of one counts as another.
 
 
 def add_routes(routes: Routes) -> None:
@@ -73,6 +75,10 @@ class ModelResponses:
         """Whether the model may send any number of responses. It is known after the first `next`."""
         inference.prepare(request, http.state.head, http.state.received)
         request.announce = request.streaming
+        self._connection: Connection = http.state.connection
+        self._size, self._backlog = len(http.state.body), 0
+        if overload := self._connection.admission.expect("http", self._connection, request):
+            raise Unavailable(overload)
         gateway.submit(request, self._receive)
         http.state.take_body()
         self._watcher = asyncio.create_task(self._watch(http))
@@ -88,11 +94,15 @@ class ModelResponses:
             self.decoupled = True
         elif self._open:
             self._queue.put_nowait(response)
-            if self._queue.qsize() >= _BACKLOG:
+            if response.final and response.error is None and not self.decoupled:
+                self._connection.admission.answered(self._connection, self._request.model, response, self._size)
+            self._backlog += 1 + (answer_size(response) >> 16)
+            if self._backlog >= _BACKLOG:
                 self._gateway.pause(self._request, True)
 
     async def next(self) -> records.Response:
         if self._queue.empty():
+            self._backlog = 0
             self._gateway.pause(self._request, False)
         return await self._queue.get()
 

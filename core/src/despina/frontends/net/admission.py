@@ -1,26 +1,40 @@
 """The limits on what a process holds for its clients: requests, and their bytes."""
 
+import asyncio
 import collections
+import functools
 import logging
+import time
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic_ns
 from typing import Any
 
-from despina.base.gateway import Gateway
+from despina.base.control import ModelConfig
+from despina.base.gateway import Gateway, Reply
+from despina.base.records import Request, Response
 from despina.frontends.net.access import Access
+from despina.frontends.net.answers import SMALL_ANSWER, AnswerSizes, answer_size, shared_input_size
+from despina.frontends.net.fairness import Arbiter, SlowClients, reserve_of
+from despina.frontends.net.shares import Holder
 from despina.frontends.settings import LimitSettings
 
 access_log = logging.getLogger("despina.access")
 
-_OVERLOADED = "the server is overloaded: it is at its limit of --max-{}; try again later"
+OVERLOADED = "the server is overloaded: it is at its limit of --max-{}; try again later"
+_STALLED = "the stream was dropped: its client had stopped reading, and the model was waiting for it"
+_LEAST_STREAM_SHARE = 1 << 20
+_CONFIG_SECS = 60.0  # After this long a model's config is read again, since the model may have been reloaded.
+_RECHARGE_SECS = 20e-6  # For each open request: ten times what it takes to look at it.
+_MOST_MODELS = 16384  # Those whose answers are remembered.
 
 
 class AdmissionController:
     """Counts what the ports of one process hold against --max-pending-requests and --max-pending-bytes.
 
     Every byte belongs to a holder, which is any hashable object that its port has anyway: a connection, a call or a
-    buffer. `held` has each holder's bytes, so no caller keeps a count of its own. A holder that is alone always fits,
-    or a request larger than the limit could never be served.
+    buffer. `held` has each holder's bytes, so no caller keeps a count of its own. While there is room, that is all.
+    When it gets short, an `Arbiter` decides who is refused or dropped; `fairness.py` has the rules.
 
     It also carries what else the ports share: the gateway, the access checks, and threads for slow encoding.
     """
@@ -31,52 +45,230 @@ class AdmissionController:
         self.access = access
         self.limits = limits
         self.log_access = log_access
-        self.admitted: set[object] = set()
-        """The holders that are requests."""
+        self.admitted: dict[object, None] = {}
+        """The holders that are requests, oldest first."""
         self.held: dict[object, int] = {}
         self.bytes = 0
         """The sum of `held`."""
+        self.peak = 0
+        """The most that `hold` has brought `bytes` to, since this was last reset."""
         self.refused: collections.Counter[tuple[str, str]] = collections.Counter()
         """By protocol and reason, since they were last reported."""
         self.threads = ThreadPoolExecutor(2, "codec")
         self._max_requests, self._max_bytes = limits.max_pending_requests, limits.max_pending_bytes
+        self._answers: dict[str, AnswerSizes] = {}
+        self._small_answers: set[str] = set()
+        self._small_answers_until = 0.0
+        self._clients = SlowClients()
+        self._leaving: dict[object, int] = {}
+        """Holders that have been dropped and not yet released, with their bytes then."""
+        self._leaving_bytes = 0
+        self._arbiter: Arbiter | None = None
+        self.routine: Container[str] = ()
+        """Models whose requests may skip `expect`, and whose small answers may skip `answered`."""
+        self._relax()
+
+    # The ledger.
 
     def admit(self, protocol: str, holder: object, size: int) -> str:
         """Count in a whole request, whose holder has nothing yet. Returns why not, or else `release` must follow."""
-        if len(self.admitted) >= self._max_requests:
-            return self.overloaded(protocol, "pending-requests")
-        if self.bytes + size > self._max_bytes and self.bytes:
-            return self.overloaded(protocol)
-        self.admitted.add(holder)
+        if len(self.admitted) >= self._easy_requests or self.bytes + size > self._easy_bytes:
+            arbiter = self._arbitrate()
+            if len(self.admitted) >= 2 * self._max_requests or not arbiter.grant_request(holder):
+                return self.overloaded(protocol, "pending-requests")
+            if not self._grant_bytes(holder, size):
+                return self.overloaded(protocol)
+            arbiter.record(holder, size, True)
+        self.admitted[holder] = None
         self.held[holder] = size
         self.bytes += size
         return ""
 
     def hold(self, holder: object, size: int, force: bool = False) -> bool:
-        """Set a holder's bytes to `size`. False means that there is no room, and that nothing has changed.
+        """Set a holder's bytes to `size`. False means that there is no room for it, and that nothing has changed.
 
         `force` is for an answer that waits for its client: it exists already, so it cannot be refused.
         """
-        others = self.bytes - self.held.get(holder, 0)
-        total = others + size
-        if total > self._max_bytes and total > self.bytes and others and not force:
-            return False
+        total = self.bytes - self.held.get(holder, 0) + size
+        if total > self._easy_bytes:
+            arbiter = self._arbitrate()
+            if total > self.bytes and not force and not self._grant_bytes(holder, size):
+                return False
+            if holder not in self._leaving and (size or holder in self.admitted):
+                arbiter.record(holder, size, holder in self.admitted)
+        if not size and holder not in self.admitted:
+            self.release(holder)
+            return True
+        self.held[holder] = size
         self.bytes = total
-        if size:
-            self.held[holder] = size
-        else:
-            self.held.pop(holder, None)
+        if total > self.peak:
+            self.peak = total
         return True
+
+    def could_hold(self, holder: object, size: int) -> bool:
+        """Whether bytes that have only been announced are likely to find room."""
+        return self.bytes + size <= self._easy_bytes or self._arbitrate().grant_bytes(holder, size, trial=True)
 
     def release(self, holder: object) -> None:
         """Forget a holder, if it is known."""
-        self.admitted.discard(holder)
+        self.admitted.pop(holder, None)
         self.bytes -= self.held.pop(holder, 0)
+        if self._watchful:
+            self._clients.forget(holder)
+            self._leaving_bytes -= self._leaving.pop(holder, 0)
+            if self._arbiter is not None:
+                self._arbiter.remove(holder)
+
+    def stream_share(self) -> int:
+        """The bytes that a stream may leave unread before its model is told to wait."""
+        share = self._max_bytes // 16
+        return share if self.bytes < self._max_bytes // 2 else min(share, _LEAST_STREAM_SHARE)
+
+    # Answers that are yet to be made.
+
+    def expect(self, protocol: str, holder: object, request: Request) -> str:
+        """Add a decoded request's answer, and its inputs in shared memory, to its bytes. Returns why not, if not."""
+        if self._arbiter is not None and not self._arbiter.grant_request(holder):
+            return self.overloaded(protocol, "pending-requests")
+        size = self.held.get(holder, 0) + shared_input_size(request)
+        answer = self._answers_of(request).expected(request, size)
+        return "" if self.hold(holder, size + (answer if answer > SMALL_ANSWER else 0)) else self.overloaded(protocol)
+
+    def answered(self, holder: object, model: str, response: Response, request_size: int) -> None:
+        """Count a model's whole answer to a request of that many bytes, and expect the next to be like it."""
+        size, charged = answer_size(response), self.held.get(holder, 0)
+        if holder in self.admitted and size > charged:
+            self.hold(holder, size, force=True)
+        if (answers := self._answers.get(model)) is None:
+            return
+        if model in self._small_answers and self._arbiter is None:
+            answers.note_unseen()
+        answers.note(size, request_size)
+        self._classify(model, answers)
+        if answers.expected(None, request_size) > max(2 * charged, SMALL_ANSWER):
+            self._recharge(model, answers, holder)
+
+    def _answers_of(self, request: Request) -> AnswerSizes:
+        if (answers := self._answers.get(request.model)) is None:
+            if len(self._answers) >= _MOST_MODELS:
+                self._small_answers.discard(oldest := next(iter(self._answers)))
+                del self._answers[oldest]
+            answers = AnswerSizes()
+            # No model has so long a name, and the table must stay small.
+            if len(request.model) > 1024:
+                return answers
+            self._answers[request.model] = answers
+        now = time.monotonic()
+        if answers.config_asked_at is None or now - answers.config_asked_at > _CONFIG_SECS:
+            answers.config_asked_at = now
+            reply = self.gateway.call(ModelConfig(request.model, request.version))
+            if reply.done():
+                self._read_config(request.model, answers, reply)
+            else:
+                read = functools.partial(self._read_late_config, request.model, answers, reply)
+                loop = asyncio.get_running_loop()
+                reply.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(read))
+        return answers
+
+    def _read_config(self, model: str, answers: AnswerSizes, reply: Reply[dict[str, Any]]) -> None:
+        if reply.exception() is None:
+            answers.read_config(reply.result())
+            self._classify(model, answers)
+        else:
+            answers.config_asked_at = None
+
+    def _read_late_config(self, model: str, answers: AnswerSizes, reply: Reply[dict[str, Any]]) -> None:
+        """The engine is in another process, and has been sent requests meanwhile."""
+        self._read_config(model, answers, reply)
+        if answers.expected(None, 0) > SMALL_ANSWER:
+            self._recharge(model, answers)
+
+    def _classify(self, model: str, answers: AnswerSizes) -> None:
+        if answers.are_small:
+            self._small_answers.add(model)
+        else:
+            self._small_answers.discard(model)
+
+    def _recharge(self, model: str, answers: AnswerSizes, answered: object = None) -> None:
+        """The answers have turned out larger than was thought: charge the open requests, and drop the newest."""
+        if (now := time.monotonic()) < answers.recharge_after:
+            return
+        answers.recharge_after = now + len(self.admitted) * _RECHARGE_SECS
+        fits = True
+        for holder in list(self.admitted):
+            if holder is answered or holder in self._leaving or not isinstance(holder, Holder):
+                continue
+            held = self.held[holder]
+            if holder.claim().model == model and (size := answers.expected(None, held)) > max(held, SMALL_ANSWER):
+                fits = fits and self.hold(holder, size)
+                if not fits:
+                    self._drop(holder, "pending-bytes")
+
+    # When room is short.
+
+    def _arbitrate(self) -> Arbiter:
+        if self._arbiter is None:
+            self._arbiter = Arbiter(self._max_requests, self._max_bytes, self._clients, self._drop)
+            self._easy_requests = self._easy_bytes = -1
+            self._watchful, self.routine = True, ()
+            for holder, size in self.held.items():
+                if holder not in self._leaving:
+                    self._arbiter.record(holder, size, holder in self.admitted)
+            self._arbiter.review_clients()
+        return self._arbiter
+
+    def _relax(self) -> None:
+        self._arbiter = None
+        self._easy_requests = self._max_requests - reserve_of(self._max_requests)
+        self._easy_bytes = self._max_bytes - reserve_of(self._max_bytes)
+        self._watchful = bool(self._leaving)
+        """Whether a holder may be known to anything but the ledger."""
+        self.routine = self._small_answers
+
+    def _grant_bytes(self, holder: object, size: int) -> bool:
+        # A model may be slow to let go of dropped requests. Only a little is lent against so much of their memory.
+        if self._leaving_bytes > self._max_bytes and size > SMALL_ANSWER:
+            return False
+        return holder not in self._leaving and self._arbitrate().grant_bytes(holder, size)
+
+    def _drop(self, holder: Holder, limit: str, message: str = "") -> None:
+        self._leaving[holder] = self.held[holder]
+        self._leaving_bytes += self.held[holder]
+        if self._arbiter is not None:
+            self._arbiter.remove(holder)
+
+        def tell() -> None:
+            if holder in self._leaving:
+                overload = self.overloaded(holder.claim().protocol, limit)
+                holder.drop(message or overload)
+
+        # Not at once: the caller may be in the middle of this very holder's work.
+        asyncio.get_running_loop().call_soon(tell)
+
+    def sweep(self, now: float) -> None:
+        """Called a few times a second, with `time.monotonic()`. It finds stalled clients, and ends a shortage."""
+        if now > self._small_answers_until:
+            self._small_answers_until = now + _CONFIG_SECS
+            self._small_answers.clear()
+        if self.bytes <= self._max_bytes // 32 and len(self.admitted) <= self._max_requests // 2:
+            self._clients.watch((), now)
+            self._relax()
+            return
+        if self.bytes <= self._max_bytes // 2 and len(self.admitted) <= self._max_requests // 2:
+            self._relax()
+        self._watchful = True
+        for holder in self._clients.watch(self.held.keys() - self.admitted.keys() - self._leaving.keys(), now):
+            self._drop(holder, "pending-bytes", _STALLED)
+        if self._arbiter is not None:
+            self._arbiter.review_clients()
+            self._arbiter.drop_stalled()
+
+    # Reporting.
 
     def overloaded(self, protocol: str, limit: str = "pending-bytes") -> str:
         """Count a refusal for the flag `--max-LIMIT`, and return its message."""
         self.refused[protocol, "connections" if limit == "connections" else "overload"] += 1
-        return _OVERLOADED.format(limit)
+        return OVERLOADED.format(limit)
 
     def record(self, started: int, request_id: str, **fields: Any) -> None:
         """One line of the access log."""

@@ -13,6 +13,7 @@ log = logging.getLogger("despina")
 
 _BACKLOG = 4096
 _AT_ONCE = 128
+_EVICTIONS_AT_ONCE = 8  # A closed connection's descriptor is free only in the next turn of the loop.
 _REST = 0.1  # Seconds without accepting, once descriptors have run out. No event says that some are free.
 
 
@@ -40,7 +41,7 @@ class Listener:
         self.host, port = self._socket.getsockname()[:2]
         self.address = f"[{self.host}]:{port}" if family == socket.AF_INET6 else f"{self.host}:{port}"
         self._loop = asyncio.get_running_loop()
-        self._take: Callable[[str, socket.socket], None] | None = None
+        self._take: Callable[[str, socket.socket], bool | None] | None = None
         self._complained = False
         self._rest = Timer(self._watch)
 
@@ -51,8 +52,8 @@ class Listener:
             )
         return Unavailable(f"cannot listen for {self.name} on {self._wanted}: {getattr(error, 'strerror', error)}")
 
-    def listen(self, take: Callable[[str, socket.socket], None]) -> None:
-        """`take` gets this listener's `name` and each new connection."""
+    def listen(self, take: Callable[[str, socket.socket], bool | None]) -> None:
+        """`take` gets this listener's `name` and each new connection. It returns True if it closed another for it."""
         try:
             self._socket.listen(_BACKLOG)
         except OSError as error:
@@ -67,6 +68,7 @@ class Listener:
 
     def _accept(self, most: int) -> None:
         assert self._take is not None
+        evictions = 0
         for _ in range(most):
             try:
                 connection, _ = self._socket.accept()
@@ -81,7 +83,9 @@ class Listener:
                 self._loop.remove_reader(self._socket.fileno())
                 self._rest.start(_REST)
                 return
-            self._take(self.name, connection)
+            evictions += bool(self._take(self.name, connection))
+            if evictions == _EVICTIONS_AT_ONCE:
+                return
 
     def close(self) -> None:
         if self._take is not None:

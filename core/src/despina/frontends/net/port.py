@@ -1,14 +1,32 @@
 """What a port is to the server: how a plugin describes it, and what serves it."""
 
 import asyncio
+import socket
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import cast
+from typing import NamedTuple, cast
 
 from despina.base.tasks import Signal
 from despina.frontends.endpoints import Endpoint
 from despina.frontends.net.admission import AdmissionController
 from despina.frontends.net.tls import Tls, close_transport
+
+
+def address_of(transport: asyncio.BaseTransport) -> str:
+    """The client's address without its port, or nothing if it has gone."""
+    return str((transport.get_extra_info("peername") or ("",))[0])
+
+
+class Activity(NamedTuple):
+    """What a connection is doing."""
+
+    since: float
+    """By `time.monotonic()`: when it last finished a request, or began the one that it is sending or waiting for."""
+    model: str = ""
+    """The model that it waits for. With none it is idle, or the server waits for its client."""
+    is_unused: bool = False
+    """Whether it has never brought a request."""
 
 
 class Connections(set["PortConnection"]):
@@ -17,6 +35,16 @@ class Connections(set["PortConnection"]):
     def __init__(self) -> None:
         super().__init__()
         self.changed = Signal()
+        self.arriving: dict[PortConnection, socket.socket] = {}
+        """Those that have been accepted and are not open yet, as during a TLS handshake."""
+        self.evicted: set[PortConnection] = set()
+        """Those, open or arriving, that are being closed to make room."""
+
+    def forget_arrival(self, connection: "PortConnection") -> None:
+        """Its handshake has ended, in any way."""
+        if self.arriving.pop(connection, None) is not None:
+            self.evicted.discard(connection)
+        self.changed.notify()
 
 
 class PortConnection(asyncio.Protocol):
@@ -24,18 +52,29 @@ class PortConnection(asyncio.Protocol):
 
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
+        self.opened = time.monotonic()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._connections.add(self)
+        self._connections.arriving.pop(self, None)
         self._connections.changed.notify()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._connections.discard(self)
+        self._connections.evicted.discard(self)
         self._connections.changed.notify()
 
     def sweep(self, now: float) -> None:
         """Called a few times a second, with `time.monotonic()`, to enforce timeouts."""
+
+    def activity(self) -> Activity:
+        """Asked at --max-connections, to choose one that makes room."""
+        return Activity(self.opened)
+
+    def evict(self, message: str) -> None:
+        """Close at once, to make room. A request that is under way should get `message`, as a 503."""
+        self.abort()
 
     def shutdown(self) -> None:
         """The server is stopping: finish what has begun, and close."""

@@ -16,6 +16,7 @@ from despina.builtin.grpc.http2.metadata import HeaderLayout
 from despina.builtin.grpc.http2.responses import OK, RESPONSE, trailers
 from despina.builtin.grpc.http2.writer import Writer
 from despina.builtin.grpc.interface import PROBE_SIZE, Budget, Buffer, Handler, Message, Metadata, Status
+from despina.plugins.ports import Claim, Holder
 
 # The fast paths pack whole replies from these pieces. First, the two HEADERS frames' headers up to their stream id.
 _BEGIN = frames.frame(frames.HEADERS, frames.END_HEADERS, 0, RESPONSE)[:5]
@@ -54,6 +55,7 @@ class CallSession(Protocol):
     calls: dict[int, "Http2Call"]
     max_input: int
     compression_level: int
+    peer: str
 
     def forget(self, call: "Http2Call") -> None: ...
 
@@ -171,6 +173,16 @@ class Http2Call:
                 # Not at once: the service would be entered again from inside its own call.
                 self.session.loop.soon(self.inbox.resume)
 
+    def claim(self) -> Claim:
+        return Claim("grpc", self.session.writer, self.session.peer.rpartition(":")[0])
+
+    def unsent(self) -> int:
+        return 0 if self.outbox is None else self.outbox.size
+
+    def pauses_model(self) -> None:
+        if self.outbox is not None:
+            self.outbox.pauses_model = True
+
     def feed(self, chunk: memoryview) -> None:
         """Take the next bytes of the request's DATA frames."""
         if self.live:
@@ -218,7 +230,7 @@ class Http2Call:
         return self.outbox
 
 
-class Inbox:
+class Inbox(Holder):
     """Puts a call's messages together. A call has an inbox only while one is incomplete, compressed or held back."""
 
     def __init__(self, call: Http2Call) -> None:
@@ -293,6 +305,13 @@ class Inbox:
         self._buffer = self._inflater = None
         self._backlog = bytearray()
         self._count(0)
+
+    def claim(self) -> Claim:
+        # A stream that is held back because it reads nothing is dropped for its outbox.
+        return self._call.claim()._replace(progress=None if self.stopped else self.filled)
+
+    def drop(self, message: str) -> None:
+        self._call.fail(Status.UNAVAILABLE, message)
 
     def _parse(self, chunk: memoryview) -> int:
         """Return how many bytes were used before the messages had to stop."""
@@ -411,7 +430,7 @@ class Inbox:
             call.fail(Status.INTERNAL, "the request ends in the middle of a message")
 
 
-class Outbox:
+class Outbox(Holder):
     """What a call has yet to send. A call has an outbox only while something waits for a window, the socket or zlib."""
 
     def __init__(self, call: Http2Call) -> None:
@@ -423,6 +442,10 @@ class Outbox:
         """Messages that wait their turn behind the first, which another thread is compressing."""
         self.size = 0
         """The bytes in `_parts` and `_deflaters`. They count against --max-pending-bytes."""
+        self._largest = 0
+        """Of its messages. One's memory is free only once all of it has gone."""
+        self._sent = 0
+        self.pauses_model = False
         self.trailers: bytes | None = None
         self._congested = False
         self.stuck_since: float | None = None
@@ -437,7 +460,8 @@ class Outbox:
             parts = [message] if message else []
         size = sum(map(len, parts))
         self.size += frames.PREFIX.size + size
-        call.session.budget.hold(self, self.size, True)
+        self._largest = max(self._largest, size)
+        call.session.budget.hold(self, max(self.size, self._largest), True)
         if call.template.deflate and (size >= _SMALLEST_TO_DEFLATE or self._deflaters):
             self._deflaters.append(Deflater(parts, size, call.template.deflate, call.session.compression_level))
             if len(self._deflaters) == 1:
@@ -468,7 +492,7 @@ class Outbox:
         if not self.size:
             call.outbox = None
         if self._congested and self.size <= _DRAINED and call.handler is not None:
-            self._congested = False
+            self._congested = self.pauses_model = False
             call.handler.congested(False)
         return sent
 
@@ -480,9 +504,18 @@ class Outbox:
         self.ready = 0
         self._shrink(self.size)
 
+    def claim(self) -> Claim:
+        progress = self._sent if self.ready else None
+        return self._call.claim()._replace(progress=progress, pauses_model=self.pauses_model)
+
+    def drop(self, message: str) -> None:
+        # Trailers cannot follow half a message.
+        self._call.session.writer.control(frames.reset(self._call.id, frames.Code.ENHANCE_YOUR_CALM))
+        self._call.drop()
+
     def _shrink(self, size: int) -> None:
         self.size -= size
-        self._call.session.budget.hold(self, self.size, True)
+        self._call.session.budget.hold(self, max(self.size, self._largest) if self.size else 0, True)
 
     def _frame(self, size: int) -> None:
         """Move `size` bytes to the writer as DATA frames, without copying them."""
@@ -492,6 +525,7 @@ class Outbox:
         writer.window -= size
         writer.responses += 1
         self.ready -= size
+        self._sent += size
         self._shrink(size)
         self.stuck_since = None
         out = writer.out

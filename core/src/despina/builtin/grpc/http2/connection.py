@@ -8,12 +8,22 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from despina.builtin.grpc.http2.frames import Code
 from despina.builtin.grpc.http2.reader import FrameReader
 from despina.builtin.grpc.http2.session import Session
 from despina.builtin.grpc.http2.timeouts import ConnectionTimeouts
 from despina.builtin.grpc.interface import Service
 from despina.builtin.grpc.service import GrpcService
-from despina.plugins.ports import Connections, GrpcSettings, LimitSettings, PortConnection, PortContext, PortServer
+from despina.plugins.ports import (
+    Activity,
+    Connections,
+    GrpcSettings,
+    Holder,
+    LimitSettings,
+    PortConnection,
+    PortContext,
+    PortServer,
+)
 from despina.plugins.tasks import SECOND, Timer
 
 # A read of this many bytes switches a connection to `_BulkReader`, and this many smaller ones in a row switch it back.
@@ -102,6 +112,17 @@ class Connection(PortConnection):
 
     def sweep(self, now: float) -> None:
         self._timeouts.sweep(now, self.reader.mid_frame)
+
+    def activity(self) -> Activity:
+        session = self._session
+        for call in session.calls.values():
+            if isinstance(call.handler, Holder) and (model := call.handler.claim().model):
+                return Activity(self.opened, model)
+        return Activity(self._timeouts.last_used(), is_unused=not session.last_id)
+
+    def evict(self, message: str) -> None:
+        self._session.fail(Code.NO_ERROR, message)
+        self._session.abort()
 
     def shutdown(self) -> None:
         """Accept no more calls, and close when the open ones have ended."""

@@ -70,7 +70,7 @@ class Session:
         self.phase = Phase.NEW
         self.ended = False
         """Whether frames are no longer read or written."""
-        self._peer = peer
+        self.peer = peer
         self._initial_window = frames.DEFAULT_WINDOW
         self._alarm = math.inf
         self._promised_id = frames.INT31
@@ -216,7 +216,7 @@ class Session:
         """End the connection with a GOAWAY that says why, and cancel its calls."""
         if self.ended:
             return
-        log.debug("closing the gRPC connection from %s: %s (%s)", self._peer, reason, code.name)
+        log.debug("closing the gRPC connection from %s: %s (%s)", self.peer, reason, code.name)
         if self.phase is Phase.NEW:
             self.send_preface()
         self.close_with(frames.goaway(min(self.last_id, self._promised_id), code, reason))

@@ -66,6 +66,13 @@ class ConnectionTimeouts:
                 # Clients look for these words, and then ping less often.
                 raise Violation("too_many_pings", Code.ENHANCE_YOUR_CALM)
 
+    def last_used(self) -> float:
+        """When a call last began or a response was last sent. A call that is open and silent is no use."""
+        session = self._session
+        if session.last_id != self._last_id or session.writer.responses != self._responses:
+            return session.loop.now()
+        return self._sent_at
+
     def sweep(self, now: float, mid_frame: bool) -> None:
         session = self._session
         self._observe(now)

@@ -1,0 +1,108 @@
+"""Moves a request's tensors from and to its client's regions: small ones on the loop, and large ones in threads."""
+
+import asyncio
+import collections
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from despina.builtin.shared_memory.regions import Regions, Transfer
+from despina.plugins.errors import Cancelled, explained
+from despina.plugins.gateway import Callback, Request, Response, Submit
+
+_ON_LOOP = 256 << 10  # Bytes that take less time to copy than a thread takes to wake.
+
+
+class _Waiting(NamedTuple):
+    transfer: Transfer | None
+    callback: Callback
+
+
+class Copier:
+    """Stands before the engine's `submit`, and owns each request until its inputs have been read.
+
+    A model's requests keep their order, which sequences need: those behind a large one wait for it.
+    """
+
+    def __init__(self, regions: Regions, next: Submit) -> None:
+        self._regions = regions
+        self._next = next
+        self._threads = ThreadPoolExecutor(4, "shared-memory")
+        self._lines: dict[str, collections.OrderedDict[Request, _Waiting]] = {}
+        """By model. A thread is reading the inputs of the first in each line."""
+
+    def submit(self, request: Request, callback: Callback) -> None:
+        if request.shared_memory is None and not self._lines:
+            return self._next(request, callback)
+        transfer = None if request.shared_memory is None else self._regions.locate(request)
+        if transfer is not None and transfer.outputs:
+            callback = functools.partial(self._write, transfer, callback)
+        if request.model not in self._lines and not _is_large(transfer):
+            if transfer is not None:
+                transfer.read()
+            return self._next(request, callback)
+        request.owner = self
+        line = self._lines.setdefault(request.model, collections.OrderedDict())
+        line[request] = _Waiting(transfer, callback)
+        if len(line) == 1:
+            self._advance(request.model)
+        return None
+
+    def cancel(self, request: Request) -> None:
+        line = self._lines[request.model]
+        if request is not next(iter(line)):
+            _refuse(request, line.pop(request).callback, Cancelled("the request was cancelled"))
+
+    def resume(self, request: Request) -> None:
+        """Nothing has been sent yet, so there is nothing to resume."""
+
+    def _advance(self, model: str) -> None:
+        line = self._lines[model]
+        while line:
+            transfer = next(iter(line.values())).transfer
+            if transfer is not None and transfer.inputs:
+                reading = asyncio.get_running_loop().run_in_executor(self._threads, transfer.read)
+                reading.add_done_callback(functools.partial(self._was_read, model))
+                return
+            self._pass_first_on(model, None)
+        del self._lines[model]
+
+    def _was_read(self, model: str, reading: asyncio.Future[None]) -> None:
+        self._pass_first_on(model, reading.exception())
+        self._advance(model)
+
+    def _pass_first_on(self, model: str, failure: BaseException | None) -> None:
+        """It stays in line meanwhile, so that a request which its callback submits goes behind it."""
+        line = self._lines[model]
+        request, (_, callback) = next(iter(line.items()))
+        request.owner = None
+        if request.cancelled:
+            failure = Cancelled("the request was cancelled")
+        if failure is None:
+            try:
+                self._next(request, callback)
+            except Exception as error:
+                failure = error
+        if failure is not None:
+            _refuse(request, callback, failure)
+        del line[request]
+
+    def _write(self, transfer: Transfer, callback: Callback, response: Response) -> None:
+        # Only a last response may be late, or the next could overtake it.
+        if response.final and sum(tensor.nbytes for tensor in transfer.placed(response).values()) > _ON_LOOP:
+            writing = asyncio.get_running_loop().run_in_executor(self._threads, transfer.write, response)
+            writing.add_done_callback(lambda _: callback(response))
+        else:
+            transfer.write(response)
+            callback(response)
+
+
+def _is_large(transfer: Transfer | None) -> bool:
+    return transfer is not None and sum(place.size for _, _, place in transfer.inputs.values()) > _ON_LOOP
+
+
+def _refuse(request: Request, callback: Callback, error: BaseException) -> None:
+    request.owner = None
+    response = Response(error=explained(error))
+    response.id = request.id
+    callback(response)
