@@ -65,7 +65,8 @@ class Target:
 
     def call(self, message: bytes, compression: grpc.Compression | None = None) -> None:
         with self.channel() as channel, contextlib.suppress(grpc.RpcError):
-            channel.unary_unary(_INFER)(message, timeout=30, compression=compression)
+            infer: Any = channel.unary_unary(_INFER)
+            infer(message, timeout=30, compression=compression)
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,8 @@ def _flood(target: Target) -> None:
     with contextlib.ExitStack() as stack:
         method = "/inference.GRPCInferenceService/ModelStreamInfer"
         channels = [stack.enter_context(target.channel()) for _ in range(20)]
-        calls = [channel.stream_stream(method)(iter([message] * 1000)) for channel in channels]
+        streams: list[Any] = [channel.stream_stream(method) for channel in channels]
+        calls = [stream(iter([message] * 1000)) for stream in streams]
         time.sleep(2 * _LINGER)
         for call in calls:
             call.cancel()
