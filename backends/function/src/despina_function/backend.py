@@ -4,10 +4,21 @@ import asyncio
 import contextlib
 import inspect
 import itertools
+import traceback
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence, Set
 from typing import Any
 
-from despina.backend import Array, Cancelled, Context, Error, Request, RequestModel, Response, StreamModel
+from despina.backend import (
+    Array,
+    BatchSplitter,
+    Cancelled,
+    Context,
+    Error,
+    Request,
+    RequestModel,
+    Response,
+    StreamModel,
+)
 from despina_function.calls import serve_calls
 from despina_function.program import Program, describe_exception
 from despina_function.signature import Signature
@@ -41,6 +52,7 @@ class FunctionModel(RequestModel):
             self._program = program = Program(context)
         with program.loading():
             self._signature = Signature(program.target, program.options, context.config)
+        self._splitter = BatchSplitter(context, self._failure)
         self._tasks = _Tasks(context, self._answer_async) if self._signature.is_async else None
         try:
             with program.loading():
@@ -170,14 +182,16 @@ class FunctionModel(RequestModel):
         try:
             results = _as_list(self._run(self._function, **arguments), sum(sizes))
         except BaseException as exception:
-            if len(requests) == 1:
-                return [Response(error=self._failure(exception))]
-        else:
-            return self._split(results, sizes)
-        # One request must not fail its neighbours, so halve the batch until it stands alone. Each half is read
-        # again, since the function may have changed its arguments in place.
-        half = len(requests) // 2
-        return self._answer_batch(requests[:half]) + self._answer_batch(requests[half:])
+            traceback.clear_frames(exception.__traceback__)
+            return self._splitter.answer(requests, exception, self._call_again)
+        self._splitter.failed_probes = 0
+        return self._split(results, sizes)
+
+    def _call_again(self, requests: Sequence[Request]) -> list[Response]:
+        """A part of a failed batch. It is read again, since the function may have changed its arguments in place."""
+        sizes = [request.rows for request in requests]
+        results = self._run(self._function, **self._signature.read_together(requests))
+        return self._split(_as_list(results, sum(sizes)), sizes)
 
     def _split(self, results: list[Any], sizes: list[int]) -> list[Response]:
         ends = list(itertools.accumulate(sizes))

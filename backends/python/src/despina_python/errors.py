@@ -10,6 +10,7 @@ from despina.backend import Code, Error, numpy_advice
 from despina_python.arguments import member
 
 _OUR_PACKAGES = ("despina", "despina_python", "importlib", "_frozen_importlib", "_frozen_importlib_external")
+_WITHHELD = "this request shared its batch with others, so only the server's log has the details"
 
 
 class TritonModelException(Exception):
@@ -92,14 +93,15 @@ def without_our_frames(exception: BaseException) -> BaseException:
     return exception.with_traceback(kept)
 
 
-def explain(exception: BaseException) -> str:
-    """An exception in Triton's form, which lists the innermost frame first."""
+def explain(exception: BaseException, *, with_text: bool = True) -> str:
+    """An exception in Triton's form, which lists the innermost frame first. Its text may quote a request's values."""
     frames = traceback.walk_tb(without_our_frames(exception).__traceback__)
     places = [f"  {frame.f_code.co_filename}({line}): {frame.f_code.co_name}\n" for frame, line in frames][::-1]
     if isinstance(exception, SyntaxError) and exception.filename:
         places.insert(0, f"  {exception.filename}({exception.lineno})\n")
     summary = f"{type(exception).__name__}: {exception}"
-    message = f"{summary}\n\nAt:\n{''.join(places)}" if places else summary
+    shown = summary if with_text else f"{type(exception).__name__}: {_WITHHELD}"
+    message = f"{shown}\n\nAt:\n{''.join(places)}" if places else shown
     return _with_advice(message, f"{summary} {exception.__cause__ or exception.__context__}")
 
 

@@ -8,7 +8,17 @@ from collections.abc import Awaitable, Sequence
 from inspect import isawaitable
 from typing import Any
 
-from despina.backend import ConfigError, Context, Error, InvalidArgument, Request, RequestModel, Response
+from despina.backend import (
+    BatchError,
+    ConfigError,
+    Context,
+    Error,
+    InvalidArgument,
+    Request,
+    RequestModel,
+    Response,
+    is_shared,
+)
 from despina_python.errors import TritonModelException, explain, without_our_frames
 from despina_python.helpers import using_decoupled_model_transaction_policy
 from despina_python.loop import Loop
@@ -145,9 +155,10 @@ class PythonModel(RequestModel):
             sender = request.get_response_sender()
             sender._closed = True
             sender._release()
-        message = str(exception) if isinstance(exception, _Misuse) else explain(exception)
+        shared = is_shared(self.context, [request._request for request in batch])
+        message = str(exception) if isinstance(exception, _Misuse) else explain(exception, with_text=not shared)
         self.context.logger.error("execute failed", exc_info=without_our_frames(exception))
-        return Error(f"Failed to process the request(s) for model '{self.context.instance}', message: {message}")
+        return BatchError(f"Failed to process the request(s) for model '{self.context.instance}', message: {message}")
 
     def _is_ready(self) -> bool:
         try:

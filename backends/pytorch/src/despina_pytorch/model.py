@@ -80,7 +80,7 @@ class TorchModel(TensorModel):
             if "Traceback of TorchScript" not in str(error):
                 raise
             # The listing of the model's source is for the operator, not for clients.
-            self.context.logger.error("run failed: %s", error)
+            self.context.logger.error("run failed", exc_info=error)
             raise Error(plain(error)) from None
         finally:
             if self._cleans_cache:

@@ -1,6 +1,7 @@
 """All that a backend needs. Imports only the standard library and numpy, and runs on Python 3.10."""
 
 from despina.backend.context import Context, Device
+from despina.backend.failures import BatchError, BatchSplitter, is_shared
 from despina.backend.metrics import Metric, Metrics
 from despina.backend.model import Model, Request, RequestModel
 from despina.backend.names import Feature, Names
@@ -32,6 +33,8 @@ from despina.base.text import read_text
 __all__ = [
     "BFLOAT16",
     "Array",
+    "BatchError",
+    "BatchSplitter",
     "Call",
     "Cancelled",
     "Client",
@@ -64,6 +67,7 @@ __all__ = [
     "complete_config",
     "datatype_of",
     "from_bfloat16",
+    "is_shared",
     "numpy_advice",
     "numpy_dtype",
     "on_host",

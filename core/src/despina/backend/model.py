@@ -111,6 +111,7 @@ class Model(abc.ABC):
 
         Answer through each request's methods, or return one final `Response` per request, which costs the server a
         single wake-up. `None` stands for a request that is answered the other way. An exception fails the open ones.
+        If the batch has several requests, its text goes only to the log, unless it is a `BatchError`.
         """
 
     def ready(self) -> bool:

@@ -2,11 +2,13 @@
 
 import abc
 import time
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from despina.backend.batching import BatchLayout
 from despina.backend.context import Context
+from despina.backend.failures import BatchSplitter
 from despina.backend.model import Model
 from despina.backend.rows import RowHints
 from despina.base.errors import Error, InvalidArgument, as_error
@@ -25,7 +27,8 @@ class TensorModel(Model):
         """`unenforced_shapes` has the output shapes that the file declares but its runtime does not hold to."""
         super().__init__(context)
         self._layout = BatchLayout(context.config, unenforced_shapes)
-        self._repeatable = "sequence_batching" not in context.config
+        self._splitter = BatchSplitter(context, self._explain)
+        self._splitting = False
         self._run_started = self._run_ended = 0
 
     @abc.abstractmethod
@@ -47,16 +50,25 @@ class TensorModel(Model):
                 results = self.run(inputs, wanted)
             finally:
                 self._run_ended = time.monotonic_ns()
-            return self._layout.split(requests, results, wanted)
+            responses = self._layout.split(requests, results, wanted)
         except Exception as exception:
-            if len(requests) > 1 and self._repeatable:
-                # One request's values must not fail its neighbours, so halve the batch until it stands alone.
-                half = len(requests) // 2
-                return self.execute(requests[:half]) + self.execute(requests[half:])
-            error = self._explain(exception)
-            return [Response(error=error) for _ in requests]
+            if self._splitting:
+                raise
+            failure = exception
+        else:
+            self._splitter.failed_probes = 0
+            return responses
+        # Its frames hold the batch's tensors, and the lack of memory may be why it failed.
+        traceback.clear_frames(failure.__traceback__)
+        # Each part goes through `execute` again, since a subclass may prepare for `run` there.
+        self._splitting = True
+        try:
+            return self._splitter.answer(requests, failure, self.execute)
+        finally:
+            self._splitting = False
+            del failure  # It refers to this frame.
 
-    def _explain(self, exception: Exception) -> Error:
+    def _explain(self, exception: BaseException) -> Error:
         if not isinstance(exception, Error):
             self.context.logger.error("run failed", exc_info=exception)
         error = as_error(exception)

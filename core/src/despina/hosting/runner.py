@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from despina.backend import Context, Device, Metrics, Model, TensorModel
 from despina.backend.context import SharedObjects
+from despina.backend.failures import BatchError, is_shared, limit_tracebacks, withhold
 from despina.backend.names import as_properties
 from despina.backend.rows import RowFinding, examine_rows
 from despina.base.client import Client
@@ -155,6 +156,7 @@ class Runner:
     def _context(self, spec: InstanceSpec, device: Device) -> Context:
         logger = logging.getLogger("despina.models").getChild(spec.name)
         logger.addFilter(_name_the_request)
+        limit_tracebacks(logger)
         return Context(
             name=spec.name,
             version=spec.version,
@@ -188,11 +190,9 @@ class Runner:
                     request.inputs = {name: on_host(tensor) for name, tensor in request.inputs.items()}
             results = model.execute(batch)
             if results is not None and len(results) != len(batch):
-                raise Error(f"execute returned {len(results)} responses for {len(batch)} requests")
+                raise BatchError(f"execute returned {len(results)} responses for {len(batch)} requests")
         except BaseException as exception:  # A model's sys.exit() must not end its thread.
-            if not isinstance(exception, Error):
-                model.context.logger.exception("execute failed")
-            results = [Response(error=as_error(exception)) for _ in batch]
+            results = _failed(model.context, batch, exception)
         finally:
             current_batch.reset(token)
         executed = time.monotonic_ns()
@@ -272,6 +272,14 @@ class Runner:
                 model.close()
         finally:
             gpus.trim()
+
+
+def _failed(context: Context, batch: list[Request], exception: BaseException) -> list[Response]:
+    if not isinstance(exception, BatchError) and is_shared(context, batch):
+        exception = withhold(context, exception)
+    elif not isinstance(exception, Error):
+        context.logger.error("execute failed", exc_info=exception)
+    return [Response(error=as_error(exception)) for _ in batch]
 
 
 def load_target(target: str) -> type[Model]:
