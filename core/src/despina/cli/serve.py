@@ -2,10 +2,8 @@
 
 import asyncio
 import logging
-import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Sequence
 
 import uvloop
@@ -13,12 +11,13 @@ import uvloop
 from despina.base.control import RepositoryIndex
 from despina.base.errors import Error, InvalidArgument
 from despina.cli.flags import CommandLine, help_text, parse
+from despina.cli.stopping import StopSignals
 from despina.cli.tables import table
 from despina.discovery.manager import PluginManager
 from despina.engine.gpus import hide_gpus
 from despina.engine.settings import HostingSettings
 from despina.frontends.process import relax_collector, tune_process
-from despina.frontends.settings import GrpcSettings, HttpSettings
+from despina.frontends.settings import GrpcSettings, HttpSettings, ServerSettings
 from despina.server.frontends import FrontendManager, LoadFailure
 from despina.server.logs import Logs, LogSettings
 from despina.server.options import Options
@@ -53,17 +52,19 @@ def run(
     if options[HostingSettings].device == "cpu":
         hide_gpus()
     tune_process()
+    signals = StopSignals(options[ServerSettings].exit_delay_secs + options[ServerSettings].exit_timeout_secs)
     status = 0
     try:
-        uvloop.run(_serve(lambda: assemble(line.paths, options, line.plugins, logs)))
+        uvloop.run(_serve(lambda: assemble(line.paths, options, line.plugins, logs), signals))
     except Error as error:
         print(f"despina {command}: {error.message}", file=sys.stderr)
         status = 1
     logs.close()
-    return _leave(status)
+    signals.finish(status)
+    return status
 
 
-async def _serve(assemble: Callable[[], FrontendManager]) -> None:
+async def _serve(assemble: Callable[[], FrontendManager], signals: StopSignals) -> None:
     loop = asyncio.get_running_loop()
     stop: asyncio.Future[None] = loop.create_future()
     stop_now: asyncio.Future[None] = loop.create_future()
@@ -76,9 +77,14 @@ async def _serve(assemble: Callable[[], FrontendManager]) -> None:
             log.warning("stopping now")
             stop_now.set_result(None)
 
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, signalled, number)
-    runtime = assemble()
+    signals.listen(lambda number: loop.call_soon_threadsafe(signalled, number))
+    try:
+        await _run(assemble(), stop, stop_now)
+    finally:
+        signals.stop_listening()
+
+
+async def _run(runtime: FrontendManager, stop: asyncio.Future[None], stop_now: asyncio.Future[None]) -> None:
     try:
         if await runtime.start_unless(stop):
             await _announce(runtime)
@@ -108,12 +114,3 @@ async def _announce(runtime: FrontendManager) -> None:
         log.info("Started %s at %s", spec.title or name, runtime.addresses[name])
     relax_collector()
     log.info("Despina is ready")
-
-
-def _leave(status: int) -> int:
-    """A thread that a model left running must not keep the process alive."""
-    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
-        timer = threading.Timer(2.0, os._exit, (status,))
-        timer.daemon = True
-        timer.start()
-    return status

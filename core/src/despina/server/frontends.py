@@ -83,6 +83,8 @@ class FrontendManager:
         self._listeners: dict[str, Listener] = {}
         self._ports: Ports | None = None
         self._pool: FrontendPool | None = None
+        self._deadline: float | None = None
+        """When the exit timeout runs out, once it has begun."""
         self.specs: dict[str, PortSpec] = {}
         self.addresses: dict[str, str] = {}
         """`host:port` of each open port, by its name."""
@@ -179,7 +181,7 @@ class FrontendManager:
         for frontends in self._frontends():
             frontends.disable_keepalive()
         await asyncio.sleep(settings.exit_delay_secs)
-        deadline = time.monotonic() + settings.exit_timeout_secs
+        deadline = self._deadline = time.monotonic() + settings.exit_timeout_secs
         await self._models.wind_down(deadline)
         self._stop_listening()
         await asyncio.gather(*(each.drain(max(deadline - time.monotonic(), 0)) for each in self._frontends()))
@@ -194,9 +196,11 @@ class FrontendManager:
 
     async def close(self) -> None:
         self._stop_listening()
+        timeout = self._options[ServerSettings].exit_timeout_secs
+        left = timeout if self._deadline is None else self._deadline - time.monotonic()
         try:
             # First, so that the requests that it fails can still be answered.
-            await self._models.close(max(self._options[ServerSettings].exit_timeout_secs, _CLOSE_TIMEOUT))
+            await self._models.close(max(left, _CLOSE_TIMEOUT))
         finally:
             await asyncio.gather(*(each.close() for each in self._frontends()))
 
