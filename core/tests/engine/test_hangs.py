@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.fake_engine import SEQUENCES
 
-from despina.base.control import ServerReady
+from despina.base.control import LoadModel, ServerReady, UnloadModel
 from despina.base.errors import Cancelled, Unavailable
 from despina.base.records import Response
 from despina.base.timers import SECOND
@@ -222,6 +222,18 @@ def test_a_cancelled_request_that_never_ends_does_not_cost_other_streams_their_w
         world.advance(1)
     assert isinstance(forgotten.error, Cancelled)
     assert (world.hosts, world.index("m"), world.registry.find("m").leases) == ([host], READY, 1)
+
+
+def test_a_slow_load_goes_on_unless_the_model_is_unloaded(world):
+    serve(world)
+    world.write("m", {1: 11})
+    world.slow_down("m")
+    load = world.begin(LoadModel("m"))
+    world.advance(3600)
+    assert not load.done()
+    world.call(UnloadModel("m"))
+    assert "it was unloaded before" in load.exception(timeout=0).message
+    assert (world.hosts, world.index("m")) == ([], [("1", "UNAVAILABLE", "unloaded")])
 
 
 def test_a_restart_that_hangs_is_killed(world):

@@ -123,7 +123,8 @@ class ModelManager:
             try:
                 snapshot = record.ensemble_snapshot if request is None else await self._read(operation, record, request)
                 assert snapshot is not None
-                await self._apply(operation, record, snapshot, request)
+                async with self._yielding_to_unload(record):
+                    await self._apply(operation, record, snapshot, request)
             except FilesChangingError:
                 record.stamp = None
             except Exception as exception:
@@ -138,6 +139,30 @@ class ModelManager:
                 self._unloader.tidy(record)
         if (record.serving, record.live) != before:
             operation.changed.add(record.name)
+
+    @contextlib.asynccontextmanager
+    async def _yielding_to_unload(self, record: ModelRecord) -> AsyncIterator[None]:
+        """Nothing tells a slow load from one that hangs. But an unload need not wait for the end of either."""
+        limit, tasks = self._context.hangs.limit(0), Tasks()
+
+        async def interrupt() -> None:
+            log.warning("model '%s' has been loading for %g s; unloading it ends the load", record.name, limit)
+            await record.unload_waits.wait()
+            scope.reschedule(0)
+
+        timer = Timer(lambda: tasks.spawn(interrupt()), self._clock)
+        if limit:
+            timer.start(limit)
+        try:
+            async with asyncio.timeout(None) as scope:
+                yield
+        except TimeoutError:
+            if not scope.expired():
+                raise
+            raise Unavailable("it was unloaded before it had finished loading") from None
+        finally:
+            timer.cancel()
+            tasks.cancel()
 
     async def _read(self, operation: Operation, record: ModelRecord, request: LoadRequest) -> ModelSnapshot:
         if request.override is not None and request.override.upload is not None:
@@ -322,7 +347,9 @@ class ModelManager:
 
         Ensembles that use the model go with it, but are `still_wanted`, and so return when it does.
         """
+        record.unload_waits.set()
         async with record.lock:
+            record.unload_waits.clear()
             record.wanted, record.failure, record.changed_at = still_wanted, "", self._clock.now()
             if not still_wanted:
                 record.override = record.ensemble_snapshot = record.stamp = None

@@ -140,6 +140,8 @@ class ModelRecord:
         """The members that the load in progress needs."""
         self.needed = asyncio.Event()
         """Set while another load waits for this one's, and might hold the slot or the memory that it is waiting for."""
+        self.unload_waits = asyncio.Event()
+        """Set while an unload waits for the lock. A load that seems to hang then gives up."""
         self.failure = ""
         """Why the last load failed."""
         self.changed_at = 0
