@@ -39,8 +39,8 @@ class Bystander:
     does not; `make bench` measures the real figure. `memory` is how many bytes the server's processes may grow.
     """
 
-    def __init__(self, server, *, wait=2.0, memory=2 * PENDING_BYTES, model="bystander", tls=None):
-        self._tls = tls
+    def __init__(self, server, *, wait=2.0, memory=2 * PENDING_BYTES, model="bystander", tls=None, key=""):
+        self._tls, self._headers = tls, {"Authorization": f"Bearer {key}"} if key else {}
         self._server, self._wait, self._memory, self._model = server, wait, memory, model
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run)
@@ -95,7 +95,7 @@ class Bystander:
 
     def _ask(self, connection, method, path, body):
         started = time.monotonic()
-        connection.request(method, path, body)
+        connection.request(method, path, body, self._headers)
         response = connection.getresponse()
         answer = response.read()
         self.longest = max(self.longest, time.monotonic() - started)

@@ -49,6 +49,17 @@ class TritonPythonModel:
                     sender.send(pb.InferenceResponse([pb.Tensor("text", text)]))
             sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 """
+WRITER = """
+import os, time
+import numpy as np
+import triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    def execute(self, requests):
+        while not os.path.exists(requests[0].inputs()[0].as_numpy().item()):
+            time.sleep(0.005)
+        return [pb.InferenceResponse([pb.Tensor("text_output", np.array(["done"], object))])]
+"""
 BINARY = {"inputs": [], "parameters": {"binary_data_output": True}}
 
 
@@ -62,6 +73,12 @@ def write_models(root):
         model_transaction_policy { decoupled: true }
     """
     write_model(root, "talker", config, {"1/model.py": TALKER})
+    config = """
+        input { name: "text_input" data_type: TYPE_STRING dims: [1] }
+        output { name: "text_output" data_type: TYPE_STRING dims: [1] }
+    """
+    for name in ("stuck", "quick"):
+        write_model(root, name, config, {"1/model.py": WRITER})
     return write_probe(root)
 
 
@@ -146,7 +163,7 @@ class DeafGrpc:
             count -= sum(isinstance(event, kind) for event in self._connection.receive_data(data))
 
 
-@pytest.mark.parametrize(("mode", "model"), [("direct", "open"), ("direct", "fixed"), ("frontends", "open")])
+@pytest.mark.parametrize(("mode", "model"), [("direct", "open"), ("frontends", "fixed")])
 def test_large_answers_that_nobody_reads_stay_in_the_budget_and_their_memory_goes_back(servers, mode, model):
     server, request = servers(mode), post_bytes(f"/v2/models/{model}/infer", BINARY)
     before = memory_of(server)
@@ -160,11 +177,11 @@ def test_large_answers_that_nobody_reads_stay_in_the_budget_and_their_memory_goe
     wait_until(lambda: memory_of(server) - before < PENDING_BYTES // 2)
 
 
-@pytest.mark.parametrize(("mode", "method"), [("direct", "ModelInfer"), ("grpcio", "ModelInfer")])
-def test_large_grpc_answers_that_nobody_reads_stay_in_the_budget(servers, stack, mode, method):
+@pytest.mark.parametrize("mode", ["direct", "grpcio"])
+def test_large_grpc_answers_that_nobody_reads_stay_in_the_budget(servers, stack, mode):
     server = servers(mode)
     with Bystander(server):
-        deaf = DeafGrpc(stack, server, method, [[service_pb2.ModelInferRequest(model_name="open")]] * 100)
+        deaf = DeafGrpc(stack, server, "ModelInfer", [[service_pb2.ModelInferRequest(model_name="open")]] * 100)
         deaf.wait_for(h2.events.ResponseReceived, 100)
         call_bystander(grpc_stub(stack, server))
 
@@ -229,7 +246,7 @@ def test_the_heaviest_model_s_newest_requests_are_dropped_with_a_503(servers, st
     with Bystander(server):
         wires = send_each(stack, server, [heavy] * 440)
         wait_until(lambda: 'pending_request_count{model="probe",version="1"} 439' in metrics(server))
-        # These have 110 MiB. Two answers of 12 MiB are light beside that, and 140 MiB of another's make room short.
+        # These bring the model to 220 MiB, so that the light request needs more than is left.
         filler = post_bytes("/v2/models/probe/infer", json.dumps({"inputs": []}).encode().ljust(55 * MIB))
         fillers = send_each(stack, server, [filler] * 2)
         wait_until(lambda: 'pending_request_count{model="probe",version="1"} 441' in metrics(server))
@@ -237,8 +254,9 @@ def test_the_heaviest_model_s_newest_requests_are_dropped_with_a_503(servers, st
         assert is_served(server, post_bytes("/v2/models/bystander/infer", light))
         gate.touch()
         replies = [wire.reply() for wire in wires + fillers]
-    assert [reply.status for reply in replies] == [200] * 441 + [503]
-    assert b"--max-pending-bytes" in replies[-1].content
+    assert [reply.status for reply in replies[:-2]] == [200] * 440
+    [dropped] = [reply for reply in replies[-2:] if reply.status != 200]
+    assert dropped.status == 503 and b"--max-pending-bytes" in dropped.content
 
 
 def test_uploads_that_stall_give_way_to_a_larger_one(servers, stack):
@@ -248,6 +266,33 @@ def test_uploads_that_stall_give_way_to_a_larger_one(servers, stack):
         wires = send_each(stack, server, uploads)
         wait_until(lambda: is_served(server, post_bytes("/v2/models/bystander/infer", body.ljust(8 * MIB))))
         assert {wire.reply().status for wire in answered(wires)} == {503}
+
+
+def test_callers_without_a_key_count_as_one_and_give_way(tmp_path, stack):
+    key = "valid-key-0123456789"
+    (tmp_path / "keys").write_text(f"inference {key}\n")
+    flags = (f"--api-key-file={tmp_path / 'keys'}", f"--max-pending-bytes={MIB}")
+    server = stack.enter_context(serve_with_bystander(tmp_path / "models", *flags))
+    body = json.dumps({"inputs": [tensor([1], shape=[1])]}).encode().ljust(MIB // 4)
+    with Bystander(server, key=key):
+        wires = send_each(stack, server, (post_bytes(f"/v2/{number}", b" " * 16_000)[:-1] for number in range(100)))
+        wait_until(lambda: len(answered(wires)) > 30)
+        assert is_served(server, post_bytes("/v2/models/bystander/infer", body, f"Authorization: Bearer {key}"))
+
+
+def test_an_extension_s_route_counts_towards_the_model_that_it_calls(servers, stack, tmp_path):
+    server = servers("direct")
+
+    def complete(model):
+        return post_bytes("/v1/completions", {"model": model, "prompt": str(tmp_path / model)})
+
+    (tmp_path / "quick").touch()
+    with Bystander(server):
+        wires = send_each(stack, server, [complete("stuck")] * REQUESTS)
+        wait_until(lambda: len(answered(wires)) >= REQUESTS // 8)
+        assert is_served(server, complete("quick"))
+        assert {wire.reply().status for wire in answered(wires)} == {503}
+        (tmp_path / "stuck").touch()
 
 
 def test_inputs_in_shared_memory_count(servers, stack, tmp_path):

@@ -193,6 +193,8 @@ class Ports:
         while True:
             await asyncio.sleep(_SWEEP)
             now = time.monotonic()
+            for connection in self._connections.evicted & self._connections:
+                connection.abort()  # Its client has not taken its last words.
             for count, connection in enumerate(list(self._connections), 1):
                 try:
                     connection.sweep(now)

@@ -23,6 +23,7 @@ from despina.plugins.http import (
 )
 from despina.plugins.inference import charge_through
 from despina.plugins.json_values import apply_parameters
+from despina.plugins.ports import SMALL_ANSWER
 from despina.plugins.tasks import offload
 from despina_predict.bodies import Envelope
 from despina_predict.codec import Codec, Codecs, Decoded
@@ -78,6 +79,7 @@ class Prediction:
     _error: Error | None = None
     _outdated: Response | None = None
     _pumping = False
+    _is_routine = True
 
     # Of the current attempt.
     _codec: Codec
@@ -165,6 +167,8 @@ class Prediction:
             return
         try:
             connection.request = request = self._request(inputs)
+            if request.model not in connection.admission.routine:
+                self._expect(request)
             if self._codec.streams:
                 request.streaming = True
                 connection.admission.gateway.submit(request, self._event)
@@ -208,6 +212,11 @@ class Prediction:
         prepare(request, self._head, connection.started)
         return request
 
+    def _expect(self, request: Request) -> None:
+        self._is_routine = False
+        if overload := self._connection.admission.expect("http", self._connection, request):
+            raise Unavailable(overload)
+
     # One row.
 
     def _answered_one(self, response: Response) -> None:
@@ -222,6 +231,8 @@ class Prediction:
         else:
             for array in outputs.values():
                 size += array.nbytes
+        if size > SMALL_ANSWER or not self._is_routine:
+            self._connection.admission.answered(self._connection, self._target.model, response, len(self._body))
         self._answer([(1, outputs)], size)
 
     def _failed(self, response: Response) -> None:
@@ -268,6 +279,8 @@ class Prediction:
         self._sent += 1
         try:
             request = self._request(self._batches[index][1])
+            if request.model not in self._connection.admission.routine:
+                self._expect(request)
         except Error as error:
             self._abandon(error)
             return
@@ -298,6 +311,8 @@ class Prediction:
         connection = self._connection
         self._batches[index] = self._batches[index][0], response.outputs
         size, limit = size_of(response.outputs), connection.port.max_body
+        if size > SMALL_ANSWER or not self._is_routine:
+            connection.admission.answered(connection, self._target.model, response, len(self._body))
         self._size += size
         self._output_size += size
         # The budget of bytes never refuses a request that is alone, and a short row may have a large answer.

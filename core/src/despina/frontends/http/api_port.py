@@ -5,11 +5,11 @@ import re
 
 from despina.base.client import Client
 from despina.base.errors import explained
-from despina.base.gateway import ThreadsafeGateway
 from despina.discovery.manager import PluginManager
 from despina.frontends.http.app import build_app
 from despina.frontends.http.asgi import run_application
 from despina.frontends.http.connection import Connection
+from despina.frontends.http.extension_gateway import ExtensionGateway
 from despina.frontends.http.extensions import extension_at, load_extensions, refusal_body
 from despina.frontends.http.head import Head, Route
 from despina.frontends.http.origins import Origins, preflight_headers
@@ -34,7 +34,7 @@ class ApiPort(Port):
         self.max_body = http.http_max_input_size
         self._origins = Origins(pages.cors_origin, pages.allowed_host, loopback=context.loopback)
         self._forwarder = Forwarder(http.http_header_forward_pattern, self.admission.access)
-        self._extensions = load_extensions(plugins, Client(ThreadsafeGateway(self.admission.gateway)))
+        self._extensions = load_extensions(plugins, Client(ExtensionGateway(self.admission.gateway)))
         app, self._routes = build_app(self, context.endpoints, self._extensions, plugins)
         self._application = functools.partial(run_application, app)
         if any(getattr(route, "path", "") == "/docs" for route in app.routes):

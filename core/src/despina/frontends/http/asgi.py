@@ -15,6 +15,7 @@ from despina.base.tasks import Signal
 from despina.base.tensors import copy_bytes
 from despina.frontends.charging import charge_through
 from despina.frontends.http.connection import Connection, StreamedReply
+from despina.frontends.http.extension_gateway import serving
 from despina.frontends.http.head import Head
 from despina.frontends.http.replies import Refusal
 from despina.protocol.json_pieces import as_utf8, count_values
@@ -90,6 +91,8 @@ class _Exchange:
 
     async def run(self, app: ASGIApp, scope: dict[str, Any]) -> None:
         """After a hang-up the route still holds its body, so the request counts until the route returns."""
+        serving.set((self._connection, scope["state"]["head"]))
+        self._connection.hold(0)  # Now that it has been admitted, its `claim` may have changed.
         try:
             # The application's handler has logged the exception, which Starlette then raises again.
             with contextlib.suppress(Exception):

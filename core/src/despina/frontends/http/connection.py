@@ -23,7 +23,7 @@ _LARGE = 32 << 10  # From here on, bodies are not copied.
 _SLOWEST = 16 << 10  # What a request must bring in each read timeout.
 _TLS_HANDSHAKE = b"\x16"
 _LINGER = 10.0  # Seconds for a refused client to finish sending, so that it gets to read why.
-_MODEL = re.compile("/v2/models/([^/]+)")
+_MODEL = re.compile("(?<=^/v2/models/)[^/]+|(?<=^/v1/models/)[^/]+(?=:)")
 _ANONYMOUS = "callers without a key"  # They count as one connection.
 
 
@@ -69,6 +69,8 @@ class Connection(PortConnection, Holder):
         """Whether a streamed answer has left its whole share unread, so that its writer should wait."""
         self.streamed: Head | None = None
         """Of the last request whose answer was sent in pieces."""
+        self.called: tuple[Head, str] | None = None
+        """The last request whose route has called a model through a `Client`, and that model."""
         self._dropped = False
         self._when_sent: Callable[[], None] | None = None
         self._pending = b""
@@ -189,10 +191,18 @@ class Connection(PortConnection, Holder):
         address, progress = address_of(self.transport), None if self._body is None else self._progress
         if self.head is None:
             return Claim("http", self.transport, address)
-        route = self.head.route
-        # Where a path names no model, all requests to that path count as one model's.
-        model = route.model or (named[1] if (named := _MODEL.match(route.path)) else route.path)
-        return Claim("http", _ANONYMOUS if route.is_anonymous else self.transport, address, model, progress)
+        user = _ANONYMOUS if self.head.route.is_anonymous else self.transport
+        return Claim("http", user, address, self._model(self.head), progress)
+
+    def _model(self, head: Head) -> str:
+        """Where no model is known, all requests to one path count as one model's."""
+        route = head.route
+        if self.called is not None and self.called[0] is head:
+            return self.called[1]
+        if named := _MODEL.search(route.path):
+            return named[0]
+        # An extension's route is not refused for its path, since it may be about to call a light model.
+        return route.path if route.path.startswith("/v2") or self in self.admission.admitted else ""
 
     def drop(self, message: str) -> None:
         if self.head is None or self.head is self.streamed or self.outgoing.unsent:
@@ -349,14 +359,15 @@ class Connection(PortConnection, Holder):
     def activity(self) -> Activity:
         since = max(self.opened, self.started / 1e9)
         if self.head is not None and self._body is None:
-            return Activity(since, self.claim().model)
+            return Activity(since, self._model(self.head) or self.head.route.path)
         return Activity(max(since, self._worked_until), is_unused=not self.started)
 
     def evict(self, message: str) -> None:
-        if self.head is not None:
-            self.drop(message)
-        if self.head is None or self.transport.get_write_buffer_size():
+        if self.head is None:
             self.abort()
+        else:
+            self.drop(message)
+            close_transport(self.transport)
 
     def shutdown(self) -> None:
         """Close now if no request is under way, else after its answer."""

@@ -131,7 +131,7 @@ class AdmissionController:
         if self._arbiter is not None and not self._arbiter.grant_request(holder):
             return self.overloaded(protocol, "pending-requests")
         size = self.held.get(holder, 0) + shared_input_size(request)
-        answer = self._answers_of(request).expected(request, size)
+        answer = self._with_config(request).expected(request, size)
         return "" if self.hold(holder, size + (answer if answer > SMALL_ANSWER else 0)) else self.overloaded(protocol)
 
     def answered(self, holder: object, model: str, response: Response, request_size: int) -> None:
@@ -139,8 +139,7 @@ class AdmissionController:
         size, charged = answer_size(response), self.held.get(holder, 0)
         if holder in self.admitted and size > charged:
             self.hold(holder, size, force=True)
-        if (answers := self._answers.get(model)) is None:
-            return
+        answers = self._answers_of(model)
         if model in self._small_answers and self._arbiter is None:
             answers.note_unseen()
         answers.note(size, request_size)
@@ -148,17 +147,16 @@ class AdmissionController:
         if answers.expected(None, request_size) > max(2 * charged, SMALL_ANSWER):
             self._recharge(model, answers, holder)
 
-    def _answers_of(self, request: Request) -> AnswerSizes:
-        if (answers := self._answers.get(request.model)) is None:
+    def _answers_of(self, model: str) -> AnswerSizes:
+        if (answers := self._answers.get(model)) is None:
             if len(self._answers) >= _MOST_MODELS:
                 self._small_answers.discard(oldest := next(iter(self._answers)))
                 del self._answers[oldest]
-            answers = AnswerSizes()
-            # No model has so long a name, and the table must stay small.
-            if len(request.model) > 1024:
-                return answers
-            self._answers[request.model] = answers
-        now = time.monotonic()
+            answers = self._answers[model] = AnswerSizes()
+        return answers
+
+    def _with_config(self, request: Request) -> AnswerSizes:
+        answers, now = self._answers_of(request.model), time.monotonic()
         if answers.config_asked_at is None or now - answers.config_asked_at > _CONFIG_SECS:
             answers.config_asked_at = now
             reply = self.gateway.call(ModelConfig(request.model, request.version))
@@ -174,8 +172,10 @@ class AdmissionController:
         if reply.exception() is None:
             answers.read_config(reply.result())
             self._classify(model, answers)
-        else:
-            answers.config_asked_at = None
+        elif self._answers.get(model) is answers:
+            # Anyone can send names, so only those of real models are kept.
+            del self._answers[model]
+            self._small_answers.discard(model)
 
     def _read_late_config(self, model: str, answers: AnswerSizes, reply: Reply[dict[str, Any]]) -> None:
         """The engine is in another process, and has been sent requests meanwhile."""
@@ -184,7 +184,7 @@ class AdmissionController:
             self._recharge(model, answers)
 
     def _classify(self, model: str, answers: AnswerSizes) -> None:
-        if answers.are_small:
+        if answers.are_small and answers.config_asked_at is not None and model in self._answers:
             self._small_answers.add(model)
         else:
             self._small_answers.discard(model)
