@@ -14,7 +14,7 @@ from multiprocessing.shared_memory import SharedMemory
 import grpc
 import h2.connection
 import h2.events
-import httpx
+import psutil
 import pytest
 import trustme
 from support.bystander import MIB, PENDING_BYTES, Bystander, memory_of, serve_with_bystander
@@ -93,7 +93,14 @@ def servers(tmp_path_factory):
             root = write_models(tmp_path_factory.mktemp(mode))
             return stack.enter_context(serve_with_bystander(root, *flags, *MODES[mode]))
 
-        yield start
+        def idle(mode):
+            """Once it has closed the connections of the test before."""
+            root = psutil.Process(start(mode).process.pid)
+            processes, listening = [root, *root.children()], {psutil.CONN_LISTEN}
+            wait_until(lambda: all({each.status for each in one.net_connections()} <= listening for one in processes))
+            return start(mode)
+
+        yield idle
 
 
 @pytest.fixture
@@ -191,15 +198,18 @@ def test_answers_that_wait_for_their_turn_on_a_stream_stay_in_the_budget(servers
     first = service_pb2.ModelInferRequest(
         model_name="probe", parameters={"gate": {"string_param": str(tmp_path / "gate")}}
     )
+    # A decoupled model's response does not wait for its turn, so it shows that the server has read them all.
     last = service_pb2.ModelInferRequest(model_name="talker", inputs=[counting(1)])
     with Bystander(server):
         messages = [first, *[service_pb2.ModelInferRequest(model_name="open")] * 100, last]
         DeafGrpc(stack, server, "ModelStreamInfer", [messages]).wait_for(h2.events.ResponseReceived, 1)
-        wait_until(lambda: 'pending_request_count{model="open",version="1"} 0' in metrics(server))
+        wait_until(lambda: b'pending_request_count{model="open",version="1"} 0' in metrics(server))
 
 
 def metrics(server):
-    return httpx.get(f"http://{server.metrics}/metrics", trust_env=False, timeout=60).text
+    with Wire(server.metrics) as wire:
+        wire.send(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        return wire.reply().content
 
 
 def counting(count):
@@ -239,24 +249,20 @@ def test_a_flood_of_requests_to_a_slow_model_leaves_room_even_on_its_own_connect
 
 
 @pytest.mark.parametrize("route", ["infer", "generate"])
-def test_the_heaviest_model_s_newest_requests_are_dropped_with_a_503(servers, stack, tmp_path, route):
-    server, gate = servers("direct"), tmp_path / "gate"
+def test_the_heaviest_model_s_requests_are_dropped_with_a_503_for_a_lighter_one_s(servers, stack, tmp_path, route):
+    server, gate, most = servers("direct"), tmp_path / "gate", REQUESTS * 7 // 8
     document = {"parameters": {"gate": str(gate)}} | ({"inputs": []} if route == "infer" else {})
-    heavy = post_bytes(f"/v2/models/probe/{route}", json.dumps(document).encode().ljust(MIB // 4))
     with Bystander(server):
-        wires = send_each(stack, server, [heavy] * 440)
-        wait_until(lambda: 'pending_request_count{model="probe",version="1"} 439' in metrics(server))
-        # These bring the model to 220 MiB, so that the light request needs more than is left.
-        filler = post_bytes("/v2/models/probe/infer", json.dumps({"inputs": []}).encode().ljust(55 * MIB))
-        fillers = send_each(stack, server, [filler] * 2)
-        wait_until(lambda: 'pending_request_count{model="probe",version="1"} 441' in metrics(server))
-        light = json.dumps({"inputs": [tensor([1], shape=[1])]}).encode().ljust(50 * MIB)
-        assert is_served(server, post_bytes("/v2/models/bystander/infer", light))
+        heavy = send_each(stack, server, [post_bytes(f"/v2/models/probe/{route}", document)] * REQUESTS)
+        wait_until(lambda: len(answered(heavy)) >= REQUESTS - most)
+        light = send_each(stack, server, [post_bytes("/v2/models/stuck/generate", {"text_input": str(gate)})] * 100)
+        wait_until(lambda: len(answered(heavy)) >= 100)
         gate.touch()
-        replies = [wire.reply() for wire in wires + fillers]
-    assert [reply.status for reply in replies[:-2]] == [200] * 440
-    [dropped] = [reply for reply in replies[-2:] if reply.status != 200]
-    assert dropped.status == 503 and b"--max-pending-bytes" in dropped.content
+        assert {wire.reply().status for wire in light} == {200}
+        refusals = [reply for wire in heavy if (reply := wire.reply()).status != 200]
+    # One more may have made room for the bystander.
+    assert len(refusals) in (100, 101)
+    assert all(reply.status == 503 and b"--max-pending-requests" in reply.content for reply in refusals)
 
 
 def test_uploads_that_stall_give_way_to_a_larger_one(servers, stack):
