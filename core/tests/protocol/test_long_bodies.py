@@ -9,10 +9,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from despina.base.control import LoadModel
 from despina.base.errors import InvalidArgument, quote
 from despina.base.tensors import bytes_array, from_raw, to_raw
 from despina.builtin.generate import bodies as generate
-from despina.builtin.grpc import codec, wire
+from despina.builtin.grpc import codec, control_messages
 from despina.frontends.endpoints import from_base64
 from despina.protocol import compression, json_infer, json_pieces, json_values
 from despina.protocol.limits import MAX_CONTAINERS, MAX_FIELDS, MAX_KEYS, MAX_STRINGS, MAX_VALUES
@@ -162,13 +163,15 @@ def test_a_long_message_is_judged_before_it_is_parsed(make, words):
 
 
 def test_only_the_files_of_a_control_message_may_be_long():
-    kind, long = message_class("RepositoryModelLoadRequest"), "a" * wire.MAX_CONTROL
+    kind, long = message_class("RepositoryModelLoadRequest"), "a" * control_messages.MAX_CONTROL
     message = kind(parameters={"file:1/model.py": {"bytes_param": long.encode() * 2}})
-    assert wire.parse_control(kind, message.SerializeToString()) == message
-    with pytest.raises(InvalidArgument, match="not those of a file"):
-        wire.parse_control(kind, kind(model_name=long).SerializeToString())
+    parsed = control_messages.parse_control(kind, message.SerializeToString())
+    call = LoadModel("m", "", {"1/model.py": parsed.message.parameters["file:1/model.py"].bytes_param})
+    assert parsed.with_files(call).files == {"1/model.py": long.encode() * 2}
+    with pytest.raises(InvalidArgument, match="not those of a long file"):
+        control_messages.parse_control(kind, kind(model_name=long).SerializeToString())
     with pytest.raises(InvalidArgument, match="16384 fields"):
-        wire.parse_control(kind, field(3, b"\x0a\x00" * (MAX_FIELDS + 1)))
+        control_messages.parse_control(kind, field(3, b"\x0a\x00" * (MAX_FIELDS + 1)))
 
 
 def test_a_long_generate_body_may_not_repeat_a_key():

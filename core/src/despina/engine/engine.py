@@ -16,6 +16,7 @@ from despina.backend.names import as_properties
 from despina.base import control
 from despina.base.errors import Error, InvalidArgument, NotFound, Unavailable, Unsupported, error_for, quote, suggest
 from despina.base.gateway import LocalGateway
+from despina.base.offload import stop_offloading
 from despina.base.records import DECOUPLED, Callback, Request, Submit
 from despina.base.settings import by_model, scoped_pairs
 from despina.base.tasks import Signal, Tasks, wait_for_any
@@ -362,6 +363,7 @@ class Engine(LocalGateway):
         finally:
             await self.plugins.notify_all("despina_close")
             self.clock.close()
+            stop_offloading()
 
     def _versions(self) -> list[ModelVersion]:
         return [model for record in self.registry.records.values() for model in record.built()]

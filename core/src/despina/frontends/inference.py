@@ -7,11 +7,9 @@ from despina.base.errors import Code, Error, InvalidArgument, explained, quote
 from despina.base.gateway import Gateway
 from despina.base.parameters import is_reserved
 from despina.base.records import Request, Response
+from despina.base.tensors import packing_work
 from despina.frontends.net.access import Access, Headers
 from despina.protocol.json_values import TOO_DEEP
-
-HEAVY = 512 << 10
-"""Bytes of text that take about a millisecond to read or write. More than that is done off the loop."""
 
 
 async def decoding_fault(gateway: Gateway, model: str, version: str, exception: BaseException) -> Error:
@@ -60,5 +58,5 @@ def text_weight(response: Response, *, numbers: bool) -> int:
     weight = 0
     for tensor in response.outputs.values():
         if numbers or tensor.dtype.hasobject:
-            weight += tensor.size * 20
+            weight += max(tensor.size * 20, packing_work(tensor))
     return weight

@@ -251,10 +251,7 @@ class Ports:
         await asyncio.sleep(0)
         for connection in list(self._connections):
             connection.abort()
-        try:
-            await asyncio.gather(*(server.close() for server in self._servers.values()))
-        finally:
-            self._admission.threads.shutdown(wait=False, cancel_futures=True)
+        await asyncio.gather(*(server.close() for server in self._servers.values()))
 
 
 async def _run_authenticator(plugin: Plugin, authenticator: Authenticator) -> None:

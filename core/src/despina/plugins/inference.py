@@ -2,9 +2,8 @@
 
 from despina.base.caching import NotKept
 from despina.base.records import DECOUPLED
-from despina.frontends.charging import charge_through
-from despina.frontends.inference import HEAVY, Forwarder, add_parameters, decoding_fault
-from despina.protocol.limits import LIGHT, MAX_FIELDS, MAX_STRINGS, TooMany, check_fields, check_strings
+from despina.frontends.inference import Forwarder, add_parameters, decoding_fault
+from despina.protocol.limits import HEAVY, LIGHT, MAX_FIELDS, MAX_STRINGS, TooMany, check_fields, check_strings
 from despina.protocol.plan import (
     PLAIN,
     SMALL,
@@ -30,7 +29,6 @@ __all__ = [
     "ResponsePlan",
     "TooMany",
     "add_parameters",
-    "charge_through",
     "check_fields",
     "check_strings",
     "check_tensor",

@@ -102,9 +102,9 @@ def is_heavy(body: Buffer, header_size: int | None) -> bool:
     if size > HEAVY:
         return True
     text = bytes(body[:size])
-    if len(body) > HEAVY:
-        # An escape or UTF-16 can spell the datatype too.
-        return b"BYTES" in text or b"\\u00" in text or b"\0" in text
+    # An escape or UTF-16 can spell the datatype too.
+    if len(body) > HEAVY and (b"BYTES" in text or b"\\u00" in text or b"\0" in text):
+        return True
     # Numbers are quick. Counting is not, so first see whether the middle holds anything else.
     return size > LIGHT and text.find(b'"', SMALL, -SMALL) >= 0 and text.count(b'"') > _MANY_QUOTES
 

@@ -64,14 +64,16 @@ def as_utf8(text: bytes) -> bytes:
 def count_values(text: bytes, max_values: int = MAX_VALUES, max_containers: int = MAX_CONTAINERS) -> Census:
     """Raises as soon as a limit is passed. The text is UTF-8, and need not be valid."""
     values, containers, keys, quotes = 1, 0, 0, 0
+    in_strings = len(text)
     cuts, brackets = [], []
-    for start, outside, own_quotes in _outside_strings(text):
+    for start, outside, own_quotes, own_outside in _outside_strings(text):
         punctuation = outside.translate(None, _ALL_BUT_PUNCTUATION)
         opened = punctuation.count(b"[") + punctuation.count(b"{")
         containers += opened
         values += punctuation.count(b",") + opened
         keys += punctuation.count(b":")
         quotes += own_quotes
+        in_strings -= own_outside
         if containers > max_containers:
             raise TooMany(max_containers, "JSON lists and objects")
         if max(values, keys, quotes // 4) > max_values:
@@ -83,7 +85,7 @@ def count_values(text: bytes, max_values: int = MAX_VALUES, max_containers: int 
             brackets = []
         brackets.append(after.translate(None, _ALL_BUT_BRACKETS))
     cost = values * _VALUE_COST + quotes // 2 * _STRING_COST + containers * _CONTAINER_COST + keys * _KEY_COST
-    return Census(values, containers, keys, cost + (len(text) if quotes else 0), cuts)
+    return Census(values, containers, keys, cost + in_strings, cuts)
 
 
 def count_keys(text: bytes) -> int:
@@ -91,8 +93,8 @@ def count_keys(text: bytes) -> int:
     return count_values(as_utf8(text)).keys
 
 
-def _outside_strings(text: bytes) -> Iterator[tuple[int, bytes, int]]:
-    """Each window's start, its bytes with zeros in place of the strings, and how many quotes it has."""
+def _outside_strings(text: bytes) -> Iterator[tuple[int, bytes, int, int]]:
+    """Each window's start, its bytes with zeros for the strings, and how many are quotes and outside strings."""
     in_string = escaped = False
     for start in range(0, len(text), PIECE):
         expect_work(0)  # It gives up if nobody waits any more.
@@ -107,9 +109,9 @@ def _outside_strings(text: bytes) -> Iterator[tuple[int, bytes, int]]:
             quotes = array == _QUOTE
             outside = np.logical_xor.accumulate(quotes) == in_string
             in_string = not outside[-1]
-            yield start, (array * outside).tobytes(), int(np.count_nonzero(quotes))
+            yield start, (array * outside).tobytes(), int(np.count_nonzero(quotes)), int(np.count_nonzero(outside))
         elif not in_string:
-            yield start, window, 0
+            yield start, window, 0, len(window)
 
 
 def parse_in_pieces(text: bytes, census: Census, parse: Callable[[bytes], Any]) -> Any:

@@ -21,7 +21,6 @@ from despina.plugins.http import (
     error_body,
     prepare,
 )
-from despina.plugins.inference import charge_through
 from despina.plugins.json_values import apply_parameters
 from despina.plugins.ports import SMALL_ANSWER
 from despina.plugins.tasks import offload
@@ -409,5 +408,5 @@ class Prediction:
             else:
                 otherwise(error)
 
-        charge = charge_through(self._connection.hold, self._connection.admission, "http")
+        charge = self._connection.admission.charge("http", self._connection)
         offload(size, *work, charge=charge).add_done_callback(finish)

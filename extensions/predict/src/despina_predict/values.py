@@ -60,13 +60,12 @@ def _typed_in_pieces(values: list[Any], slot: Slot, step: int) -> Array:
     """So that other threads get turns."""
     pieces = []
     for start in range(0, len(values), step):
-        pieces.append(
-            typed(values[start], slot)[np.newaxis] if step == 1 else typed(values[start : start + step], slot)
-        )
+        piece = typed(values[start] if step == 1 else values[start : start + step], slot)
+        if piece.ndim > _MAX_RANK:
+            raise InvalidArgument(f"the values of input {slot} are nested too deeply")
+        pieces.append(piece[np.newaxis] if step == 1 else piece)
         if pieces[-1].shape[1:] != pieces[0].shape[1:]:
             raise InvalidArgument(f"the lists of input {slot} have different lengths")
-    if pieces[0].ndim > _MAX_RANK:
-        raise InvalidArgument(f"the values of input {slot} are not a rectangular array")
     return np.concatenate(pieces)
 
 

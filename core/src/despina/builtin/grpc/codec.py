@@ -262,9 +262,9 @@ _cached_parameter = _cached(_read_parameter)
 
 
 def _fields(message: Buffer) -> Iterator[tuple[int, memoryview]]:
-    """The first byte and the value of the first few thousand fields. What is left after those comes last, under 0."""
+    """The first byte and the value of the first few hundred fields. What is left after those comes last, under 0."""
     view, position = memoryview(message), 0
-    for _ in range(4096):
+    for _ in range(256):
         try:
             tag = view[position]
             length, start = varint(view, position + 1)
@@ -280,7 +280,7 @@ def _fields(message: Buffer) -> Iterator[tuple[int, memoryview]]:
 def identify(message: Buffer) -> tuple[str, str, str]:
     """The model, version and id of a request that may be faulty."""
     found = {tag: value for tag, value in _fields(message) if tag in (_MODEL, _VERSION, _ID, 0)}
-    found = {tag: value for tag, value in found.items() if len(value) <= LIGHT}
+    found = {tag: value for tag, value in found.items() if len(value) <= (LIGHT if tag else SMALL)}
     try:
         rest = _Request.FromString(bytes(found.get(0, b"")))
         model, version, id = (str(found.get(tag, b""), "utf-8") for tag in (_MODEL, _VERSION, _ID))
@@ -295,12 +295,11 @@ def is_heavy(message: Buffer) -> bool:
     return sum(map(len, others)) > LIGHT // 2 or (len(message) > HEAVY and b"BYTES" in b"".join(others))
 
 
-def encoding_work(response: Response, plan: ResponsePlan) -> int:
-    """The size of the job, if the response has too much text to be encoded on the loop. Otherwise 0."""
-    return sum(packing_work(tensor) for name, tensor in response.outputs.items() if name not in plan.placed)
+class TakesLong(Exception):
+    """A response has too much text to be encoded on the loop. Only a `patient` caller gets it encoded."""
 
 
-def encode(response: Response, plan: ResponsePlan, last: bytes = b"") -> bytes | list[Buffer]:
+def encode(response: Response, plan: ResponsePlan, patient: bool = False, last: bytes = b"") -> bytes | list[Buffer]:
     """`last` is a parameter that follows the response's own, encoded already."""
     head = _model_fields(response.model, response.version)
     if response.id:
@@ -311,7 +310,12 @@ def encode(response: Response, plan: ResponsePlan, last: bytes = b"") -> bytes |
     parts: list[Buffer] = [b""]
     size = 0
     for name, tensor in response.outputs.items():
-        raw = b"" if name in plan.placed else to_raw(tensor)
+        if name in plan.placed:
+            raw: Buffer = b""
+        elif tensor.dtype.hasobject and not patient and packing_work(tensor):
+            raise TakesLong
+        else:
+            raw = to_raw(tensor)
         head += _output_field(name, tensor.dtype, tensor.shape)
         parts += (_prefix(_RAW_OUTPUT, len(raw)), raw)
         size += len(raw)
@@ -319,8 +323,8 @@ def encode(response: Response, plan: ResponsePlan, last: bytes = b"") -> bytes |
     return b"".join(parts) if size < _JOINED else parts
 
 
-def encode_for_stream(response: Response, plan: ResponsePlan) -> bytes | list[Buffer]:
-    message = encode(response, plan, _FINAL if response.final else _NOT_FINAL)
+def encode_for_stream(response: Response, plan: ResponsePlan, patient: bool = False) -> bytes | list[Buffer]:
+    message = encode(response, plan, patient, _FINAL if response.final else _NOT_FINAL)
     if isinstance(message, bytes):
         return _prefix(_INFER_RESPONSE, len(message)) + message
     return [_prefix(_INFER_RESPONSE, sum(map(len, message))), *message]

@@ -4,14 +4,14 @@ import asyncio
 import collections
 import functools
 from time import monotonic_ns
-from typing import Any
 
 from despina.builtin.grpc.calls import Caller, status_of
-from despina.builtin.grpc.codec import decode, encode, encode_for_stream, encode_stream_error, identify, is_heavy
+from despina.builtin.grpc.codec import TakesLong, decode, encode, encode_for_stream, encode_stream_error, identify
 from despina.builtin.grpc.interface import Buffer, Message, Refusal, Status, Stream
+from despina.builtin.grpc.offloading import TINY, Decoded, decode_in_thread, encode_in_thread, pace
 from despina.plugins.errors import Unavailable
 from despina.plugins.gateway import Request, Response
-from despina.plugins.inference import DECOUPLED, HEAVY, ResponsePlan, add_parameters, decoding_fault
+from despina.plugins.inference import DECOUPLED, ResponsePlan, add_parameters, decoding_fault
 from despina.plugins.ports import SMALL_ANSWER, Claim, Holder
 from despina.plugins.tasks import Tasks
 
@@ -44,22 +44,23 @@ class Infer(Holder):
         if overload := self._caller.admission.admit("grpc", self, size):
             self._stream.finish(Status.UNAVAILABLE, overload)
             self._caller.record(self._stream, self._started, "", Status.UNAVAILABLE)
-        elif size > HEAVY and is_heavy(data):
-            _tasks.spawn(self._slowly(data, None))
+            return
+        try:
+            decoded = decode(data) if size <= TINY else pace.decode_if_quick(data)
+        except Exception as error:
+            _tasks.spawn(self._slowly(data, error))
         else:
-            try:
-                request, plan = decode(data)
-            except Exception as error:
-                _tasks.spawn(self._slowly(data, error))
+            if decoded is None:
+                _tasks.spawn(self._slowly(data, None))
             else:
-                self._submit(request, plan)
+                self._submit(*decoded)
 
     async def _slowly(self, data: Buffer, error: Exception | None) -> None:
         """Decode in a thread, unless that has failed already, and explain a failure."""
-        admission, loop = self._caller.admission, asyncio.get_running_loop()
+        admission = self._caller.admission
         if error is None:
             try:
-                decoded = await loop.run_in_executor(admission.threads, decode, data)
+                decoded = await decode_in_thread(data, admission, self)
             except Exception as fault:
                 error = fault
             else:
@@ -81,11 +82,14 @@ class Infer(Holder):
         except Exception as error:
             self._fail(error)
 
-    def _answer(self, response: Response) -> None:
+    def _answer(self, response: Response, encoded: asyncio.Future[Message] | None = None) -> None:
         if response.error is not None:
             return self._fail(response.error)
         try:
-            message = encode(response, self._plan)
+            message = encode(response, self._plan) if encoded is None else encoded.result()
+        except TakesLong:
+            job = encode_in_thread(encode, response, self._plan)
+            return job.add_done_callback(functools.partial(self._answer, response))
         except Exception as error:
             return self._fail(error)
         admission = self._caller.admission
@@ -141,6 +145,8 @@ class _StreamRequest(Holder):
         self.status = Status.OK
         self.in_order = True
         self.answer: Message | Refusal | None = None
+        self.behind: list[Response] | None = None
+        """While one of its responses is being encoded in a thread, those that have come since."""
 
     def claim(self) -> Claim:
         return Claim(*self._stream.claim()[:3], self.model)
@@ -180,17 +186,14 @@ class StreamInfer(Holder):
         self._in_order.append(entry := _StreamRequest(self, self._stream, len(data)))
         if overload := self._admission.admit("grpc", entry, len(data)):
             self._refuse(entry, data, Unavailable(overload))
-        elif len(data) > HEAVY and is_heavy(data):
-            self._decoding = True
-            future = asyncio.get_running_loop().run_in_executor(self._admission.threads, decode, data)
-            future.add_done_callback(functools.partial(self._decoded, entry, data))
         else:
             self._submit(entry, data, None)
         self._advance()
 
-    def _decoded(self, entry: _StreamRequest, data: Buffer, done: asyncio.Future[Any]) -> None:
+    def _decoded(self, entry: _StreamRequest, data: Buffer, done: asyncio.Future[Decoded]) -> None:
         self._decoding = False
-        if self._ended or done.cancelled():
+        if self._ended:
+            done.exception()  # Or asyncio would log that nobody looked at it.
             self._release(entry)
             return
         self._submit(entry, data, done)
@@ -198,9 +201,17 @@ class StreamInfer(Holder):
             self.message(self._unread.popleft())
         self._advance()
 
-    def _submit(self, entry: _StreamRequest, data: Buffer, decoded: asyncio.Future[Any] | None) -> None:
+    def _submit(self, entry: _StreamRequest, data: Buffer, done: asyncio.Future[Decoded] | None) -> None:
         try:
-            request, plan = decode(data) if decoded is None else decoded.result()
+            if done is not None:
+                request, plan = done.result()
+            elif decoded := decode(data) if len(data) <= TINY else pace.decode_if_quick(data):
+                request, plan = decoded
+            else:
+                self._decoding = True
+                job = decode_in_thread(data, self._admission, entry)
+                job.add_done_callback(functools.partial(self._decoded, entry, data))
+                return
             entry.id, entry.model = request.id, request.model
             request.streaming = request.announce = True
             request.paused = self._paused
@@ -229,7 +240,16 @@ class StreamInfer(Holder):
             return Refusal(entry.status, message)
         return encode_stream_error(getattr(error, "message", message), entry.id, final, model)
 
-    def _answer(self, entry: _StreamRequest, plan: ResponsePlan, response: Response) -> None:
+    def _answer(
+        self,
+        entry: _StreamRequest,
+        plan: ResponsePlan,
+        response: Response,
+        encoded: asyncio.Future[Message] | None = None,
+    ) -> None:
+        if entry.behind is not None:
+            entry.behind.append(response)
+            return
         if entry.dropped is not None and response.final:
             # A model may end a cancelled stream as if it were whole.
             response.error = entry.dropped
@@ -240,7 +260,10 @@ class StreamInfer(Holder):
                 if response.error is not None:
                     answer = self._failure(entry, response.error, response.final, response.model)
                 else:
-                    answer = encode_for_stream(response, plan)
+                    answer = encode_for_stream(response, plan) if encoded is None else encoded.result()
+            except TakesLong:
+                self._encode_slowly(entry, plan, response)
+                return
             except Exception as error:
                 answer = self._failure(entry, error, response.final)
             if entry.in_order:
@@ -250,6 +273,23 @@ class StreamInfer(Holder):
         if response.final:
             self._finish(entry, response)
         self._advance()
+
+    def _encode_slowly(self, entry: _StreamRequest, plan: ResponsePlan, response: Response) -> None:
+        """The request's later responses wait for this one, and its model is paused so that they stay few."""
+        behind: list[Response] = []
+        entry.behind = behind
+        request, gateway = self._open[entry], self._admission.gateway
+        gateway.pause(request, True)
+
+        def go_on(encoded: asyncio.Future[Message]) -> None:
+            entry.behind = None
+            self._answer(entry, plan, response, encoded)
+            for later in behind:
+                self._answer(entry, plan, later)
+            if entry.behind is None:
+                gateway.pause(request, self._paused and not self._ended)
+
+        encode_in_thread(encode_for_stream, response, plan).add_done_callback(go_on)
 
     def _finish(self, entry: _StreamRequest, response: Response) -> None:
         answer = entry.answer

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from despina.builtin.grpc import standard
 from despina.builtin.grpc.calls import Caller, status_of
+from despina.builtin.grpc.control_messages import Parsed, parse_control
 from despina.builtin.grpc.inference import NO_MESSAGE, Infer, StreamInfer
 from despina.builtin.grpc.interface import (
     Budget,
@@ -25,9 +26,10 @@ from despina.builtin.grpc.interface import (
 from despina.plugins.access import PUBLIC
 from despina.plugins.endpoints import GrpcMethod
 from despina.plugins.errors import InvalidArgument, Unavailable, quote
-from despina.plugins.inference import Forwarder
+from despina.plugins.inference import SMALL, Forwarder
 from despina.plugins.ports import Claim, GrpcSettings, Holder, PortContext
 from despina.plugins.schema import SERVICE, message_class
+from despina.plugins.tasks import offload
 
 INFER = f"/{SERVICE.full_name}/ModelInfer"
 
@@ -42,6 +44,8 @@ class _Procedure(NamedTuple):
     """Whether admission limits apply. Probes are exempt."""
     many: bool = False
     """Whether it takes any number of messages."""
+    with_files: bool = False
+    """Whether `answer` takes the whole of `Parsed`, and not only its message."""
 
 
 class GrpcService:
@@ -62,7 +66,9 @@ class GrpcService:
         for endpoint in context.endpoints:
             if (method := endpoint.grpc) is not None:
                 answer = functools.partial(self._control_call, method)
-                procedure = _Procedure(message_class(f"{method.name}Request"), answer, endpoint.group != "health")
+                procedure = _Procedure(
+                    message_class(f"{method.name}Request"), answer, endpoint.group != "health", with_files=True
+                )
                 self._add(f"/{SERVICE.full_name}/{method.name}", endpoint.group, procedure)
         check = functools.partial(standard.check_health, admission.gateway)
         watch = functools.partial(standard.watch_health, admission.gateway, self.stopping)
@@ -74,8 +80,8 @@ class GrpcService:
             reflection = _Procedure(standard.ReflectionRequest, standard.reflect, True, many=True)
             self._add(f"/{service}/ServerReflectionInfo", "metadata", reflection)
 
-    async def _control_call(self, method: GrpcMethod, message: Any) -> AsyncIterator[Any]:
-        result = await self._admission.gateway.call(method.read(message))
+    async def _control_call(self, method: GrpcMethod, parsed: Parsed) -> AsyncIterator[Any]:
+        result = await self._admission.gateway.call(parsed.with_files(method.read(parsed.message)))
         yield message_class(f"{method.name}Response")(**method.write(result))
 
     def _add(self, path: str, group: str, procedure: _Procedure) -> None:
@@ -148,12 +154,19 @@ class _ControlCall(Holder):
         if procedure.counted and (overload := admission.admit("grpc", self, len(data))):
             raise Unavailable(overload)
         try:
-            async for answer in procedure.answer(procedure.takes.FromString(bytes(data))):
+            parsed = await self._parse(data)
+            async for answer in procedure.answer(parsed if procedure.with_files else parsed.message):
                 self._stream.send(answer.SerializeToString())
         except DecodeError:
             raise InvalidArgument(f"the message is not a {procedure.takes.DESCRIPTOR.name}") from None
         finally:
             admission.release(self)
+
+    async def _parse(self, data: Buffer) -> Parsed:
+        if len(data) <= SMALL:
+            return parse_control(self._procedure.takes, data)
+        charge = self._caller.admission.charge("grpc", self) if self._procedure.counted else None
+        return await offload(len(data), parse_control, self._procedure.takes, data, charge=charge)
 
     def message(self, data: Buffer) -> None:
         self._messages.append(data)

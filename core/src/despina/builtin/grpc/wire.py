@@ -1,17 +1,12 @@
 """Walks protobuf's wire format without building anything, so that a long message can be judged before it is parsed."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from despina.plugins.inference import MAX_FIELDS, Buffer, TooMany
-from despina.plugins.tensors import copy_bytes
+from despina.plugins.inference import Buffer, TooMany
 
 VARINT, FIXED64, SIZED, GROUP_START, GROUP_END, FIXED32 = range(6)
-
-MAX_CONTROL = 2 << 20
-"""Bytes of a control call's message, apart from the files that it uploads."""
 
 Field = tuple[int, int, int, int, int]
 """A number and a wire type; where the field starts, where its value starts, and where both end."""
@@ -69,24 +64,3 @@ class Walker:
                 yield number, kind, first, start, position
         if groups:
             raise DecodeError("the message is damaged")
-
-
-def parse_control(kind: Any, message: Buffer) -> Any:
-    """A message of the class `kind`, for any method but inference."""
-    if len(message) > 2 * MAX_FIELDS:  # A shorter one cannot have too many.
-        uploaded = _uploaded(memoryview(message), kind.DESCRIPTOR, Walker(MAX_FIELDS, "fields"))
-        if len(message) - uploaded > MAX_CONTROL:
-            raise TooMany(MAX_CONTROL, "bytes that are not those of a file")
-    return kind.FromString(copy_bytes(message))
-
-
-def _uploaded(message: memoryview, descriptor: Any, walker: Walker) -> int:
-    """The size of the fields of type `bytes`, at any depth."""
-    total = 0
-    for number, kind, _, start, end in walker.fields(message):
-        if kind == SIZED and (field := descriptor.fields_by_number.get(number)) is not None:
-            if field.message_type is not None:
-                total += _uploaded(message[start:end], field.message_type, walker)
-            elif field.type == field.TYPE_BYTES:
-                total += end - start
-    return total

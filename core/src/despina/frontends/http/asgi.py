@@ -13,7 +13,6 @@ from despina.base.errors import Cancelled, Error, InvalidArgument
 from despina.base.offload import offload, reserve
 from despina.base.tasks import Signal
 from despina.base.tensors import copy_bytes
-from despina.frontends.charging import charge_through
 from despina.frontends.http.connection import Connection, StreamedReply
 from despina.frontends.http.extension_gateway import serving
 from despina.frontends.http.head import Head
@@ -83,7 +82,7 @@ class _Exchange:
         self._connection = connection
         self._body = body
         self._unread = True
-        self._charge = charge_through(connection.hold, connection.admission, "http")
+        self._charge = connection.admission.charge("http", connection)
         self._reply: StreamedReply | None = None
         self._answered = False
         """From then on, the connection belongs to the next request."""

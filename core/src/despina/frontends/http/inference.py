@@ -5,15 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from despina.base.errors import Unavailable, explained
+from despina.base.offload import offload
 from despina.base.records import Request, Response
+from despina.base.tensors import packing_work
 from despina.frontends.http.connection import Connection
 from despina.frontends.http.head import Head, Route
 from despina.frontends.http.port import Action
 from despina.frontends.http.replies import JSON, Refusal
-from despina.frontends.inference import HEAVY, add_parameters, decoding_fault, text_weight
+from despina.frontends.inference import add_parameters, decoding_fault, text_weight
 from despina.frontends.net.answers import SMALL_ANSWER
 from despina.protocol.compression import WORTHWHILE, choose_coding, compress
-from despina.protocol.json_infer import decode, encode
+from despina.protocol.json_infer import decode, encode, is_heavy
+from despina.protocol.limits import HEAVY, LIGHT
 from despina.protocol.plan import Buffer, ResponsePlan
 
 Reply = tuple[bytes, bytes, Sequence[Buffer]]
@@ -21,7 +24,7 @@ Reply = tuple[bytes, bytes, Sequence[Buffer]]
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 _COMPRESSED_AT_ONCE = 32 << 10
-_LIGHT = HEAVY // 32  # Elements that cannot make a heavy text.
+_FEW = HEAVY // 32  # Elements that cannot make a heavy text.
 
 
 def choose_action(route: Route, path: dict[str, str]) -> Action | None:
@@ -37,8 +40,8 @@ def infer(connection: Connection, head: Head, body: Buffer) -> None:
     if not body or head.header_size == 0:
         # A raw request needs the model's config.
         route.application(connection, head, body)
-    elif len(body) > HEAVY and is_heavy(body, head.header_size):
-        _in_thread(connection, _decoded, decode, route.model, route.version, body, head.header_size)
+    elif len(body) > LIGHT and is_heavy(body, head.header_size):
+        _in_thread(connection, len(body), _decoded, decode, route.model, route.version, body, head.header_size)
     else:
         try:
             request, plan = decode(route.model, route.version, body, head.header_size)
@@ -46,11 +49,6 @@ def infer(connection: Connection, head: Head, body: Buffer) -> None:
             connection.port.tasks.spawn(_undecodable(connection, head, error))
         else:
             _submit(connection, head, request, plan)
-
-
-def is_heavy(body: Buffer, header_size: int | None) -> bool:
-    """Whether a large body takes long to decode. Binary numbers take no time at all."""
-    return header_size is None or header_size > HEAVY or b"BYTES" in bytes(body[:header_size])
 
 
 def prepare(request: Request, head: Head, received: int) -> None:
@@ -72,7 +70,7 @@ def _submit(connection: Connection, head: Head, request: Request, plan: Response
             connection.refuse(Refusal.of(response.error))
         elif takes_long(response, plan, coding):
             admission.answered(connection, head.route.model, response, head.length)
-            _in_thread(connection, _encoded, write, response, plan, coding)
+            _in_thread(connection, text_weight(response, numbers=True), _encoded, write, response, plan, coding)
         else:
             try:
                 headers, text, parts = write(response, plan, coding)
@@ -97,8 +95,10 @@ def takes_long(response: Response, plan: ResponsePlan, coding: str) -> bool:
     size = 0
     for tensor in response.outputs.values():
         size += tensor.size
+        if tensor.dtype.hasobject and packing_work(tensor):
+            return True
     if not coding:
-        return size > _LIGHT and text_weight(response, numbers=_writes_numbers(response, plan)) > HEAVY
+        return size > _FEW and text_weight(response, numbers=_writes_numbers(response, plan)) > HEAVY
     texts = (tensor for tensor in response.outputs.values() if tensor.dtype.hasobject)
     return size * 16 > _COMPRESSED_AT_ONCE or sum(sum(map(len, tensor.flat)) for tensor in texts) > _COMPRESSED_AT_ONCE
 
@@ -115,14 +115,11 @@ def write(response: Response, plan: ResponsePlan, coding: str) -> Reply:
     return headers, text, parts
 
 
-def _in_thread(connection: Connection, then: Callable[[Connection, asyncio.Future[Any]], None], *work: Any) -> None:
-    future = asyncio.get_running_loop().run_in_executor(connection.admission.threads, *work)
-
-    def finish(done: asyncio.Future[Any]) -> None:
-        if not done.cancelled():
-            then(connection, done)
-
-    future.add_done_callback(finish)
+def _in_thread(
+    connection: Connection, size: int, then: Callable[[Connection, asyncio.Future[Any]], None], *work: Any
+) -> None:
+    charge = connection.admission.charge("http", connection)
+    offload(size, *work, charge=charge).add_done_callback(lambda done: then(connection, done))
 
 
 def _decoded(connection: Connection, done: asyncio.Future[tuple[Request, ResponsePlan]]) -> None:

@@ -13,10 +13,11 @@ from despina.frontends.endpoints import MODEL_PATHS
 from despina.frontends.http import inference
 from despina.frontends.http.connection import Connection
 from despina.frontends.http.routing import Routes, named_model
-from despina.frontends.inference import HEAVY, decoding_fault, text_weight
+from despina.frontends.inference import decoding_fault, text_weight
 from despina.frontends.net.answers import answer_size
 from despina.protocol import json_infer
 from despina.protocol.json_envelope import InferenceRequest
+from despina.protocol.limits import HEAVY
 from despina.protocol.plan import ResponsePlan
 
 _BACKLOG = 16  # Unsent responses at which a model is asked to wait. Each 64 KiB of one counts as another.

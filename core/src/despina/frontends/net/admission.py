@@ -6,12 +6,13 @@ import functools
 import logging
 import time
 from collections.abc import Container
-from concurrent.futures import ThreadPoolExecutor
 from time import monotonic_ns
 from typing import Any
 
 from despina.base.control import ModelConfig
+from despina.base.errors import Cancelled, Unavailable
 from despina.base.gateway import Gateway, Reply
+from despina.base.offload import Charge
 from despina.base.records import Request, Response
 from despina.frontends.net.access import Access
 from despina.frontends.net.answers import SMALL_ANSWER, AnswerSizes, answer_size, shared_input_size
@@ -36,7 +37,7 @@ class AdmissionController:
     buffer. `held` has each holder's bytes, so no caller keeps a count of its own. While there is room, that is all.
     When it gets short, an `Arbiter` decides who is refused or dropped; `fairness.py` has the rules.
 
-    It also carries what else the ports share: the gateway, the access checks, and threads for slow encoding.
+    It also carries what else the ports share: the gateway and the access checks.
     """
 
     def __init__(self, gateway: Gateway, access: Access, limits: LimitSettings, *, log_access: bool) -> None:
@@ -54,7 +55,6 @@ class AdmissionController:
         """The most that `hold` has brought `bytes` to, since this was last reset."""
         self.refused: collections.Counter[tuple[str, str]] = collections.Counter()
         """By protocol and reason, since they were last reported."""
-        self.threads = ThreadPoolExecutor(2, "codec")
         self._max_requests, self._max_bytes = limits.max_pending_requests, limits.max_pending_bytes
         self._answers: dict[str, AnswerSizes] = {}
         self._small_answers: set[str] = set()
@@ -104,6 +104,17 @@ class AdmissionController:
         if total > self.peak:
             self.peak = total
         return True
+
+    def charge(self, protocol: str, holder: object) -> Charge:
+        """The `charge` for `offload`, which adds what a job builds to the bytes of a request that has been admitted."""
+
+        def charge(size: int) -> None:
+            if holder not in self.admitted:
+                raise Cancelled("the request has ended")
+            if not self.hold(holder, self.held[holder] + size):
+                raise Unavailable(self.overloaded(protocol))
+
+        return charge
 
     def could_hold(self, holder: object, size: int) -> bool:
         """Whether bytes that have only been announced are likely to find room."""

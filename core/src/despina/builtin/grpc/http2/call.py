@@ -294,8 +294,9 @@ class Inbox(Holder):
             return
         if self._backlog:
             backlog = self._backlog
-            with memoryview(backlog) as view:
-                used = self._parse(view[:_RELEASE])
+            # The traceback of a request's error may keep `_parse`'s frame, so its view is released by hand.
+            with memoryview(backlog) as view, view[:_RELEASE] as piece:
+                used = self._parse(piece)
             del backlog[:used]
             if self._call.inbox is self and self._count() and backlog and not self.held:
                 self._call.session.loop.soon(self.resume)
