@@ -34,7 +34,7 @@ class TritonPythonModel:
         if "exit" in wishes:
             os._exit(1)
         if "raise" in wishes:
-            raise ValueError(wishes["raise"])
+            raise eval(wishes.get("kind", "ValueError"))(wishes["raise"])
         if "fail" in wishes:
             return pb_utils.InferenceResponse(error=pb_utils.TritonError(wishes["fail"]))
         return pb_utils.InferenceResponse([pb_utils.Tensor("y", request.inputs()[0].as_numpy())])

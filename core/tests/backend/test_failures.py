@@ -91,7 +91,7 @@ def test_a_repeated_exception_has_one_traceback_a_minute(clock, caplog):
     for number in range(1000):
         fail(number)
     assert (len(caplog.records), caplog.text.count("Traceback")) == (20, 1)
-    assert "run failed again: ValueError: 'value 5'" in caplog.text
+    assert "run failed again: ValueError: value 5" in caplog.text
     clock.now += 61
     fail(1000)
     assert caplog.text.count("Traceback") == 2 and "(980 earlier failures were left out)" in caplog.text

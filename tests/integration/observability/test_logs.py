@@ -75,24 +75,23 @@ def test_no_text_forges_a_record(server):
 
 
 def test_a_traceback_from_a_worker_keeps_its_lines(server):
-    infer(server, "echo", status=500, **{"raise": "readable"})
-    server.wait_for_log("ValueError: readable")
-    assert re.search(
-        r'^ +File ".*model\.py", line \d+, in answer\n(.*\n){1,2} +ValueError: readable$', server.log, re.M
-    )
+    # A kind of its own, since an exception that repeats has no second traceback.
+    infer(server, "echo", status=500, kind="OSError", **{"raise": "readable"})
+    server.wait_for_log("OSError: readable")
+    assert re.search(r'^ +File ".*model\.py", line \d+, in answer\n(.*\n){1,2} +OSError: readable$', server.log, re.M)
 
 
 def test_json_lines_carry_the_request_id_through_an_ensemble(server):
     change(server, log_format="JSON")
     infer(server, "pipeline", id="json-1", say=FORGERY, level="warn")
-    infer(server, "echo", id="json-2", status=500, **{"raise": "why"})
+    infer(server, "echo", id="json-2", status=500, kind="TypeError", **{"raise": "why"})
     wait_until(lambda: len(lines_with(server, "json-")) >= 4)
     records = [json.loads(line) for line in lines_with(server, "json-")]
     (said,) = (record for record in records if record["level"] == "warning")
     assert (said["message"], said["request_id"], said["source"].partition(":")[0]) == (FORGERY, "json-1", "model.py")
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z", said["time"])
     (failed,) = (record for record in records if "traceback" in record)
-    assert failed["request_id"] == "json-2" and failed["traceback"].endswith("ValueError: why")
+    assert failed["request_id"] == "json-2" and failed["traceback"].endswith("TypeError: why")
 
 
 def test_the_access_log_has_one_line_a_request_on_both_protocols(server):

@@ -10,7 +10,7 @@ from typing import Any
 
 from despina.backend.context import Context
 from despina.backend.model import Request
-from despina.base.errors import Error, quote
+from despina.base.errors import Error
 from despina.base.records import Response
 
 _PROBES = 8  # Requests that are tried alone, and all fail, before a model is taken to fail on any input.
@@ -159,7 +159,7 @@ class TracebackLimiter(logging.Filter):
             left_out, self._left_out = self._left_out, 0
         message = record.getMessage()
         if count > 1:
-            message += f" again: {type(exception).__name__}: {quote(str(exception), 500)}"
+            message += f" again: {type(exception).__name__}: {str(exception)[:500]}"
             record.exc_info = None
         if count == _LINES_PER_PERIOD:
             message += " (more like it are left out for up to a minute)"
