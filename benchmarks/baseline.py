@@ -45,6 +45,18 @@ def install() -> Path:
     return launcher
 
 
+def library() -> tuple[Path, Path, dict[str, str]]:
+    """Its folder of backends, its C library, and the variables that a program needs in order to use them."""
+    venv = install().parent / "venv"
+    libraries = _triton(venv).parents[1] / "nvidia_pytriton.libs"
+    variables = {
+        "PATH": f"{venv / 'bin'}:{os.environ['PATH']}",
+        "LD_LIBRARY_PATH": f"{libraries}:{sysconfig.get_config_var('LIBDIR')}",
+        "ORT_DISABLE_TELEMETRY": "1",
+    }
+    return _triton(venv) / "backends", next(libraries.glob("libtritonserver-*.so")), variables
+
+
 def _onnxruntime() -> str:
     """Both servers run the same release, or a ratio would compare runtimes."""
     try:

@@ -59,7 +59,7 @@ def usage(*command):
 
 
 def despina_commands():
-    return [*re.findall(r"^  (\w+) ", usage(), re.MULTILINE), "ray"]
+    return [*re.findall(r"^  ([\w-]+) ", usage(), re.MULTILINE), "ray"]
 
 
 def takes(command, flag):
@@ -99,7 +99,7 @@ def test_every_page_of_the_manual_is_linked_from_another():
 def test_commands_take_the_flags_that_they_are_given(page):
     unknown = []
     for line in commands(page):
-        if called := re.search(r"(?:^|=\S+ |bin/)despina ([a-z]+)\b([^|&;]*)", line):
+        if called := re.search(r"(?:^|=\S+ |bin/)despina ([a-z][a-z-]*)\b([^|&;]*)", line):
             assert called[1] in despina_commands(), line
             unknown += [flag for flag in FLAG.findall(called[2]) if not takes(called[1], flag)]
         elif line.startswith("--"):

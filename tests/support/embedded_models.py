@@ -1,5 +1,6 @@
 """The models that the in-process interfaces are tested on. Real Triton can serve all but `onnx`."""
 
+import numpy as np
 from support import onnx_models
 from support.protocol_models import COUNT
 
@@ -8,7 +9,7 @@ from despina.testing import write_model
 ON_CPU = "instance_group { count: 1 kind: KIND_CPU }"
 
 DOUBLE = """
-import json, pathlib, time
+import json, os, pathlib, time
 import numpy as np
 import triton_python_backend_utils as pb
 
@@ -23,6 +24,8 @@ class TritonPythonModel:
             while not request.is_cancelled():
                 time.sleep(0.005)
             return pb.InferenceResponse(error=pb.TritonError("cancelled as asked", pb.TritonError.CANCELLED))
+        if "exit" in orders:
+            os._exit(1)
         if "fail" in orders:
             return pb.InferenceResponse(error=pb.TritonError("failed as asked", pb.TritonError.UNSUPPORTED))
         seen = [json.dumps([request.request_id(), request.correlation_id(), request.flags(), orders], sort_keys=True)]
@@ -42,7 +45,7 @@ DOUBLE_TENSORS = """
 
 
 def write_double(root, name="double", more=""):
-    """`y` is twice `x`, and `seen` tells what else the request had. Its parameters can make it fail, or wait."""
+    """`y` is twice `x`, and `seen` tells what else the request had. Its parameters can make it fail, exit or wait."""
     return write_model(root, name, DOUBLE_TENSORS + ON_CPU + more, {"1/model.py": DOUBLE, "labels.txt": "zero\none\n"})
 
 
@@ -63,3 +66,10 @@ def write_onnx(root, name="onnx", datatype="FP32"):
     config = f'backend: "onnxruntime" max_batch_size: 8 input {tensor.format("x")} output {tensor.format("y")} '
     files = onnx_models.onnx_file(onnx_models.identity(datatype, [None, 4]))
     return write_model(root, name, config + "dynamic_batching {} " + ON_CPU, files)
+
+
+def load_arguments(folder):
+    """Those of the programs in benchmarks/embedding, for `onnx`."""
+    write_onnx(folder / "alone")
+    np.repeat(np.arange(400, dtype=np.float32).reshape(100, 1, 4), 2, axis=1).tofile(folder / "samples")
+    return [folder / "alone", "none", "onnx", folder / "samples", "4", "64"]

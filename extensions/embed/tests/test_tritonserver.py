@@ -274,6 +274,9 @@ def test_what_a_tensor_refuses():
             refused()
     with pytest.raises(tritonserver.UnsupportedError):
         Tensor.from_dlpack(X).__dlpack__(stream=1)
+    changed = Tensor.from_dlpack(X)
+    changed.shape, changed.data_type = [3, 4], DataType.UINT8
+    assert np.from_dlpack(changed).tolist() == X.view(np.uint8).reshape(3, 4).tolist()
     halves = Tensor.from_dlpack(Foreign(Tensor.from_dlpack(to_bfloat16(X))))
     capsule = halves.__dlpack__()
     assert halves.data_type == DataType.BF16 and DLTensor.of(capsule).dtype == BFLOAT16

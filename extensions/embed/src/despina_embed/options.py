@@ -72,13 +72,12 @@ class Options:
 
 _WITHOUT_EFFECT = (
     "pinned_memory_pool_size",
-    "min_supported_compute_capability",
     "buffer_manager_thread_count",
     "enable_peer_access",
     "model_load_device_limits",
     "host_policies",
 )
-"""These tune only Triton's own pools, threads and choice of GPU."""
+"""These tune only Triton's own pools, threads and limits."""
 
 
 def check_types(options: Options) -> None:
@@ -107,6 +106,8 @@ def without_effect(options: Options) -> list[str]:
     """The options that have been changed, and that Despina has no use for."""
     defaults = Options()
     names = [name for name in _WITHOUT_EFFECT if getattr(options, name) != getattr(defaults, name)]
+    if options.min_supported_compute_capability > defaults.min_supported_compute_capability:
+        names.append("min_supported_compute_capability")
     # Programs name these folders whether or not they have compiled caches and agents in them.
     for name in ("cache_directory", "repo_agent_directory"):
         if getattr(options, name) != getattr(defaults, name) and os.path.isdir(getattr(options, name)):

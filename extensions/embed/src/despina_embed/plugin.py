@@ -2,8 +2,13 @@
 
 import logging
 
-from despina.plugins import hookimpl
+from despina.plugins import CommandSpec, hookimpl
 from despina_embed.namesakes import conflict
+
+
+@hookimpl
+def despina_commands() -> list[CommandSpec]:
+    return [CommandSpec("build-c-api", "despina_embed.c_api.build:main", "make libtritonserver.so and its header")]
 
 
 @hookimpl

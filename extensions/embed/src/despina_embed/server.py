@@ -96,8 +96,13 @@ class EmbeddedServer(despina.Server):
                     f"unrecognized load parameter {quote(key)}, or one of the wrong type: "
                     f"there are 'config', a string of JSON, and '{_FILE}<version>/<name>', a file's bytes"
                 )
-        # The program may send files. Clients of the ports that it opens may not.
-        self._ask(LoadModel(model, config, files, trusted=True))
+        try:
+            # The program may send files. Clients of the ports that it opens may not.
+            self._ask(LoadModel(model, config, files, trusted=True))
+        except InvalidArgument as error:
+            if "failed to poll from model repository" in error.message:
+                raise Error(error.message, Code.INTERNAL) from None  # Triton's code for a model that is not there.
+            raise
 
     def poll_once(self) -> None:
         if self._mode is not ModelControlMode.POLL:

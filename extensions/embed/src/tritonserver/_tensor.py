@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,8 @@ class Tensor:
     data_type: DataType
     shape: Sequence[int]
     memory_buffer: MemoryBuffer
+    _exportable: "tuple[tuple[object, ...], Array] | None" = field(default=None, init=False, repr=False, compare=False)
+    """The array that it was made from, if numpy can export that, after its datatype, shape and address at the time."""
 
     @property
     def data_ptr(self) -> int:
@@ -108,6 +110,10 @@ class Tensor:
 
     def __dlpack__(self, *, stream: Any = None, **options: Any) -> Any:
         """A capsule that keeps the memory alive. `options` are the standard's `max_version`, `dl_device` and `copy`."""
+        if self._exportable is not None and stream is None:
+            made_as, array = self._exportable
+            if made_as == (self.data_type, self.shape, self.memory_buffer.data_ptr):
+                return array.__dlpack__(**options)  # Several times quicker than what follows.
         if self.data_type == DataType.BYTES:
             raise InvalidArgumentError("DLPack cannot carry BYTES; use to_bytes_array or to_string_array")
         if self.memory_type == MemoryType.GPU:
@@ -171,7 +177,10 @@ def _of_array(array: Array) -> Tensor:
     """`array` is contiguous, or holds `bytes`."""
     memory = np.frombuffer(to_raw(array), np.uint8) if array.dtype.hasobject else array
     buffer = MemoryBuffer(memory.ctypes.data, MemoryType.CPU, 0, memory.nbytes, memory)
-    return Tensor(DATATYPES[array.dtype], list(array.shape), buffer)
+    tensor = Tensor(DATATYPES[array.dtype], list(array.shape), buffer)
+    if array.dtype.kind in "iuf" and array.flags.writeable:
+        tensor._exportable = (tensor.data_type, list(array.shape), buffer.data_ptr), array
+    return tensor
 
 
 @triton_errors()
