@@ -188,6 +188,25 @@ def test_only_a_stalled_stream_that_keeps_its_model_waiting_is_dropped_while_the
     assert dropped(users) == [1]
 
 
+def test_a_reader_with_a_large_window_gets_the_time_to_read_it(turn):
+    admission = ledger()
+    user = User(admission, progress=0, pauses_model=True)
+    user.facts = user.facts._replace(window=10 * MIB)
+    admission.hold(user, admission.stream_share(), force=True)
+    for now in (0, PAUSE_SECS + 19, PAUSE_SECS + 20):
+        assert not user.dropped
+        admission.sweep(now)
+        turn()
+    assert "had stopped reading" in user.dropped
+
+
+def test_an_answer_in_json_counts_four_times():
+    admission = ledger()
+    assert admission.admit("http", "a", 100) == ""
+    assert admission.expect("http", "a", Request("fixed", "", {}), as_text=True) == ""
+    assert admission.bytes == 100 + 4 * MIB
+
+
 def test_the_config_s_fixed_sizes_count_for_each_row_from_the_first_request():
     admission = ledger()
     assert admission.held[ask(admission, "fixed", rows=4)] == 100 + 4 * MIB

@@ -112,6 +112,7 @@ def stack():
 def grpc_stub(stack, server):
     # Left to itself, the client's window grows with the speed of the link.
     options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)]
+    options.append(("grpc.http2.lookahead_bytes", 1 << 16))
     return service_pb2_grpc.GRPCInferenceServiceStub(stack.enter_context(grpc.insecure_channel(server.grpc, options)))
 
 

@@ -213,8 +213,12 @@ class Prediction:
 
     def _expect(self, request: Request) -> None:
         self._is_routine = False
-        if overload := self._connection.admission.expect("http", self._connection, request):
+        if overload := self._connection.admission.expect("http", self._connection, request, as_text=True):
             raise Unavailable(overload)
+
+    def _learn(self, response: Response) -> None:
+        connection = self._connection
+        connection.admission.answered(connection, self._target.model, response, len(self._body), as_text=True)
 
     # One row.
 
@@ -231,7 +235,7 @@ class Prediction:
             for array in outputs.values():
                 size += array.nbytes
         if size > SMALL_ANSWER or not self._is_routine:
-            self._connection.admission.answered(self._connection, self._target.model, response, len(self._body))
+            self._learn(response)
         self._answer([(1, outputs)], size)
 
     def _failed(self, response: Response) -> None:
@@ -311,7 +315,7 @@ class Prediction:
         self._batches[index] = self._batches[index][0], response.outputs
         size, limit = size_of(response.outputs), connection.port.max_body
         if size > SMALL_ANSWER or not self._is_routine:
-            connection.admission.answered(connection, self._target.model, response, len(self._body))
+            self._learn(response)
         self._size += size
         self._output_size += size
         # The budget of bytes never refuses a request that is alone, and a short row may have a large answer.

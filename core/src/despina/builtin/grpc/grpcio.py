@@ -178,7 +178,8 @@ class _GrpcioCall(Holder):
 
     def claim(self) -> Claim:
         self._peer = self._peer or self._context.peer()
-        return Claim("grpc", self._peer, self._peer.rpartition(":")[0], "", self._sent, self._pauses_model)
+        # grpcio does not show the client's window. All that has been sent may still be in it.
+        return Claim("grpc", self._peer, self._peer.rpartition(":")[0], "", self._sent, self._pauses_model, self._sent)
 
     def unsent(self) -> int:
         return self._unsent

@@ -25,13 +25,13 @@ class ExtensionGateway(ThreadsafeGateway):
 
         def learn(response: Response) -> None:
             if response.final and response.outputs and connection.head is head:
-                admission.answered(connection, request.model, response, head.length)
+                admission.answered(connection, request.model, response, head.length, as_text=True)
             callback(response)
 
         # A route may go on working after it has answered.
         if connection.head is head:
             connection.called = head, request.model
-            if overload := admission.expect("http", connection, request):
+            if overload := admission.expect("http", connection, request, as_text=True):
                 callback(Response(error=Unavailable(overload)))
                 return
         self._gateway.submit_or_refuse(request, learn)

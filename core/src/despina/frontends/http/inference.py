@@ -69,7 +69,7 @@ def _submit(connection: Connection, head: Head, request: Request, plan: Response
         if response.error is not None:
             connection.refuse(Refusal.of(response.error))
         elif takes_long(response, plan, coding):
-            admission.answered(connection, head.route.model, response, head.length)
+            admission.answered(connection, head.route.model, response, head.length, as_text=_is_text(plan))
             _in_thread(connection, text_weight(response, numbers=True), _encoded, write, response, plan, coding)
         else:
             try:
@@ -78,17 +78,21 @@ def _submit(connection: Connection, head: Head, request: Request, plan: Response
                 connection.refuse(Refusal.of(explained(error)))
             else:
                 if not routine or len(text) > SMALL_ANSWER or (parts and sum(map(len, parts)) > SMALL_ANSWER):
-                    admission.answered(connection, head.route.model, response, head.length)
+                    admission.answered(connection, head.route.model, response, head.length, as_text=_is_text(plan))
                 connection.reply(200, headers, text, parts)
 
     connection.request = request
     try:
         prepare(request, head, connection.started)
-        if not routine and (overload := admission.expect("http", connection, request)):
+        if not routine and (overload := admission.expect("http", connection, request, as_text=_is_text(plan))):
             raise Unavailable(overload)
         admission.gateway.submit(request, answer)
     except Exception as error:
         connection.refuse(Refusal.of(explained(error)))
+
+
+def _is_text(plan: ResponsePlan) -> bool:
+    return not (plan.all_binary or plan.placed or any(plan.binary.values()))
 
 
 def takes_long(response: Response, plan: ResponsePlan, coding: str) -> bool:

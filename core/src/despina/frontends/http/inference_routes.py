@@ -78,7 +78,7 @@ class ModelResponses:
         request.announce = request.streaming
         self._connection: Connection = http.state.connection
         self._size, self._backlog = len(http.state.body), 0
-        if overload := self._connection.admission.expect("http", self._connection, request):
+        if overload := self._connection.admission.expect("http", self._connection, request, as_text=True):
             raise Unavailable(overload)
         gateway.submit(request, self._receive)
         http.state.take_body()
@@ -96,7 +96,9 @@ class ModelResponses:
         elif self._open:
             self._queue.put_nowait(response)
             if response.final and response.error is None and not self.decoupled:
-                self._connection.admission.answered(self._connection, self._request.model, response, self._size)
+                self._connection.admission.answered(
+                    self._connection, self._request.model, response, self._size, as_text=True
+                )
             self._backlog += 1 + (answer_size(response) >> 16)
             if self._backlog >= _BACKLOG:
                 self._gateway.pause(self._request, True)

@@ -15,7 +15,7 @@ from despina.base.gateway import Gateway, Reply
 from despina.base.offload import Charge
 from despina.base.records import Request, Response
 from despina.frontends.net.access import Access
-from despina.frontends.net.answers import SMALL_ANSWER, AnswerSizes, answer_size, shared_input_size
+from despina.frontends.net.answers import SMALL_ANSWER, TEXT_FACTOR, AnswerSizes, answer_size, shared_input_size
 from despina.frontends.net.fairness import Arbiter, SlowClients, reserve_of
 from despina.frontends.net.shares import Holder
 from despina.frontends.settings import LimitSettings
@@ -27,6 +27,9 @@ _STALLED = "the stream was dropped: its client had stopped reading, and the mode
 _LEAST_STREAM_SHARE = 1 << 20
 _CONFIG_SECS = 60.0  # After this long a model's config is read again, since the model may have been reloaded.
 _RECHARGE_SECS = 20e-6  # For each open request: ten times what it takes to look at it.
+# Past this many holders the arbiter's books are opened early, since opening them for more would stall the loop.
+_MANY = 4096
+_SEEN_AT_ONCE = 1024
 _MOST_MODELS = 16384  # Those whose answers are remembered.
 
 
@@ -60,6 +63,7 @@ class AdmissionController:
         self._small_answers: set[str] = set()
         self._small_answers_until = 0.0
         self._clients = SlowClients()
+        self._unseen: list[object] = []
         self._leaving: dict[object, int] = {}
         """Holders that have been dropped and not yet released, with their bytes then."""
         self._leaving_bytes = 0
@@ -137,26 +141,31 @@ class AdmissionController:
 
     # Answers that are yet to be made.
 
-    def expect(self, protocol: str, holder: object, request: Request) -> str:
+    def expect(self, protocol: str, holder: object, request: Request, *, as_text: bool = False) -> str:
         """Add a decoded request's answer, and its inputs in shared memory, to its bytes. Returns why not, if not."""
         if self._arbiter is not None and not self._arbiter.grant_request(holder):
             return self.overloaded(protocol, "pending-requests")
         size = self.held.get(holder, 0) + shared_input_size(request)
         answer = self._with_config(request).expected(request, size)
-        return "" if self.hold(holder, size + (answer if answer > SMALL_ANSWER else 0)) else self.overloaded(protocol)
+        if answer > SMALL_ANSWER:
+            size += answer * TEXT_FACTOR if as_text else answer
+        return "" if self.hold(holder, size) else self.overloaded(protocol)
 
-    def answered(self, holder: object, model: str, response: Response, request_size: int) -> None:
+    def answered(
+        self, holder: object, model: str, response: Response, request_size: int, *, as_text: bool = False
+    ) -> None:
         """Count a model's whole answer to a request of that many bytes, and expect the next to be like it."""
         size, charged = answer_size(response), self.held.get(holder, 0)
-        if holder in self.admitted and size > charged:
-            self.hold(holder, size, force=True)
+        factor = TEXT_FACTOR if as_text else 1
+        if holder in self.admitted and size * factor > charged:
+            self.hold(holder, size * factor, force=True)
         answers = self._answers_of(model)
         if model in self._small_answers and self._arbiter is None:
             answers.note_unseen()
         answers.note(size, request_size)
         self._classify(model, answers)
-        if answers.expected(None, request_size) > max(2 * charged, SMALL_ANSWER):
-            self._recharge(model, answers, holder)
+        if answers.expected(None, request_size) > max(2 * charged // factor, SMALL_ANSWER):
+            self._recharge(model, answers, holder, factor)
 
     def _answers_of(self, model: str) -> AnswerSizes:
         if (answers := self._answers.get(model)) is None:
@@ -200,7 +209,7 @@ class AdmissionController:
         else:
             self._small_answers.discard(model)
 
-    def _recharge(self, model: str, answers: AnswerSizes, answered: object = None) -> None:
+    def _recharge(self, model: str, answers: AnswerSizes, answered: object = None, factor: int = 1) -> None:
         """The answers have turned out larger than was thought: charge the open requests, and drop the newest."""
         if (now := time.monotonic()) < answers.recharge_after:
             return
@@ -210,7 +219,9 @@ class AdmissionController:
             if holder is answered or holder in self._leaving or not isinstance(holder, Holder):
                 continue
             held = self.held[holder]
-            if holder.claim().model == model and (size := answers.expected(None, held)) > max(held, SMALL_ANSWER):
+            if holder.claim().model == model and (size := answers.expected(None, held) * factor) > max(
+                held, SMALL_ANSWER
+            ):
                 fits = fits and self.hold(holder, size)
                 if not fits:
                     self._drop(holder, "pending-bytes")
@@ -230,7 +241,7 @@ class AdmissionController:
 
     def _relax(self) -> None:
         self._arbiter = None
-        self._easy_requests = self._max_requests - reserve_of(self._max_requests)
+        self._easy_requests = min(self._max_requests - reserve_of(self._max_requests), _MANY)
         self._easy_bytes = self._max_bytes - reserve_of(self._max_bytes)
         self._watchful = bool(self._leaving)
         """Whether a holder may be known to anything but the ledger."""
@@ -261,18 +272,29 @@ class AdmissionController:
         if now > self._small_answers_until:
             self._small_answers_until = now + _CONFIG_SECS
             self._small_answers.clear()
-        if self.bytes <= self._max_bytes // 32 and len(self.admitted) <= self._max_requests // 2:
-            self._clients.watch((), now)
+        if len(self.held) > _MANY:
+            self._arbitrate()
+        elif self.bytes <= self._max_bytes // 2 and len(self.held) <= min(self._max_requests, _MANY) // 2:
             self._relax()
+        if self._arbiter is None and self.bytes <= self._max_bytes // 32:
+            self._clients.clear()
+            self._unseen = []
             return
-        if self.bytes <= self._max_bytes // 2 and len(self.admitted) <= self._max_requests // 2:
-            self._relax()
         self._watchful = True
-        for holder in self._clients.watch(self.held.keys() - self.admitted.keys() - self._leaving.keys(), now):
-            self._drop(holder, "pending-bytes", _STALLED)
+        seen = self._look_at_clients(now)
         if self._arbiter is not None:
-            self._arbiter.review_clients()
+            self._arbiter.review_clients(seen)
             self._arbiter.drop_stalled()
+
+    def _look_at_clients(self, now: float) -> list[object]:
+        """Look at the next few of the holders that are not requests, and return them."""
+        self._unseen = self._unseen or list(self.held.keys() - self.admitted.keys())
+        seen, self._unseen = self._unseen[:_SEEN_AT_ONCE], self._unseen[_SEEN_AT_ONCE:]
+        for holder in seen:
+            waits = holder in self.held and holder not in self.admitted and holder not in self._leaving
+            if waits and isinstance(holder, Holder) and self._clients.look_at(holder, now):
+                self._drop(holder, "pending-bytes", _STALLED)
+        return seen
 
     # Reporting.
 

@@ -11,6 +11,9 @@ from despina.base.records import Request, Response
 SMALL_ANSWER = 16 << 10
 """An answer of up to this many bytes counts only once it is made."""
 
+TEXT_FACTOR = 4
+"""Roughly how much more an answer takes when it is written as JSON."""
+
 _RECENT = 3
 _ENVELOPE = 1 << 10  # Requests may differ by this much for their protocol alone.
 _SAMPLE = 256  # Strings of a tensor that are measured.

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import random
 import resource
 import socket
 
@@ -9,6 +10,8 @@ from despina.frontends.net.port import Activity, Connections, PortConnection, ad
 
 _MOST_RESERVED = 2048
 _FOR_PROBES = 64
+_SAMPLE = 2048  # Looking at more connections than this would stall the loop.
+_QUICK = 256  # Looking at this many can be done for each new connection.
 _FEW = 8  # A model that keeps no more connections busy than this is not worth dropping a request for.
 
 
@@ -35,10 +38,11 @@ class Evictor:
         self._connections = connections
         self._next: list[tuple[PortConnection, Activity]] = []
         """Those that go next, last first. Choosing several at once spreads the cost of looking at all."""
+        self._found_none = False
 
     def forget(self) -> None:
         """Time has passed, so the choice must be made again."""
-        self._next = []
+        self._next, self._found_none = [], False
 
     def evict(self, message: str) -> bool:
         """Returns whether there was one to close. A request that is lost with it gets `message`."""
@@ -63,16 +67,21 @@ class Evictor:
 
     def _choose(self) -> bool:
         connections = self._connections
+        if self._found_none and len(connections) > _QUICK:
+            return False
+        candidates = [*(connections - connections.evicted), *(connections.arriving.keys() - connections.evicted)]
         clients: dict[str, list[tuple[PortConnection, Activity]]] = collections.defaultdict(list)
-        for connection in connections - connections.evicted:
-            clients[address_of(connection.transport)].append((connection, connection.activity()))
-        for connection in connections.arriving.keys() - connections.evicted:
+        for connection in random.sample(candidates, min(len(candidates), _SAMPLE)):
+            if connection in connections:
+                clients[address_of(connection.transport)].append((connection, connection.activity()))
+                continue
             with contextlib.suppress(OSError):
                 address = connections.arriving[connection].getpeername()[0]
                 clients[address].append((connection, Activity(connection.opened, is_unused=True)))
         most = max(map(len, clients.values()), default=0)
         heavy = [each for owned in clients.values() if 2 * len(owned) > most for each in owned]
         self._next = _in_order_of_going(heavy)[: len(heavy) // 16 + 1][::-1]
+        self._found_none = not self._next
         return bool(self._next)
 
 

@@ -1,6 +1,6 @@
 """Decides who gets room when a limit is nearly reached, and who is dropped to make it.
 
-The last eighth of each limit is a reserve. Until only that is left, everyone gets in and nothing here runs. Then:
+The last eighth of each limit is a reserve. Until only that is left, everyone gets in. Then:
 
 1. Clients that have stalled are dropped, the largest first, if together they hold as much as the reserve.
 2. A heavy user is refused. `Shares.heavier` says who is heavy.
@@ -17,7 +17,9 @@ from despina.frontends.net.shares import Claim, Holder, Shares
 SLOW_SECS = 2.0
 """Bytes that have waited this long for their client are slow. If it has made no progress as long, they are stalled."""
 PAUSE_SECS = 5.0
-"""How long a stalled client may keep a model waiting."""
+"""How long a stalled client may keep a model waiting, and longer by the time to read half its window at `_SLOWEST`."""
+_SLOWEST = 256 << 10  # Bytes a second. gRPC clients ask for more only when they have read about half of their window.
+_LARGEST_WINDOW = 32 << 20
 _PROGRESS = 16 << 10  # Fewer bytes than this are no progress.
 
 
@@ -34,24 +36,27 @@ class SlowClients:
         self.slow: set[Holder] = set()
         self.stalled: set[Holder] = set()
 
-    def watch(self, holders: Iterable[object], now: float) -> list[Holder]:
-        """Look at these, and forget all others. Returns those that have kept a model waiting for too long."""
-        earlier, self._marks, self.slow, self.stalled = self._marks, {}, set(), set()
-        overdue = []
-        for holder in holders:
-            if not isinstance(holder, Holder) or (claim := holder.claim()).progress is None:
-                continue
-            first, moved, count = earlier.get(holder, (now, now, claim.progress))
-            if abs(claim.progress - count) >= _PROGRESS:
-                moved, count = now, claim.progress
-            self._marks[holder] = first, moved, count
-            if now - first >= SLOW_SECS:
-                self.slow.add(holder)
-            if now - moved >= SLOW_SECS:
-                self.stalled.add(holder)
-            if now - moved >= PAUSE_SECS and claim.pauses_model:
-                overdue.append(holder)
-        return overdue
+    def look_at(self, holder: Holder, now: float) -> bool:
+        """Note its progress. Returns whether it has kept a model waiting for too long."""
+        if (claim := holder.claim()).progress is None:
+            self.forget(holder)
+            return False
+        first, moved, count = self._marks.get(holder, (now, now, claim.progress))
+        if abs(claim.progress - count) >= _PROGRESS:
+            moved, count = now, claim.progress
+        self._marks[holder] = first, moved, count
+        if now - first >= SLOW_SECS:
+            self.slow.add(holder)
+        if now - moved >= SLOW_SECS:
+            self.stalled.add(holder)
+        else:
+            self.stalled.discard(holder)
+        return claim.pauses_model and now - moved >= PAUSE_SECS + min(claim.window, _LARGEST_WINDOW) / 2 / _SLOWEST
+
+    def clear(self) -> None:
+        self._marks.clear()
+        self.slow.clear()
+        self.stalled.clear()
 
     def forget(self, holder: object) -> None:
         self._marks.pop(holder, None)  # type: ignore[call-overload]
@@ -144,9 +149,9 @@ class Arbiter:
             self._drop(holder, limit)
         return True
 
-    def review_clients(self) -> None:
-        """`SlowClients` has looked again."""
-        for holder in self._clients.slow:
+    def review_clients(self, seen: Iterable[object] = ()) -> None:
+        """`SlowClients` has looked at these again."""
+        for holder in self._clients.slow.intersection(seen):
             if size := self._bytes.amount(holder):
                 self._bytes.set(holder, *self._users(holder), size)
         stalled = sorted(self._clients.stalled, key=self._bytes.amount)

@@ -18,6 +18,8 @@ class Claim(NamedTuple):
     """For bytes that wait for their client to send or to read: a count of bytes that changes as the client does."""
     pauses_model: bool = False
     """Whether a model has been told to wait for this client."""
+    window: int = 0
+    """The bytes that the client may have taken in ahead of its reader, whose progress through them does not show."""
 
 
 class Holder(abc.ABC):

@@ -56,6 +56,7 @@ class CallSession(Protocol):
     max_input: int
     compression_level: int
     peer: str
+    largest_window: int
 
     def forget(self, call: "Http2Call") -> None: ...
 
@@ -507,7 +508,8 @@ class Outbox(Holder):
 
     def claim(self) -> Claim:
         progress = self._sent if self.ready else None
-        return self._call.claim()._replace(progress=progress, pauses_model=self.pauses_model)
+        window = self._call.session.largest_window
+        return self._call.claim()._replace(progress=progress, pauses_model=self.pauses_model, window=window)
 
     def drop(self, message: str) -> None:
         # Trailers cannot follow half a message.

@@ -72,6 +72,8 @@ class Session:
         """Whether frames are no longer read or written."""
         self.peer = peer
         self._initial_window = frames.DEFAULT_WINDOW
+        self.largest_window = 0
+        """The most that the client has let any stream send ahead."""
         self._alarm = math.inf
         self._promised_id = frames.INT31
         """The last stream that a GOAWAY has promised to serve. A later GOAWAY must not name a higher one."""
@@ -162,6 +164,7 @@ class Session:
                 window = value
         self.writer.control(frames.frame(frames.SETTINGS, frames.ACK, 0))
         change, self._initial_window = window - self._initial_window, window
+        self.largest_window = max(self.largest_window, window)
         if change:
             self.charge_overhead("changes of window", len(self.calls) // 16)
             for call in self.calls.values():
@@ -173,6 +176,7 @@ class Session:
 
     def grow_window(self, call: Http2Call, increment: int) -> None:
         call.window += increment
+        self.largest_window = max(self.largest_window, call.window)
         if not increment:
             self.reject(call, Code.PROTOCOL_ERROR)
         elif call.window > frames.INT31:
