@@ -16,6 +16,10 @@ def sample(model, config, requests):
 class TestOpenVino(Conformance):
     backend = "openvino"
 
+    def server(self, repository, *flags):
+        # The cases that are not about hosting then import OpenVINO once.
+        return super().server(repository, *flags, "--hosting=thread")
+
     def model(self, folder):
         x, bias = parameter("x", [-1, 3]), parameter("bias", [-1, 2])
         score = ops.add(ops.matmul(x, normal(3, 2), False, False), bias)

@@ -38,6 +38,10 @@ class TestExport(Conformance):
     backend = "pytorch"
     lacks = {"BYTES": "torch.export takes no tensors of strings"}  # noqa: RUF012
 
+    def server(self, repository, *flags):
+        # The cases that are not about hosting then import PyTorch once.
+        return super().server(repository, *flags, "--hosting=thread")
+
     def files(self, module, example, variable):
         shapes = {name: dict.fromkeys(variable, ANY) for name in example}
         return exported(module, tuple(map(to_torch, example.values())), shapes=shapes)

@@ -9,7 +9,7 @@ def kernel_cache(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def forests(tmp_path_factory, kernel_cache):
-    with Forests.serve(
-        tmp_path_factory.mktemp("models"), kernel_cache, "--backend-config=fil,allow-pickle=true"
-    ) as served:
+    # A worker for each pickle and checkpoint would spend minutes importing numba.
+    flags = ("--backend-config=fil,allow-pickle=true", "--hosting=thread")
+    with Forests.serve(tmp_path_factory.mktemp("models"), kernel_cache, *flags) as served:
         yield served

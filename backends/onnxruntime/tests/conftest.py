@@ -8,7 +8,7 @@ from despina.backend import Context
 
 @pytest.fixture(scope="module")
 def loader(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("models")) as loader:
+    with serving(tmp_path_factory.mktemp("models"), "--max-shared-workers=1") as loader:
         yield loader
 
 

@@ -8,6 +8,10 @@ from despina.testing import Conformance, SampleModel
 class TestSavedModel(Conformance):
     backend = "tensorflow"
 
+    def server(self, repository, *flags):
+        # The cases that are not about hosting then import TensorFlow once.
+        return super().server(repository, *flags, "--hosting=thread")
+
     def files(self, function, **inputs):
         return saved_model(traced(function, **inputs))
 

@@ -73,10 +73,10 @@ def server(request, tmp_path_factory):
     }.items():
         write_model(repository, name, f'backend: "python" {tensors()} {ON_GPU} {extra}', {"1/model.py": SCRIPTED})
     for name, content, extra in [
-        ("double", DOUBLE, ""),
+        ("double", DOUBLE, hosted("thread")),
         ("isolated", DOUBLE, hosted("process")),
         ("cached", DOUBLE, "response_cache { enable: true }"),
-        ("add_up", ADD_UP, STATE % "preferred_batch_size: 2 max_queue_delay_microseconds: 60000000"),
+        ("add_up", ADD_UP, STATE % "preferred_batch_size: 2 max_queue_delay_microseconds: 60000000" + hosted("thread")),
     ]:
         write_model(repository, name, f'backend: "tensorrt" {tensors(3)} {ON_GPU} {extra}', {"1/model.onnx": content})
     for models in ["a b", "a plain", "double isolated double", "isolated a", "double near double", "a elsewhere"]:
@@ -299,3 +299,18 @@ def test_a_tensor_outlives_the_worker_that_made_it_and_a_dead_worker_keeps_no_me
     with expect(server, {"a ipc": 4, "b ipc": 4}):
         infer(server, "a", a=f"v = [call('b', {big}) for _ in range(2)]; y = x")
     assert_array_equal(infer(server, "a", a="y = gpu(kept.pop(0)) * 2"), 6 * X)
+
+
+@pytest.mark.parametrize("hardware", HARDWARE)
+def test_models_of_one_worker_hand_over_on_the_device_and_one_can_leave(tmp_path, hardware):
+    for name in ("first", "second", "third"):
+        write_model(tmp_path, name, f'backend: "tensorrt" {tensors(3)} {ON_GPU}', {"1/model.onnx": DOUBLE})
+    for name in ("first", "third"):
+        write_model(tmp_path, f"{name}_second", chain(name, "second"), {})
+    with GpuServer(hardware, tmp_path, "--model-control-mode=explicit", "--load-model=*") as server:
+        assert_array_equal(infer(server, "first_second"), 4 * X)
+        assert +crossings(server) == {"first ipc": 1, "second ipc": 1}
+        with http_client(server) as client:
+            client.unload_model("first_second")
+            client.unload_model("first")
+        assert_array_equal(infer(server, "third_second"), 4 * X)

@@ -154,6 +154,9 @@ def test_a_worker_that_cannot_open_the_pool_sends_a_host_copy(machine):
     sharer, routes = lender()
 
     class Server:
+        def __init__(self):
+            self.on_close = []
+
         def call(self, kind, *fields):
             reply = Reply()
             reply.resolve(asyncio.run(sharer.grant(*fields)))

@@ -6,13 +6,14 @@ import re
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
 from numpy.testing import assert_array_equal
 from prometheus_client.parser import text_string_to_metric_families
 from support.gpu_doubles.fixtures import HARDWARE, GpuServer, on
-from support.tensorrt_models import DOUBLE, SPREAD, rows, shapes
+from support.tensorrt_models import DOUBLE, SPREAD, graph, rows, shapes
 from tritonclient.utils import InferenceServerException, cuda_shared_memory
 
 from despina.testing import ServerProcess, write_model
@@ -228,3 +229,18 @@ def test_without_a_gpu_the_load_fails_in_a_sentence_and_the_server_lives(tmp_pat
             (reason,) = [entry["reason"] for entry in client.get_model_repository_index() if entry["name"] == "plan"]
     assert "TensorRT needs an NVIDIA GPU" in reason
     assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("hardware", HARDWARE[:1])  # A real kernel need not notice an index that is out of range.
+def test_a_kernel_fault_fails_only_its_batch_and_the_worker_is_replaced(tmp_path, hardware):
+    lookup = graph("g (int64[1] x) => (float[1] y) <float[2] table = {1, 2}> { y = Gather(table, x) }")
+    write_model(tmp_path, "lookup", f'backend: "tensorrt" {FIRST_GPU}', {"1/model.onnx": lookup})
+    write_model(tmp_path, "double", f'backend: "tensorrt" {TENSORS} {FIRST_GPU}', {"1/model.onnx": DOUBLE})
+    with GpuServer(hardware, tmp_path) as server:
+        assert len(psutil.Process(server.process.pid).children()) == 1
+        with pytest.raises(InferenceServerException, match="'lookup_0_0' exited after a fatal CUDA error"):
+            answers(server, "lookup", np.array([9]))
+        assert_array_equal(answers(server, "double", rows(1))[0], 2 * rows(1))
+        assert answers(server, "lookup", np.array([1]))[0].tolist() == [2]
+        assert len(psutil.Process(server.process.pid).children()) == 2
+    assert "CUDA_ERROR_ILLEGAL_ADDRESS" in server.log

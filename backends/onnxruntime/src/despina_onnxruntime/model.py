@@ -9,6 +9,7 @@ from despina_onnxruntime.binding import BoundRun
 from despina_onnxruntime.failures import blames_input, plain
 from despina_onnxruntime.rows import Flow, time_limited
 from despina_onnxruntime.runtime import CUDA, has_provider
+from despina_onnxruntime.safety import objection
 from despina_onnxruntime.session import shared_session
 from despina_onnxruntime.values import to_feed, to_scores
 
@@ -40,10 +41,7 @@ class OnnxModel(TensorModel):
         self._bound = BoundRun(session, gpu) if bound else None
         self._converts = not takes.isdisjoint(("BYTES", "BF16"))
         self.accepts_device_tensors = bound and gpu is not None
-        # With a loop, or an output whose size depends on values, one request can cost far more than the last.
-        fixed = not any(-1 in entry["dims"] for entry in context.config["output"])
-        straight = session.graph is not None and not any(node.subgraphs for node in session.graph.all_nodes())
-        self.runs_on_any_thread = fixed and straight
+        self.runs_on_any_thread = context.shared("safe", lambda: not objection(session.file, context.config))
 
     def row_hints(self) -> RowHints:
         session, config = self._session, self.context.config

@@ -11,6 +11,7 @@ def despina_backends() -> list[BackendSpec]:
             target="despina_onnxruntime.model:OnnxModel",
             platforms=("onnxruntime_onnx",),
             filenames=("model.onnx",),
+            hosting="despina_onnxruntime.safety:hosting",
             cpu_instances=2,
             fields=("optimization.graph", "optimization.execution_accelerators", "model_operations"),
         )

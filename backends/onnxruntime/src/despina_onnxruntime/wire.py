@@ -75,6 +75,8 @@ def _varint(data: Data, position: int) -> tuple[int, int]:
         position, shift = position + 1, shift + 7
         if byte < 0x80:
             return value, position
+        if shift > 63:
+            raise ValueError("a number has more than 64 bits")
 
 
 def _encoded(value: int) -> bytes:

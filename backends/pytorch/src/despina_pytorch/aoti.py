@@ -15,11 +15,10 @@ from despina.backend import Array, ConfigError, Context, InvalidArgument, Unsupp
 from despina_pytorch import training, trees
 from despina_pytorch.contracts import Contract, check_sizes, evaluate, read_contracts
 from despina_pytorch.exported import argument_slot
+from despina_pytorch.hosting import PACKAGE_FOLDER
 from despina_pytorch.naming import Slot, result_slot
 from despina_pytorch.program import Program
 from despina_pytorch.tensors import DATATYPES, datatype
-
-FOLDER = "data/aotinductor/"
 
 _CPU_FLAGS = {"AVX2": "avx2", "AVX512": "avx512f", "AVX512_VNNI": "avx512_vnni", "AMX_TILE": "amx_tile"}
 _WITHOUT_WEIGHTS = re.compile(r"AOTInductorModelBase\(\d+,\s*\d+,\s*[1-9]\d*,[^{]*false\) \{")
@@ -116,12 +115,12 @@ class Package(Program):
 def _read(file: Path) -> tuple[str, str, dict[str, str]]:
     """The name, the source and the metadata of the model in a package."""
     with zipfile.ZipFile(file) as archive:
-        members = [name for name in archive.namelist() if FOLDER in name]
-        models = sorted({name.partition(FOLDER)[2].partition("/")[0] for name in members} - {""})
+        members = [name for name in archive.namelist() if PACKAGE_FOLDER in name]
+        models = sorted({name.partition(PACKAGE_FOLDER)[2].partition("/")[0] for name in members} - {""})
         if "model" not in models and len(models) != 1:
             raise InvalidArgument(f"{file} holds the models {', '.join(models)}, but none named 'model'")
         model = "model" if "model" in models else models[0]
-        members = [name for name in members if f"{FOLDER}{model}/" in name]
+        members = [name for name in members if f"{PACKAGE_FOLDER}{model}/" in name]
         source = b"".join(archive.read(name) for name in members if name.endswith("wrapper.cpp"))
         metadata = [json.loads(archive.read(name)) for name in members if name.endswith("metadata.json")]
     if not metadata or not any(name.endswith(".so") for name in members):

@@ -15,6 +15,7 @@ from despina.backend import ConfigError, Context, Error, InvalidArgument, Unavai
 from despina_pytorch import aoti, training
 from despina_pytorch.exported import Exported
 from despina_pytorch.failures import plain
+from despina_pytorch.hosting import PACKAGE_FOLDER
 from despina_pytorch.naming import configured
 from despina_pytorch.program import Program
 from despina_pytorch.source import Source
@@ -72,7 +73,7 @@ def _format(file: Path) -> str:
             return PICKLE
         raise InvalidArgument(f"{file} is not a PyTorch archive; was a copy or a download cut short?") from None
     marks = {
-        PACKAGE: aoti.FOLDER,
+        PACKAGE: PACKAGE_FOLDER,
         SCRIPT: r"/constants\.pkl$",
         EXPORT: r"(^|/)(models/.*|serialized_exported_program)\.json$",
         PICKLE: r"/data\.pkl$",

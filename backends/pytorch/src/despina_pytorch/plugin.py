@@ -12,6 +12,7 @@ def despina_backends() -> list[BackendSpec]:
             platforms=("pytorch_libtorch", "torch_aoti"),
             # With model.py last, a version that holds nothing else belongs to the Python backend.
             filenames=("model.pt", "model.pt2", "model.py"),
+            hosting="despina_pytorch.hosting:hosting",
             fields=(
                 "runtime",
                 "model_operations",

@@ -5,10 +5,18 @@ import ctypes
 from collections.abc import Callable
 
 _M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _M_MXFAST = 1
 _BURST = 16 << 20
 _CALM_LOOKS = 4
 _kept: int | None = None
+
+
+def tune_allocator() -> None:
+    """glibc would hand each large tensor's memory back to the kernel, and fresh pages cost several times the copy."""
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 8 << 20)
+        keep_free_memory(32 << 20)
 
 
 def keep_free_memory(size: int) -> None:

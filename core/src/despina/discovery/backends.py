@@ -6,7 +6,7 @@ from pathlib import Path
 
 from despina.base.errors import Unavailable, quote, suggest
 from despina.discovery.first_party import FIRST_PARTY, how_to_install
-from despina.discovery.manager import BUILT_IN, PluginManager
+from despina.discovery.manager import BUILT_IN, PASSED_IN, PluginManager
 from despina.discovery.specs import API, BackendSpec, FileContents
 
 
@@ -14,6 +14,11 @@ from despina.discovery.specs import API, BackendSpec, FileContents
 class Backend:
     spec: BackendSpec
     package: str
+
+    @property
+    def in_program(self) -> bool:
+        """Whether it is part of the program that runs the server, and not of a package that a worker can import."""
+        return self.package == PASSED_IN or self.spec.target.startswith("__main__:")
 
 
 @dataclass

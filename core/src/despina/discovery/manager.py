@@ -17,6 +17,7 @@ log = logging.getLogger("despina")
 T = TypeVar("T")
 
 BUILT_IN = "built-in"
+PASSED_IN = "passed to Server"
 
 ACCESS_ENTRY_POINTS = "despina.access"
 """The entry-point group of plugins that guard access. It tells the server so even if one cannot be imported."""

@@ -7,6 +7,9 @@ import pluggy
 API = 1
 """The version of `despina.backend` that this core provides."""
 
+HOSTINGS = ("thread", "shared", "process")
+"""Where an instance can run: in the server, as a thread of a worker, or in a worker of its own."""
+
 hookspec = pluggy.HookspecMarker("despina")
 hookimpl = pluggy.HookimplMarker("despina")
 
@@ -26,6 +29,12 @@ class BackendSpec:
     """The model files that it recognises in a version folder, in order of preference."""
     isolate: bool = False
     """Whether each instance gets a worker process unless the operator says otherwise."""
+    hosting: str = ""
+    """A `module:function` from a model's file and config to `thread`, `shared` or `process`. Without one, `shared`.
+
+    `thread` promises that no request can crash or stall the process, and that the load will not. The function runs in
+    the server's process, so it must not import the runtime, and must read little.
+    """
     api: int = 1
     """The version of `despina.backend` that it was written for."""
     cpu_instances: int = 1

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from despina.base.errors import InvalidArgument, quote
 from despina.base.settings import by_model, scoped_pairs, setting
+from despina.discovery.specs import HOSTINGS
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ class HostingSettings:
         "auto", "auto follows each config's instance_group; cpu runs every instance on the CPU", choices=("auto", "cpu")
     )
     hosting: tuple[str, ...] = setting(
-        (), "run instances in a thread or a process: all of them, or one model's", value="[MODEL=]thread|process"
+        (),
+        "run instances in the server, in a worker that they share, or each in its own: all of them, or one model's",
+        value="[MODEL=]thread|shared|process",
     )
     execution_deadline_ms: int = setting(0, "kill a worker process whose batch takes longer; 0 means never")
     max_worker_restarts: int = setting(5, "restarts in a row, with no batch finished, before a model is unavailable")
@@ -58,12 +61,15 @@ class HostingSettings:
     hang_timeout_secs: float = setting(
         10.0, "the least time after which a batch far slower than the model's others is stuck; 0 means never"
     )
+    max_shared_workers: int = setting(
+        0, "workers for one backend or one GPU, beyond which models share them; 0 goes by the machine's memory"
+    )
 
     def __post_init__(self) -> None:
         self.for_backend("")
         for item in self.hosting:
-            if item.rpartition("=")[2] not in ("thread", "process"):
-                raise InvalidArgument(f"--hosting is {quote(item)} but takes [MODEL=]thread or [MODEL=]process")
+            if item.rpartition("=")[2] not in HOSTINGS:
+                raise InvalidArgument(f"--hosting is {quote(item)} but takes [MODEL=]thread, shared or process")
 
     def for_backend(self, name: str) -> dict[str, str]:
         scopes = scoped_pairs("--backend-config", self.backend_config, "[BACKEND,]KEY=VALUE")

@@ -1,14 +1,11 @@
 """Settings for a process that does nothing but serve. An embedding program keeps its own."""
 
 import contextlib
-import ctypes
 import gc
 import resource
 import sys
 
-from despina.base.memory import keep_free_memory
-
-_M_MMAP_THRESHOLD = -3
+from despina.base.memory import tune_allocator
 
 
 def tune_process() -> None:
@@ -20,11 +17,7 @@ def tune_process() -> None:
             break
     # The loop waits this long for a thread that is busy in Python, after each of its own system calls.
     sys.setswitchinterval(0.001)
-    # glibc would hand each large body's memory back to the kernel, and fresh pages cost several times the copy.
-    with contextlib.suppress(AttributeError, OSError):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 8 << 20)
-        keep_free_memory(32 << 20)
+    tune_allocator()
 
 
 def relax_collector() -> None:

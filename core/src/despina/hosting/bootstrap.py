@@ -3,6 +3,7 @@
 import importlib.machinery
 import json
 import os
+import pkgutil
 import signal
 import sys
 from typing import Any
@@ -37,7 +38,4 @@ if __name__ == "__main__":
     orders = json.loads(os.environ.pop("DESPINA_WORKER"))
     _die_with_server(orders.pop("lifeline"))
     sys.meta_path.insert(0, _Finder(orders.pop("folders")))
-
-    from despina.hosting.worker import main
-
-    main(**orders)
+    pkgutil.resolve_name(orders.pop("main"))(**orders)

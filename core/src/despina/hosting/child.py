@@ -1,5 +1,6 @@
-"""A worker as the operating system sees it: how it starts, and how it ended."""
+"""A worker as the operating system sees it: how it starts, how an instance is connected to it, and how it ended."""
 
+import abc
 import asyncio
 import contextlib
 import importlib.util
@@ -12,12 +13,23 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from despina.base.errors import Error
+from despina.base.timers import Timer
+from despina.hosting.shared_worker import send_instance
+from despina.hosting.worker import FATAL_CUDA_ERROR
 from despina.ipc import arena
 from despina.ipc.frames import Codec
+
+LINGER = 2.0
+"""How long a worker may outlive its models or its socket, and its socket may outlive it, in seconds."""
+
+OnExit = Callable[[str], None]
+"""Hears how a worker ended, such as "was killed by SIGSEGV"."""
 
 
 @dataclass(frozen=True)
@@ -30,58 +42,66 @@ class Environment:
 
 
 class Child:
-    """Owns a worker's process group, and the server's ends of its sockets and arenas. A `ProcessHost` makes one."""
+    """Owns a worker's process group."""
 
     def __init__(
         self,
         name: str,
-        modules: Iterable[str],
-        environment: Environment | None,
-        importer: str,
-        on_exit: Callable[[str], None],
+        main: str,
+        descriptors: dict[str, int],
+        arguments: dict[str, Any],
+        on_exit: OnExit,
+        modules: Iterable[str] = (),
+        environment: Environment | None = None,
     ) -> None:
-        """The worker can import `modules` in any environment. `importer` is a `DeviceExporter`'s, or empty."""
-        if importer:
-            modules = (*modules, importer.partition(":")[0].partition(".")[0])
-        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            self.work, work = _pair(ours, theirs)
-            self.control, control = _pair(ours, theirs)
-            lifeline, self._lifeline = os.pipe()
-            ours.callback(os.close, self._lifeline)
-            theirs.callback(os.close, lifeline)
-            incoming, outgoing = arena.create_arenas(theirs)
-            self.codec = Codec(outgoing=incoming, incoming=outgoing)
-            inherited = {"work": work, "control": control, "lifeline": lifeline}
-            inherited |= {"incoming": incoming, "outgoing": outgoing}
-            orders = {
-                **inherited,
-                "importer": importer,
-                "folders": {module: _folder(module) for module in ("despina", *modules)},
-                "log_level": logging.getLogger("despina").getEffectiveLevel(),
-            }
-            python = sys.executable if environment is None else environment.python
+        """It calls the function `main` with `descriptors` and `arguments`, and can import `modules` anywhere."""
+        lifeline, self._lifeline = os.pipe()
+        python = sys.executable if environment is None else environment.python
+        with contextlib.ExitStack() as undo:
+            undo.callback(os.close, self._lifeline)
             try:
+                orders = {
+                    **descriptors,
+                    **arguments,
+                    "main": main,
+                    "lifeline": lifeline,
+                    "folders": {module: _folder(module) for module in ("despina", *modules)},
+                    "log_level": logging.getLogger("despina").getEffectiveLevel(),
+                }
                 self._process = subprocess.Popen(
                     # The name is there for `ps`.
                     [python, str(Path(__file__).with_name("bootstrap.py")), name],
                     env=_variables(environment) | {"DESPINA_WORKER": json.dumps(orders)},
-                    pass_fds=[descriptor for descriptor in inherited.values() if descriptor >= 0],
+                    pass_fds=[descriptor for descriptor in (lifeline, *descriptors.values()) if descriptor >= 0],
                     stdin=subprocess.DEVNULL,
                     # Its own group: Ctrl-C reaches only the server, and its children can be killed with it.
                     start_new_session=True,
                 )
             except OSError as error:
                 raise Error(f"cannot start {python}: {error.strerror}") from None
-            ours.pop_all()
+            finally:
+                os.close(lifeline)
+            undo.pop_all()
         self.pid = self._process.pid
-        threading.Thread(target=self._wait, args=(asyncio.get_running_loop(), on_exit), daemon=True).start()
+        self._on_exit = on_exit
+        self._deadline = Timer(self.kill)
+        threading.Thread(target=self._wait, args=(asyncio.get_running_loop(),), daemon=True).start()
 
-    def _wait(self, loop: asyncio.AbstractEventLoop, on_exit: Callable[[str], None]) -> None:
+    def _wait(self, loop: asyncio.AbstractEventLoop) -> None:
         status = self._process.wait()
         self._kill_group()
         os.close(self._lifeline)
         with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(on_exit, _ending(status))
+            loop.call_soon_threadsafe(self._exited, _ending(status))
+
+    def _exited(self, ending: str) -> None:
+        self._deadline.cancel()
+        self._on_exit(ending)
+
+    def expect_exit(self) -> None:
+        """Exit handlers get a moment; threads that a model left running do not get more."""
+        if self._process.returncode is None:
+            self._deadline.start(LINGER)
 
     def kill(self) -> None:
         if self._process.returncode is None:
@@ -90,6 +110,118 @@ class Child:
     def _kill_group(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
+
+
+class Connection(abc.ABC):
+    """The server's ends of the sockets and arenas of one instance in a worker. A `ProcessHost` takes them over."""
+
+    pid: int
+
+    def _open(self, ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> dict[str, int]:
+        """Make them, and return the worker's descriptors."""
+        self.work, work = _pair(ours, theirs)
+        self.control, control = _pair(ours, theirs)
+        incoming, outgoing = arena.create_arenas(theirs)
+        self.codec = Codec(outgoing=incoming, incoming=outgoing)
+        return {"work": work, "control": control, "incoming": incoming, "outgoing": outgoing}
+
+    @abc.abstractmethod
+    def kill(self) -> None:
+        """Kill the worker."""
+
+    @abc.abstractmethod
+    def release(self) -> None:
+        """The instance has closed. Its `OnExit` follows."""
+
+
+class OwnConnection(Connection):
+    """Starts a worker for one instance."""
+
+    def __init__(
+        self, name: str, modules: Iterable[str], environment: Environment | None, importer: str, on_exit: OnExit
+    ) -> None:
+        """`importer` is a `DeviceExporter`'s, or empty."""
+        if importer:
+            modules = (*modules, importer.partition(":")[0].partition(".")[0])
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            descriptors, main = self._open(ours, theirs), "despina.hosting.worker:main"
+            self._child = Child(name, main, descriptors, {"importer": importer}, on_exit, modules, environment)
+            ours.pop_all()
+        self.pid = self._child.pid
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    def release(self) -> None:
+        self._child.expect_exit()
+
+
+class SharedChild:
+    """Starts a worker that runs any number of instances. Each is passed to it through a socket, its door."""
+
+    def __init__(self, name: str) -> None:
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            self._door, door = _pair(ours, theirs)
+            path = {"import_path": list(map(str, sys.path))}
+            self._child = Child(name, "despina.hosting.shared_worker:main", {"door": door}, path, self._exited)
+            ours.pop_all()
+        self.pid = self._child.pid
+        self.ended = asyncio.Event()
+        self.listeners: set[OnExit] = set()
+        # Sending blocks while the worker is too busy to read.
+        self._sender = ThreadPoolExecutor(1, "door")
+        self._open = True
+
+    def send(self, descriptors: dict[str, int], closing: contextlib.ExitStack, version: int, importer: str) -> None:
+        def send() -> None:
+            with closing, contextlib.suppress(OSError):  # If the worker has ended, `_exited` says so.
+                send_instance(self._door, descriptors, version, importer)
+
+        self._sender.submit(send)
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    def dismiss(self) -> None:
+        """Have it exit, now that it has no instances."""
+        self._close_door()
+        self._child.expect_exit()
+
+    def _close_door(self) -> None:
+        if self._open:
+            self._open = False
+            self._sender.submit(self._door.close)
+            self._sender.shutdown(wait=False)
+
+    def _exited(self, ending: str) -> None:
+        self._close_door()
+        self.ended.set()
+        while self.listeners:
+            self.listeners.pop()(ending)
+
+
+class SharedConnection(Connection):
+    """Adds one instance to a `SharedChild`. Instances with the same `version` share their weights there."""
+
+    def __init__(self, child: SharedChild, name: str, version: int, importer: str, on_exit: OnExit) -> None:
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            try:
+                descriptors = self._open(ours, theirs)
+            except OSError as error:
+                raise Error(f"cannot connect instance '{name}' to its worker: {error.strerror}") from None
+            child.send(descriptors, theirs.pop_all(), version, importer)
+            ours.pop_all()
+        self.pid = child.pid
+        self._child, self._on_exit = child, on_exit
+        child.listeners.add(on_exit)
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    def release(self) -> None:
+        if self._on_exit in self._child.listeners:
+            self._child.listeners.remove(self._on_exit)
+            self._on_exit("was closed")
 
 
 def _pair(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[socket.socket, int]:
@@ -115,6 +247,8 @@ def _variables(environment: Environment | None) -> dict[str, str]:
 
 
 def _ending(status: int) -> str:
+    if status == FATAL_CUDA_ERROR:
+        return "exited after a fatal CUDA error"
     if status >= 0:
         return f"exited with status {status}"
     try:

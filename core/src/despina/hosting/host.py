@@ -37,6 +37,8 @@ class Host(abc.ABC):
     """Whether it has `kill`."""
     pid: int | None = None
     """The process id of its worker, if it has one."""
+    shares_worker = False
+    """Whether other instances may run in that process too."""
 
     @abc.abstractmethod
     async def describe(self, spec: InstanceSpec) -> Described:

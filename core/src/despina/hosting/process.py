@@ -5,7 +5,7 @@ import collections
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from despina.backend.rows import RowFinding
@@ -13,7 +13,7 @@ from despina.base.errors import Error
 from despina.base.gateway import Gateway
 from despina.base.records import Request, Response
 from despina.base.timers import Timer
-from despina.hosting.child import Child, Environment
+from despina.hosting.child import LINGER, Connection, OnExit
 from despina.hosting.host import Host, Listener
 from despina.hosting.runner import Described, InstanceSpec, Started, Times
 from despina.ipc import columns
@@ -23,17 +23,14 @@ from despina.ipc.logs import accept_logs
 
 log = logging.getLogger("despina")
 
-# How long a worker's socket and its process may outlive each other, in seconds.
-_LINGER = 2.0
-
 # Bytes of tensors after which no more requests are sent ahead.
 _AHEAD_BYTES = 64 << 10
 
 
 class ProcessHost(Host):
-    """Owns one worker process, from its start to its end, and knows by ticket each request that the worker holds.
+    """Owns one instance's connection to a worker, and knows by ticket each request that the worker holds for it.
 
-    The worker's main thread takes what is sent on `_work`, in order. What cannot wait for a batch goes on `_control`.
+    The instance's main thread takes what is sent on `_work`, in order. What cannot wait for a batch goes on `_control`.
     """
 
     queues = True
@@ -43,16 +40,15 @@ class ProcessHost(Host):
         name: str,
         listener: Listener,
         gateway: Gateway,
-        modules: Iterable[str],
-        environment: Environment | None,
+        connect: Callable[[str, OnExit], Connection],
         exporter: DeviceExporter | None,
     ) -> None:
-        """Without an `exporter`, device tensors go through host memory."""
+        """`connect` gets the `exporter`'s importer. Without an exporter, device tensors go through host memory."""
         self._name = name
         self._listener = listener
         self._exporter = exporter
-        self._child = Child(name, modules, environment, "" if exporter is None else exporter.importer, self._exited)
-        self.pid = self._child.pid
+        self._connection = connect("" if exporter is None else exporter.importer, self._exited)
+        self.pid = self._connection.pid
         self._log_level = log.level
         self._takes_device_tensors = False
         self._tickets = itertools.count(1)
@@ -62,7 +58,7 @@ class ProcessHost(Host):
         self._hung_up = self._stopping = False
         self._gone = asyncio.Event()
         self._linger = Timer(self._lingered)
-        self._codec = self._child.codec
+        self._codec = self._connection.codec
         self._work = LoopChannel(self._codec, self._disconnected)
         self._control = self._work.twin()
         self._work.on_packed("done", self._on_done)
@@ -77,8 +73,8 @@ class ProcessHost(Host):
         self._connected = asyncio.create_task(self._connect())
 
     async def _connect(self) -> None:
-        await self._control.connect(self._child.control)
-        await self._work.connect(self._child.work)
+        await self._control.connect(self._connection.control)
+        await self._work.connect(self._connection.work)
 
     async def _call(self, channel: LoopChannel, kind: str, *fields: Any) -> Any:
         await asyncio.shield(self._connected)
@@ -152,7 +148,7 @@ class ProcessHost(Host):
 
     def kill(self, reason: str) -> None:
         self._killed_for = self._killed_for or reason
-        self._child.kill()
+        self._connection.kill()
 
     async def stop(self, timeout: float) -> None:
         self._stopping = True
@@ -161,17 +157,16 @@ class ProcessHost(Host):
                 await asyncio.wait_for(self._call(self._work, "close"), timeout)
         except asyncio.TimeoutError:
             log.warning("instance '%s' did not close in time; killing its worker", self._name)
-            self._child.kill()
+            self._connection.kill()
         except Error as error:
             log.error("instance '%s' failed to close: %s", self._name, error)
+            self._connection.release()
         except asyncio.CancelledError:
-            self._child.kill()
+            self._connection.kill()
             raise
-        # Exit handlers get a moment; threads that the model left running do not get more.
-        deadline = Timer(self._child.kill)
-        deadline.start(_LINGER)
+        else:
+            self._connection.release()
         await self._gone.wait()
-        deadline.cancel()
 
     def _on_done(self, body: bytearray, answers: list[Any], times: Times) -> None:
         responses: list[Response | None] = []
@@ -209,14 +204,14 @@ class ProcessHost(Host):
         if self._ending:
             self._finish()
         else:
-            self._linger.start(_LINGER)
+            self._linger.start(LINGER)
 
     def _exited(self, ending: str) -> None:
         self._ending = ending
         if self._hung_up:
             self._finish()
         else:
-            self._linger.start(_LINGER)
+            self._linger.start(LINGER)
 
     def _lingered(self) -> None:
         """Only one of the process and its socket has ended, and the other has not followed in time."""

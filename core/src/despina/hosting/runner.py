@@ -17,6 +17,7 @@ from despina.backend.names import as_properties
 from despina.backend.rows import RowFinding, examine_rows
 from despina.base.client import Client
 from despina.base.cuda import device as gpus
+from despina.base.cuda.libcuda import DriverError
 from despina.base.errors import Error, as_error
 from despina.base.gateway import Gateway
 from despina.base.records import Request, Response, current_batch
@@ -84,6 +85,8 @@ class Started(NamedTuple):
     has_readiness_check: bool = False
     takes_device_tensors: bool = False
     runs_on_any_thread: bool = False
+    repeatable: bool = False
+    """Whether a batch may be run again, in another process, as if for the first time."""
 
 
 class Responder(Protocol):
@@ -142,6 +145,7 @@ class Runner:
             has_readiness_check=getattr(model.ready, "__func__", None) is not Model.ready,
             takes_device_tensors=bool(model.accepts_device_tensors),
             runs_on_any_thread=bool(getattr(model, "runs_on_any_thread", False)),
+            repeatable=self._tensor_model is not None and "sequence_batching" not in config,
         )
 
     def probe_rows(self) -> RowFinding | None:
@@ -264,6 +268,18 @@ class Runner:
 
     def ready(self) -> bool:
         return self._model is not None and self._model.ready() is True
+
+    def fatal_gpu_error(self) -> str:
+        """After a failed batch: the error, if it has left CUDA unusable for the rest of this process's life."""
+        if (model := self._tensor_model) is None or model.context.device.kind != "GPU":
+            return ""
+        try:
+            gpus.gpu(model.context.device.index).copy(())  # After such an error every call of the driver fails.
+        except DriverError as error:
+            return error.message
+        except Error:
+            pass  # There is no driver to ask.
+        return ""
 
     def close(self) -> None:
         model, self._model, self._tensor_model = self._model, None, None

@@ -1,4 +1,4 @@
-"""Inside a worker process. The main thread executes; a second one takes what cannot wait for it."""
+"""Inside a worker process. An instance's main thread executes; a second one takes what cannot wait for it."""
 
 import dataclasses
 import faulthandler
@@ -24,18 +24,26 @@ from despina.ipc.frames import Codec, json_data
 from despina.ipc.gateway import RemoteGateway
 from despina.ipc.logs import LogForwarder
 
+FATAL_CUDA_ERROR = 213
+"""The exit status of a worker whose GPU no longer works for it."""
+
 
 class Worker:
-    """Owns the process's `Runner`, and the requests that it holds. The server's `ProcessHost` sends it their batches.
+    """Owns one instance's `Runner`, and the requests that it holds. The server's `ProcessHost` sends it their batches.
 
     Everything leaves on one socket, so that a model's responses, calls and log lines stay in order.
     """
 
-    def __init__(self, channel: BlockingChannel, importer: DeviceImporter | None) -> None:
+    def __init__(
+        self, channel: BlockingChannel, importer: DeviceImporter | None, shared: SharedObjects | None = None
+    ) -> None:
+        """`shared` is its version's, in a process that runs other instances too."""
         self._channel = channel
         self._codec = channel.codec
         self._codec.devices = self._importer = importer
-        self._runner = Runner(self, RemoteGateway(channel, importer), SharedObjects(), isolated=True)
+        gateway = RemoteGateway(channel, importer)
+        self._runner = Runner(self, gateway, shared or SharedObjects(), isolated=shared is None)
+        self._on_gpu = False
         self._open: dict[int, Request] = {}
         self._newest = 0
         """The highest ticket so far. Tickets rise, so a lower one that is not open has ended."""
@@ -58,6 +66,7 @@ class Worker:
         self._answer(number, self._runner.describe, InstanceSpec(**spec))
 
     def _on_start(self, number: int, spec: dict[str, Any]) -> None:
+        self._on_gpu = spec["kind"] == "GPU"
         self._answer(number, self._runner.start, InstanceSpec(**spec))
 
     def _on_probe_rows(self, number: int) -> None:
@@ -107,7 +116,16 @@ class Worker:
         responses, times = self._runner.run(batch)
         if DeviceTensor._ever:
             self.stage(responses)
+        if self._on_gpu:
+            self._exit_if_gpu_is_lost(responses)
         self._report(batch, responses, times)
+
+    def _exit_if_gpu_is_lost(self, responses: Sequence[Response | None]) -> None:
+        """Only a new process can use the GPU again. The batch is not reported: another model may be the cause."""
+        failure = next((each.error for each in responses if each and each.error), None)
+        if failure is not None and (fault := self._runner.fatal_gpu_error()):
+            logging.getLogger("despina").error("%s; CUDA is now unusable in its worker: %s", failure.message, fault)
+            os._exit(FATAL_CUDA_ERROR)
 
     def _report(self, batch: list[Request], responses: Sequence[Response | None], times: Times) -> None:
         if len(batch) > 1 and (in_columns := columns.pack_responses(responses)) is not None:
@@ -201,18 +219,18 @@ def _abandon() -> NoReturn:
     os._exit(1)
 
 
-def main(work: int, control: int, outgoing: int, incoming: int, log_level: int, importer: str) -> None:
-    faulthandler.enable()
+def prepare_process(
+    send: Callable[[str, Any], object], disown: Callable[[Error], None], log_level: int, *, all_threads: bool = True
+) -> None:
+    """Set up logging and signals. `send` reaches the server, and `disown` cuts a forked child off from it.
+
+    `all_threads` is whether a crash prints the stack of every thread, or only of its own.
+    """
+    faulthandler.enable(all_threads=all_threads)
     if not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = _no_debugger
-    for descriptor in (work, control, outgoing, incoming):
-        if descriptor >= 0:
-            os.set_inheritable(descriptor, False)
-    work_socket, control_socket = socket.socket(fileno=work), socket.socket(fileno=control)
-    channel = BlockingChannel(Codec(outgoing, incoming), work_socket, _abandon)
-    Worker(channel, pkgutil.resolve_name(importer)(channel) if importer else None)
     logger = logging.getLogger("despina")
-    forwarder = LogForwarder(channel.send)
+    forwarder = LogForwarder(send)
     logger.addHandler(forwarder)
     logger.setLevel(log_level)
     logger.propagate = False
@@ -222,9 +240,20 @@ def main(work: int, control: int, outgoing: int, incoming: int, log_level: int, 
     def forked() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         logger.removeHandler(forwarder)
-        channel.disown(Error("a process that a model has forked cannot reach the server"))
-        control_socket.close()
+        disown(Error("a process that a model has forked cannot reach the server"))
 
     os.register_at_fork(after_in_child=forked)
+
+
+def main(work: int, control: int, outgoing: int, incoming: int, log_level: int, importer: str) -> None:
+    """Run a worker that has one instance, on its main thread."""
+    for descriptor in (work, control, outgoing, incoming):
+        if descriptor >= 0:
+            os.set_inheritable(descriptor, False)
+    work_socket, control_socket = socket.socket(fileno=work), socket.socket(fileno=control)
+    channel = BlockingChannel(Codec(outgoing, incoming), work_socket, _abandon)
+    prepare_process(channel.send, channel.disown, log_level)
+    os.register_at_fork(after_in_child=control_socket.close)
+    Worker(channel, pkgutil.resolve_name(importer)(channel) if importer else None)
     threading.Thread(target=channel.serve, args=(control_socket,), name="control", daemon=True).start()
     channel.serve(work_socket)

@@ -332,4 +332,4 @@ class DeviceExporter(DeviceCodec, Protocol):
         """Add the handlers of the importer's messages."""
 
     def close(self) -> None:
-        """The worker's process has ended."""
+        """The instance has closed, or its worker's process has ended."""

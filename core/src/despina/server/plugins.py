@@ -8,10 +8,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from despina.base.errors import InvalidArgument, quote, suggest
-from despina.discovery.manager import ACCESS_ENTRY_POINTS, BUILT_IN, PluginManager
+from despina.discovery.manager import ACCESS_ENTRY_POINTS, BUILT_IN, PASSED_IN, PluginManager
 from despina.server import hookspecs
-
-PASSED_IN = "passed to Server"
 
 _BUILT_IN_FOLDER = Path(__file__).parents[1] / "builtin"
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from despina.base.errors import Error, InvalidArgument
 from despina.base.gateway import Gateway
-from despina.discovery.manager import Plugin, PluginManager
+from despina.discovery.manager import PASSED_IN, Plugin, PluginManager
 from despina.frontends.ports import Ports, PortsState, wanted_ports
 from despina.server.options import Options, setting_fields
-from despina.server.plugins import PASSED_IN, load_plugins
+from despina.server.plugins import load_plugins
 
 _FRONTEND_HOOKS = ("despina_authenticator", "despina_routes", "despina_api_routes", "despina_endpoints")
 

@@ -149,10 +149,12 @@ class Conformance:
 
     def test_instances(self, hosting: str) -> None:
         rig, sample = self._rig, self._sample("model")
-        name = rig.serve(sample, rig.config(sample, hosting, instances=2))
         questions = list(itertools.islice(itertools.cycle((request, ()) for request in sample.requests), 24))
-        for protocol in PROTOCOLS:
-            rig.check_together(name, sample, protocol, questions)
+        # What can run as threads of the server must also run as threads of a worker.
+        for each in ("thread", "shared") if hosting == "thread" else (hosting,):
+            name = rig.serve(sample, rig.config(sample, each, instances=2))
+            for protocol in PROTOCOLS:
+                rig.check_together(name, sample, protocol, questions)
 
     def test_load_and_unload(self, hosting: str) -> None:
         rig, sample = self._rig, self._sample("model")

@@ -52,6 +52,11 @@ class CudaDevice:
             exported = IpcHandle.from_buffer_copy(handle)
             return int(self.cuda.get("cuIpcOpenMemHandle_v2", exported, LAZY_ENABLE_PEER_ACCESS))
 
+    def close(self, address: int) -> None:
+        """Undo one `open`. The driver counts them, since each gives the same address for the same allocation."""
+        with self.current():
+            self.cuda.call("cuIpcCloseMemHandle", address)
+
     @functools.cached_property
     def _stream(self) -> int:
         return int(self.cuda.get("cuStreamCreate", STREAM_NON_BLOCKING))

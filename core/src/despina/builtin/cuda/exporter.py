@@ -116,7 +116,7 @@ class CudaIpcExporter:
         self._count(reason)
 
     def close(self) -> None:
-        """The worker's process has ended, and with it its mappings and the work on its streams."""
+        """The instance has closed or its worker has ended, and with it its mappings and the work on its streams."""
         self._closed = True
         self._loans.clear()
         for segment in self._segments:

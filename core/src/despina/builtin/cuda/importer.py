@@ -1,6 +1,7 @@
 """Device tensors between processes: the worker's end. `exporter.py` has the other, and explains the scheme."""
 
 import collections
+import contextlib
 import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -41,7 +42,7 @@ class _Unopened:
 
 
 class CudaIpcImporter:
-    """A `DeviceImporter`. It owns the worker's mappings of the server's pool.
+    """A `DeviceImporter`. It owns one instance's mappings of the server's pool.
 
     `open` and `stage` wait for the server. So they must not run on the thread that reads its replies, or under the
     channel's lock.
@@ -53,12 +54,13 @@ class CudaIpcImporter:
     def __init__(self, channel: "Channel") -> None:
         self._channel = channel
         self._lock = threading.Lock()
-        # The server frees no segment while a worker that it was shown to lives, so none is ever closed or stale.
-        self._mappings: dict[int, int] = {}
+        # The server frees no segment while an instance that it was shown to is open, so none is ever stale.
+        self._mappings: dict[int, tuple[CudaDevice, int]] = {}
         self._returned: collections.deque[int] = collections.deque()
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._first = threading.Lock()
         """Taken for good by whoever starts the thread that runs the jobs."""
+        channel.on_close.append(self._close)
 
     def unpack(self, place: list[Any], dtype: np.dtype[Any], shape: Sequence[int]) -> _Unopened:
         return _Unopened(self._loan(place), dtype, shape)
@@ -137,10 +139,10 @@ class CudaIpcImporter:
         with self._lock:
             if loan.segment not in self._mappings:
                 try:
-                    self._mappings[loan.segment] = gpu.open(bytes.fromhex(loan.handle))
+                    self._mappings[loan.segment] = gpu, gpu.open(bytes.fromhex(loan.handle))
                 except Error as error:
                     raise Fallback("driver", error) from None
-        loan.address = self._mappings[loan.segment] + loan.start
+        loan.address = self._mappings[loan.segment][1] + loan.start
         return CudaTensor(loan.address + loan.offset, shape, dtype, gpu.index, loan)
 
     def _loan(self, place: list[Any]) -> _Loan:
@@ -159,8 +161,17 @@ class CudaIpcImporter:
             self._channel.send("cuda.returned", numbers)
 
     def _work(self) -> None:
-        while True:
-            self._jobs.get()()
+        while (job := self._jobs.get()) is not None:
+            job()
+
+    def _close(self, reason: Error) -> None:
+        """The instance has closed, in a worker that goes on. The server may now free what it had lent."""
+        self._jobs.put(None)
+        with self._lock:
+            while self._mappings:
+                gpu, address = self._mappings.popitem()[1]
+                with contextlib.suppress(Error):
+                    gpu.close(address)
 
 
 def _source(tensor: DeviceTensor) -> CudaTensor:

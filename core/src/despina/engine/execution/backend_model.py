@@ -422,7 +422,8 @@ class BackendModel(ModelVersion):
         return request.instance is not None and request in request.instance.batch
 
     def worker_pids(self) -> list[int]:
-        return [each.host.pid for each in self.staying_instances() if each.host.pid is not None]
+        hosts = [each.host for each in self.staying_instances()]
+        return [host.pid for host in hosts if host.pid is not None and not host.shares_worker]
 
     def requests(self) -> Iterable[Request]:
         yield from self.scheduler.waiting()

@@ -10,6 +10,7 @@ from despina.config import ConfigFile, validate, warnings
 from despina.config.ignored import unclaimed
 from despina.config.parameters import number_parameter
 from despina.discovery.manager import PluginManager
+from despina.discovery.specs import HOSTINGS
 
 log = logging.getLogger("despina")
 
@@ -109,6 +110,6 @@ def _hosting(config: Mapping[str, Any]) -> str:
     if key not in config["parameters"]:
         return ""
     text: str = config["parameters"][key]["string_value"].strip()
-    if text not in ("thread", "process"):
-        raise ConfigError(f"'{key}' is {quote(text)} but takes thread or process", f"parameters[{key}]")
+    if text not in HOSTINGS:
+        raise ConfigError(f"'{key}' is {quote(text)} but takes thread, shared or process", f"parameters[{key}]")
     return text

@@ -26,15 +26,18 @@ from despina.engine.execution.warmup import warm_up_batches
 from despina.engine.gpus import Gpu
 from despina.engine.models.composing import compose
 from despina.engine.models.config_checks import ModelParameters, check_config, check_with_plugins
+from despina.engine.models.hosting import default_hosting, keeps_state, required_hosting
 from despina.engine.models.names import gather_names
 from despina.engine.models.placement import Config, Place, count_active, gpus_of, on_device, places_of
 from despina.engine.models.row_probe import joins_unasked, kept_apart, probe_rows
 from despina.engine.settings import HostingSettings, RepositorySettings
 from despina.engine.statistics.counters import Statistics
-from despina.hosting.child import Environment
+from despina.hosting.child import Environment, OwnConnection
 from despina.hosting.host import Host
+from despina.hosting.pool import Tenant, WorkerPool
 from despina.hosting.process import ProcessHost
 from despina.hosting.runner import InstanceSpec
+from despina.hosting.shared import SharedHost
 from despina.hosting.thread import ThreadHost
 from despina.repository import ModelSource, Resolved, resolve
 from despina.scheduling.dynamic import DynamicBatcher, Fifo
@@ -62,6 +65,12 @@ class LoaderContext:
     limiter: InstanceLimiter | None = None
     make_host: Callable[[Instance], Host] | None = None
     """For tests: hosts every instance, in place of threads and processes."""
+    workers: WorkerPool = dataclasses.field(init=False)
+    without_gpu: set[str] = dataclasses.field(default_factory=set)
+    """The targets of the backends whose installed runtime has turned out to have no GPU support."""
+
+    def __post_init__(self) -> None:
+        self.workers = WorkerPool(self.hosting.max_shared_workers)
 
 
 class VersionLoader:
@@ -75,8 +84,7 @@ class VersionLoader:
     _backend: BackendSpec
     _parameters: ModelParameters
     _setup: InstanceSetup
-    _isolated: bool
-    """Whether each instance has a worker process."""
+    _environment: Environment | None
     _auto_gpu: bool | None
     """Whether `KIND_AUTO` means a GPU, if the backend has been asked."""
 
@@ -104,6 +112,7 @@ class VersionLoader:
         self._shared = SharedObjects()
         self._callees: set[tuple[str, str]] = set()
         self._names = Names()
+        self._tenant: Tenant | None = None
         self._instances: list[Instance] = []
         """Those that must be stopped if the load fails."""
 
@@ -119,6 +128,7 @@ class VersionLoader:
                 self._backend = resolved.spec
                 self.model = await self._build(on_device(resolved.config, context.hosting.device))
         except BaseException as error:
+            self._end_load()
             if context.limiter is not None:
                 context.limiter.remove(self._instances)
             timeout = _ABANDON_TIMEOUT if isinstance(error, Exception) else 0
@@ -127,13 +137,11 @@ class VersionLoader:
             if isinstance(error, ConfigError):
                 raise InvalidArgument(self._file.explain(error)) from None
             raise
+        self._end_load()
         return self.model
 
     async def _build(self, written: Config) -> ModelVersion:
-        await self._choose_hosting(written)
-        config = await self._complete_config(written)
-        if await self._move_to_process(config):
-            config = await self._complete_config(written)
+        config = await self._describe_where_it_runs(written)
         description = await self._description(config, self._backend.fields)
         self._warn_of_unread_settings(config["backend"])
         model = await self._start_first_instance(description)
@@ -214,21 +222,40 @@ class VersionLoader:
         # A version's metrics are labelled with its GPU, so it cannot move to another.
         return config if gpus_of(config) == gpus_of(self.model.config) else None
 
-    # Threads or processes.
+    # Where it runs.
 
-    async def _choose_hosting(self, config: Config) -> None:
+    async def _choose_hosting(self, config: Config) -> tuple[str, bool]:
+        """Returns the hosting, and whether that is a worker for a GPU."""
+        context, name = self._context, self._source.name
+        on_gpu = bool(gpus_of(self._fill_defaults(config, self._backend.target not in context.without_gpu)))
+        own_environment = self._environment is not None
+        hosting = required_hosting(name, context.hosting, self._parameters, own_environment=own_environment)
+        if not hosting:
+            file = (await asyncio.to_thread(self._resolve, -1)).file
+            in_program = context.backends.found[self._backend.name].in_program
+            hosting = await asyncio.to_thread(
+                default_hosting, self._backend, file, config, on_gpu=on_gpu, in_program=in_program
+            )
+        return hosting, on_gpu and hosting == "shared"
+
+    def _set_hosting(self, config: Config, hosting: str, on_gpu: bool) -> None:
         context, backend, settings = self._context, self._backend, self._context.hosting
-        environment = await self._find_environment(config)
-        self._isolated = self._needs_process(config, own_environment=environment is not None)
+        log.debug("model '%s' version %d has the hosting '%s'", self._source.name, self._version, hosting)
         modules = (backend.target.partition(":")[0].partition(".")[0], *backend.modules)
+        tenant = Tenant(context.workers, self._source.name, backend.name, on_gpu=on_gpu, apart=keeps_state(config))
+        self._tenant = tenant
 
         def make_host(instance: Instance) -> Host:
-            if self._isolated:
-                exporter = context.plugins.first(
-                    "despina_device_exporter", instance=instance.name, count=instance.crossed
-                )
-                return ProcessHost(instance.name, instance, instance.calls, modules, environment, exporter)
-            return ThreadHost(instance.name, instance, instance.calls, self._shared, settings.inline_below_us)
+            name = instance.name
+            if hosting == "thread":
+                return ThreadHost(name, instance, instance.calls, self._shared, settings.inline_below_us)
+            make_exporter = functools.partial(
+                context.plugins.first, "despina_device_exporter", instance=name, count=instance.crossed
+            )
+            if hosting == "shared":
+                return SharedHost(name, instance, instance.calls, tenant, make_exporter)
+            connect = functools.partial(OwnConnection, name, modules, self._environment)
+            return ProcessHost(name, instance, instance.calls, connect, make_exporter())
 
         deadline_ms = self._parameters.execution_deadline_ms or settings.execution_deadline_ms
         self._setup = InstanceSetup(
@@ -239,8 +266,37 @@ class VersionLoader:
             make_calls=lambda instance: context.make_calls(instance, self._callees),
             hangs=context.hangs,
             max_restarts=settings.max_worker_restarts,
-            deadline=deadline_ms / 1000 if self._isolated else 0,
+            deadline=0 if hosting == "thread" else deadline_ms / 1000,
         )
+
+    async def _describe_where_it_runs(self, written: Config) -> Config:
+        """Complete the config in the version's first host, and again in another if that shows the first to be wrong.
+
+        The runtime may turn out to have no GPU support. A backend may also ask for a process once it has seen the
+        file, unless someone has chosen for this model.
+        """
+        self._environment = await self._find_environment(written)
+        first = await self._choose_hosting(written)
+        self._set_hosting(written, *first)
+        config = await self._complete_config(written)
+        better = first
+        if first[1] and self._auto_gpu is False:
+            self._context.without_gpu.add(self._backend.target)
+            better = await self._choose_hosting(written)
+        chosen = self._context.hosting.hosting_of(self._source.name) or self._parameters.hosting
+        if not chosen and ModelParameters.read(config, self._context.plugins).hosting == "process":
+            better = "process", False
+        if better == first:
+            return config
+        self._end_load()
+        await self._instances.pop().stop(Error("it moves to another host"), _ABANDON_TIMEOUT)
+        self._shared.clear()
+        self._set_hosting(written, *better)
+        return await self._complete_config(written)
+
+    def _end_load(self) -> None:
+        if self._tenant is not None:
+            self._tenant.loaded()
 
     async def _find_environment(self, config: Config) -> Environment | None:
         plugins = self._context.plugins
@@ -256,31 +312,6 @@ class VersionLoader:
             message = f"EXECUTION_ENV_PATH cannot be used, since no plugin provides environments{plugins.absent()}"
             raise ConfigError(message, "parameters[EXECUTION_ENV_PATH]")
         return environment
-
-    def _needs_process(self, config: Config, *, own_environment: bool) -> bool:
-        settings = self._context.hosting
-        chosen = settings.hosting_of(self._source.name) or self._parameters.hosting
-        if own_environment or self._parameters.execution_deadline_ms:
-            if chosen == "thread":
-                need = "its own environment" if own_environment else "an execution deadline"
-                message = f"a model with {need} needs a worker process, but its hosting is 'thread'"
-                raise ConfigError(message, "parameters")
-            return True
-        if chosen := chosen or settings.hosting_of(""):
-            return chosen == "process"
-        # An operator library cannot be unloaded, and PyTorch aborts when a second copy of one is loaded.
-        return self._backend.isolate or bool(config.get("model_operations", {}).get("op_library_filename"))
-
-    async def _move_to_process(self, completed: Config) -> bool:
-        """A backend may ask for a process once it has seen the file, unless someone has chosen for this model."""
-        chosen = self._context.hosting.hosting_of(self._source.name) or self._parameters.hosting
-        if self._isolated or chosen or ModelParameters.read(completed, self._context.plugins).hosting != "process":
-            return False
-        await self._instances.pop().stop(Error("it moves to a worker process"), _ABANDON_TIMEOUT)
-        self._shared.clear()
-        self._parameters = dataclasses.replace(self._parameters, hosting="process")
-        await self._choose_hosting(completed)
-        return True
 
     # The instances.
 
