@@ -92,6 +92,8 @@ def server(models):
     for name in ("left", "awaited"):
         write_puppet(models, name)
     write_puppet(models, "threaded", TENSORS + IN_A_THREAD)
+    for name in ("counter", "housemate"):
+        write_model(models, name, "instance_group { count: 1 }", endless_loop())
     write_script(models, "blocked", BLOCKING_ASYNC, DECOUPLED)
     with serve_with_bystander(models, *FLAGS, "--hang-timeout-secs=0.3") as server:
         yield server
@@ -108,6 +110,20 @@ def test_a_worker_that_hangs_is_replaced_once_its_client_has_left(server, tmp_pa
     assert (state(server, "left"), stuck(server, "left")) == (("READY", ""), 0)
     assert metric(server, "despina_hangs_total", "left") >= 1
     server.wait_for_log("on requests that nobody waits for, and was killed")
+
+
+def test_a_native_hang_in_a_shared_worker_fails_no_call_to_its_other_models(server):
+    def count(model):
+        return outputs(post(server, f"models/{model}/infer", **count_to(3)))["y"]
+
+    assert count("counter") == [4]
+    with Bystander(server):
+        with open_request(server, "models/counter/infer", **count_to(2**62)):
+            wait_until(lambda: stuck(server, "counter") == 1)
+        queued = later(count, "counter")
+        while not queued.done():
+            assert count("housemate") == [4]
+    assert (queued.result(), state(server, "counter")) == ([4], ("READY", ""))
 
 
 def test_a_load_repairs_a_stuck_model_and_a_client_that_waits_is_answered(server, tmp_path):
