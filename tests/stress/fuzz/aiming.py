@@ -29,6 +29,41 @@ class TritonPythonModel:
         rows = [len(request.inputs()[0].as_numpy()) for request in requests]
         return [pb.InferenceResponse([pb.Tensor("embedding", np.ones((count, 4), np.float32))]) for count in rows]
 """
+RANKER = """
+import numpy as np
+import triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    def execute(self, requests):
+        texts = [pb.get_input_tensor_by_name(request, "document").as_numpy() for request in requests]
+        scores = [np.array([[len(text)] for text in each.ravel()], np.float32) for each in texts]
+        return [pb.InferenceResponse([pb.Tensor("score", each)]) for each in scores]
+"""
+RANKER_CONFIG = """max_batch_size: 2
+input [{ name: "query" data_type: TYPE_STRING dims: 1 }, { name: "document" data_type: TYPE_STRING dims: 1 }]
+output { name: "score" data_type: TYPE_FP32 dims: 1 }
+"""
+LISTENER = """
+import json
+import numpy as np
+import triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    def execute(self, requests):
+        responses = []
+        for request in requests:
+            text = pb.get_input_tensor_by_name(request, "audio").as_numpy()[0].decode(errors="replace")
+            outputs = {"text": text, "segments": json.dumps([{"start": 0.25, "end": 3661.5, "text": text}])}
+            tensors = [pb.Tensor(name, np.array([value.encode()], object)) for name, value in outputs.items()]
+            responses.append(pb.InferenceResponse(tensors))
+        return responses
+"""
+LISTENER_CONFIG = """
+input { name: "audio" data_type: TYPE_STRING dims: 1 }
+input { name: "timestamps" data_type: TYPE_STRING dims: 1 optional: true }
+input { name: "translate" data_type: TYPE_BOOL dims: 1 optional: true }
+output [{ name: "text" data_type: TYPE_STRING dims: 1 }, { name: "segments" data_type: TYPE_STRING dims: 1 }]
+"""
 TEMPLATE = (
     "{{ a }} Use <tool_call> for {{ tools | tojson }}. {% for it in messages %}{{ it.role }}: {{ it.content }} "
     "{% for call in it.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}"
@@ -72,6 +107,8 @@ def write_repository(root):
     write_model(root, "talker", TALKER_CONFIG, {"1/model.py": TALKER})
     config = f'max_batch_size: 4 {TEXT_INPUT} output {{ name: "embedding" data_type: TYPE_FP32 dims: 4 }}'
     write_model(root, "embedder", config, {"1/model.py": EMBEDDER})
+    write_model(root, "ranker", RANKER_CONFIG, {"1/model.py": RANKER})
+    write_model(root, "listener", LISTENER_CONFIG, {"1/model.py": LISTENER})
     return root
 
 
@@ -80,6 +117,7 @@ def good_request(path, chance, memory):
     model = next((name for name in INPUTS if f"/models/{name}/" in path), None) or chance.choice(list(INPUTS))
     datatype, shape, data = INPUTS[model]
     options = {"stream": chance.random() < 0.3, "max_tokens": 4}
+    upload = {"model": "listener", "file": "RIFF", "response_format": chance.choice(["json", "srt", "verbose_json"])}
     bodies = {
         "/infer": {"inputs": [{"name": "x", "datatype": datatype, "shape": shape, "data": data}]},
         "/predict": [{"x": data[: shape[1]]}] * 5,
@@ -96,6 +134,8 @@ def good_request(path, chance, memory):
         "/completions": {"model": "talker", "prompt": ["Once"], "n": 2, "stop": ["c"], "echo": True, **options},
         "/chat/completions": {"model": "talker", **chance.choice(CHATS), **options},
         "/embeddings": {"model": "embedder", "input": ["Hello"]},
+        "/rerank": {"model": "ranker", "query": "Who?", "documents": ["a", {"text": "bb"}, "c"], "top_n": 2},
+        **dict.fromkeys(("/transcriptions", "/translations"), upload),
     }
     body = next((bodies[end] for end in reversed(bodies) if path.endswith(end)), {})
     if "/cuda" in path and body:
@@ -118,6 +158,16 @@ def aimed_body(good, generated, chance):
     if not isinstance(good, dict):
         return [*good, generated]
     return good | {key: value for key, value in generated.items() if key != "model" and chance.random() < 0.4}
+
+
+def as_form(body):
+    """Any JSON value as the parts of a form, for `requests`. The part `file` is an upload."""
+    fields = body if isinstance(body, dict) and body else {"file": body}
+
+    def content(value):
+        return value if isinstance(value, bytes) else str(value).encode(errors="surrogatepass")
+
+    return [(ascii(name)[1:-1], ("a.wav" if name == "file" else None, content(it))) for name, it in fields.items()]
 
 
 def confined(body, folder, memory):

@@ -15,7 +15,7 @@ import requests
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from stress.fuzz.aiming import INPUTS, aimed_body, confined, good_request, write_repository
+from stress.fuzz.aiming import INPUTS, aimed_body, as_form, confined, good_request, write_repository
 
 from despina.frontends.http.routing import _inlined
 from despina.testing import ServerProcess
@@ -27,6 +27,10 @@ OPENAI = {
     "/v1/chat/completions": openai.ChatRequest,
     "/v1/completions": openai.CompletionRequest,
     "/v1/embeddings": openai.EmbeddingRequest,
+    "/v1/rerank": openai.RerankRequest,
+    "/v2/rerank": openai.RerankRequest,
+    "/v1/audio/transcriptions": openai.TranscriptionRequest,
+    "/v1/audio/translations": openai.TranscriptionRequest,
 }
 
 
@@ -44,7 +48,7 @@ class Driver:
         for path, kind in OPENAI.items():
             [schema], parts = msgspec.json.schema_components([kind], ref_template="{name}")
             schema = json.loads(json.dumps(_inlined(schema, parts)).replace("\\\\Z", "$"))
-            document["paths"][path]["post"]["requestBody"]["content"]["application/json"] = {"schema": schema}
+            document["paths"][path]["post"]["requestBody"]["content"] = {"application/json": {"schema": schema}}
         # Of the models' own paths, those of models that take `x` and stay loaded.
         for path in list(document["paths"]):
             if path.endswith("/predict") and "{" not in path and path.split("/")[3] not in INPUTS:
@@ -55,10 +59,13 @@ class Driver:
 
     def send(self, case):
         case.body = confined(case.body, self.folder, self.memory)
-        if isinstance(case.body, (dict, list, float)):
-            # requests refuses to write NaN.
-            case.body = json.dumps(case.body, default=repr).encode()
-        reply = case.call(base_url=self.url, session=self.session, timeout=120, allow_redirects=False)
+        if case.path.startswith("/v1/audio/"):
+            reply = self.session.post(self.url + case.path, files=as_form(case.body), timeout=120)
+        else:
+            if isinstance(case.body, (dict, list, float)):
+                # requests refuses to write NaN.
+                case.body = json.dumps(case.body, default=repr).encode()
+            reply = case.call(base_url=self.url, session=self.session, timeout=120, allow_redirects=False)
         self.statuses[case.operation.label][reply.status_code] += 1
         sent = f"{case.method} {reply.request.url} {reply.request.body!r:.500}"
         # Noted, not raised: the server has state, so Hypothesis could not repeat it.

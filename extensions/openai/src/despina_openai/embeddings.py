@@ -1,89 +1,101 @@
 """`/v1/embeddings`."""
 
-import asyncio
 import base64
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from despina import Client, Error
-from despina.backend import BFLOAT16, Array, from_bfloat16
+from despina import Client
+from despina.backend import Array
 from despina_openai.errors import Refusal
+from despina_openai.rows import Tally, floats, in_batches
 from despina_openai.schema import MAX_EMBEDDINGS, EmbeddingRequest, Object, parse
 from despina_openai.target import Target
 
-# Calls in flight for one request: enough to fill a batch, and too few to fill a queue.
-_AT_ONCE = 32
+# What other servers' clients call the two prompts that every sentence-transformers model has.
+_PROMPT_NAMES = {"passage": "document", "search_document": "document", "search_query": "query"}
 
 
 class Embeddings:
-    """One request, checked and split into batches when it is made. The route then calls `whole`."""
+    """One request, checked when it is made. The route then calls `whole`."""
 
     stream = False
 
     def __init__(self, client: Client, body: bytes, trace: str) -> None:
         self._request = request = parse(body, EmbeddingRequest)
-        items = _items(request.input)
+        self._items = _items(request.input)
         self._target = target = Target(client, request.model, trace)
         if target.takes_embedding_requests:
-            self._output, size = "text_output", 1
+            self._output, self._size = "text_output", 1
         elif (output := target.vector_output) is not None:
-            if not isinstance(items[0], str):
-                raise Refusal(f"model '{target.name}' takes text, not tokens", "input")
-            self._output, size = output, max(1, target.max_rows)
+            if not isinstance(self._items[0], str):
+                hint = "in LangChain, set check_embedding_ctx_length=False"
+                raise Refusal(f"model '{target.name}' takes text, not tokens; {hint}", "input")
+            self._output, self._size = output, max(1, target.max_rows)
         else:
-            raise Refusal(
-                f"model '{target.name}' makes no embeddings; one that does has one text input and one vector output",
-                "model",
-            )
-        self._batches = [items[start : start + size] for start in range(0, len(items), size)]
-        self._tokens = 0
+            needs = "one that does has one text input and one vector output, which is not a classifier's scores"
+            raise target.refuse_task("makes no embeddings", needs)
+        self._options = _options(request, target)
+        self._tally = Tally(target)
 
     async def whole(self) -> Object:
-        room = asyncio.Semaphore(_AT_ONCE)
-        tasks = [asyncio.create_task(self._embed(batch, room)) for batch in self._batches]
-        try:
-            vectors = [vector for batch in await asyncio.gather(*tasks) for vector in batch]
-        finally:
-            for task in tasks:
-                task.cancel()
+        rows = await in_batches(self._items, self._size, self._embed)
         return {
             "object": "list",
             "model": self._target.id,
-            "data": [{"object": "embedding", "index": index, "embedding": it} for index, it in enumerate(vectors)],
-            "usage": {"prompt_tokens": self._tokens, "total_tokens": self._tokens},
+            "data": [{"object": "embedding", "index": index, **row} for index, row in enumerate(rows)],
+            "usage": self._tally.usage(),
         }
 
-    async def _embed(self, batch: list[Any], room: asyncio.Semaphore) -> list[Any]:
+    async def _embed(self, batch: Sequence[Any]) -> list[Object]:
         target = self._target
-        outputs = [name for name in (self._output, "num_input_tokens") if name in target.outputs]
-        async with room:
-            response = await target.call(self._inputs(batch), outputs)
-        if self._output not in response.outputs:
-            raise Error(f"model '{target.name}' did not send its output '{self._output}'")
-        self._tokens += int(np.sum(response.outputs.get("num_input_tokens", 0)))
+        response = await target.infer(self._inputs(batch), self._output, self._tally.outputs, self._options)
         vectors = _vectors(response[self._output]).reshape(len(batch), -1)
         if self._request.dimensions not in (None, vectors.shape[1]):
             raise Refusal(f"model '{target.name}' makes vectors of {vectors.shape[1]} dimensions only", "dimensions")
+        rows: list[Object]
         if self._request.encoding_format == "base64":
-            return [base64.b64encode(vector.tobytes()).decode() for vector in vectors]
-        return list(vectors.tolist())
+            rows = [{"embedding": base64.b64encode(vector.tobytes()).decode()} for vector in vectors]
+        else:
+            rows = [{"embedding": vector} for vector in vectors.tolist()]
+        self._tally.add(response, rows)
+        return rows
 
-    def _inputs(self, batch: list[Any]) -> dict[str, Array]:
+    def _inputs(self, batch: Sequence[Any]) -> dict[str, Array]:
         target, dimensions = self._target, self._request.dimensions
         values: Object = {"return_num_input_tokens": True}
         if not target.takes_embedding_requests:
             name = target.required[0]
-            inputs = {name: target.tensor(name, batch).T}
+            inputs = {name: target.column(name, batch)}
         else:
             asked = {"input": batch[0], "pooling_params": {} if dimensions is None else {"dimensions": dimensions}}
             inputs = {}
             values |= {"text_input": "", "embedding_request": msgspec.json.encode(asked)}
             if target.adapter:
                 values["sampling_parameters"] = msgspec.json.encode({"lora_name": target.adapter})
-        shared = {name: target.tensor(name, [value]) for name, value in values.items() if name in target.inputs}
-        return inputs | {name: np.repeat(tensor, len(batch), axis=0) for name, tensor in shared.items()}
+        shared = {name: value for name, value in values.items() if name in target.inputs}
+        return inputs | {name: target.column(name, [value] * len(batch)) for name, value in shared.items()}
+
+
+def _options(request: EmbeddingRequest, target: Target) -> Object:
+    prompts = [name for name in ("prompt", "prompt_name", "input_type") if getattr(request, name) is not None]
+    if len(prompts) > 1:
+        raise Refusal(f"give either '{prompts[0]}' or '{prompts[1]}'", prompts[1])
+    kind = request.input_type and _PROMPT_NAMES.get(request.input_type, request.input_type)
+    options = target.options(
+        prompt=("prompt", request.prompt),
+        prompt_name=("prompt_name", request.prompt_name),
+        input_type=("prompt_name", kind),
+        truncate=("truncate", request.truncate),
+    )
+    if target.is_hugging_face and request.dimensions not in (None, width := target.properties["dimensions"]):
+        if request.dimensions > width:
+            raise Refusal(f"model '{target.name}' makes vectors of at most {width} dimensions", "dimensions")
+        # OpenAI's shortened vectors have unit length.
+        options |= {"dimensions": request.dimensions, "normalize": True}
+    return options
 
 
 def _items(given: str | list[Any]) -> list[Any]:
@@ -97,6 +109,4 @@ def _items(given: str | list[Any]) -> list[Any]:
 
 
 def _vectors(tensor: Array) -> Array:
-    if tensor.dtype.hasobject:
-        return np.array(msgspec.json.decode(tensor.flat[0]), "<f4")
-    return (from_bfloat16(tensor) if tensor.dtype == BFLOAT16 else tensor).astype("<f4", copy=False)
+    return np.array(msgspec.json.decode(tensor.flat[0]), "<f4") if tensor.dtype.hasobject else floats(tensor)

@@ -16,7 +16,7 @@ from despina_openai.errors import body, explain
 log = logging.getLogger("despina")
 
 Object = dict[str, Any]
-Answer = Object | AsyncGenerator[Object, None]
+Answer = Object | str | AsyncGenerator[Object, None]
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -49,7 +49,7 @@ class Reply(Response):
     async def _answer(self, send: Send) -> None:
         try:
             answer = await self._work()
-            if isinstance(answer, dict):
+            if isinstance(answer, dict | str):
                 await _send_whole(send, 200, answer)
             else:
                 await self._stream(send, answer)
@@ -85,9 +85,12 @@ def _event(document: Object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(document)
 
 
-async def _send_whole(send: Send, status: int, document: Object) -> None:
-    data = msgspec.json.encode(document)
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
+async def _send_whole(send: Send, status: int, document: Object | str) -> None:
+    if isinstance(document, str):
+        data, kind = document.encode(), b"text/plain; charset=utf-8"
+    else:
+        data, kind = msgspec.json.encode(document), b"application/json"
+    headers = [(b"content-type", kind), (b"content-length", b"%d" % len(data))]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": data})
 

@@ -12,8 +12,10 @@ from despina_openai.errors import Refusal
 
 MAX_CHOICES = 128
 MAX_EMBEDDINGS = 2048
+MAX_DOCUMENTS = 10_000
 
 Text = Annotated[str, Meta(min_length=1)]
+Prompt = Annotated[str, Meta(max_length=10_000)]
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Token = Annotated[int, Meta(ge=0, lt=2**31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -183,6 +185,40 @@ class EmbeddingRequest(Strict):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = None
     user: str | None = None
+    # Additions, which OpenAI's clients send through `extra_body`.
+    prompt: Prompt | None = None
+    prompt_name: Prompt | None = None
+    input_type: Literal["query", "search_query", "document", "search_document", "passage"] | None = None
+    truncate: bool | None = None
+
+
+class RerankRequest(Strict):
+    query: Text
+    documents: Annotated[list[str | Object], Meta(max_length=MAX_DOCUMENTS)]
+    model: Text | None = None
+    top_n: Count | None = None
+    return_documents: bool = False
+    rank_fields: Annotated[list[str], Meta(min_length=1, max_length=32)] = msgspec.field(
+        default_factory=lambda: ["text"]
+    )
+    max_tokens_per_doc: Count | None = None
+    truncation: bool | None = None
+    raw_scores: bool = False
+    # A hint that concerns only speed, and a setting whose only possible value is the one in force.
+    priority: int | None = None
+    max_chunks_per_doc: Literal[1] = 1
+
+
+class TranscriptionRequest(Strict):
+    file: Annotated[bytes, Meta(min_length=1)]
+    model: Text
+    language: Annotated[str, Meta(max_length=64)] | None = None
+    prompt: Prompt | None = None
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    temperature: Annotated[float, Meta(ge=0, le=1)] | None = None
+    timestamp_granularities: list[Literal["word", "segment"]] | None = None
+    stream: bool = False
+    chunking_strategy: Literal["auto"] = "auto"
 
 
 T = TypeVar("T", bound=Strict)
@@ -195,14 +231,18 @@ def parse(data: bytes, kind: type[T]) -> T:
         raise Refusal(f"the request's body is not valid JSON: {error}", None) from None
     if not isinstance(fields, dict):
         raise Refusal("the request's body must be a JSON object", None)
-    fields = _present(fields)
+    return convert(_present(fields), kind)
+
+
+def convert(fields: Object, kind: type[T], *, from_text: bool = False) -> T:
+    """With `from_text`, numbers and switches may be written as text, as they are in a form."""
     for name in fields:
         if name not in kind.__struct_fields__:
             raise Refusal(f"field {quote(name)} is not supported{suggest(name, kind.__struct_fields__)}", name[:80])
     if isinstance(messages := fields.get("messages"), list):
         fields["messages"] = [_present(message) if isinstance(message, dict) else message for message in messages]
     try:
-        return msgspec.convert(fields, kind)
+        return msgspec.convert(fields, kind, strict=not from_text)
     except msgspec.ValidationError as error:
         raise _refusal(str(error)) from None
 
