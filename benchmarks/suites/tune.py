@@ -51,14 +51,15 @@ def run(options: Options) -> Table:
     client, figures = os.sched_getaffinity(0), []
     # As when a user runs it, the server and its load share the machine, so that threads and instances matter.
     os.sched_setaffinity(0, {*client, options.server_core})
+    (scratch := options.folder / ".scratch").mkdir()
     try:
         for name in options.rows:
             model = mlp.model if name == "mlp" else weights.minilm_onnx()
             folder = write_model(options.folder, name, "max_batch_size: 64\n", {"1/model.onnx": model})
             flags = command.parser().parse_args([name, *GRID, *FLAGS[name], "--instances=1,2"])
-            with command.open_bench(folder, folder / "config.pbtxt", flags) as bench:
+            with command.open_bench(folder, folder / "config.pbtxt", scratch, flags) as bench:
                 bench.interval = options.seconds / 8
-                points = space.points(bench.config, flags, cores=2)
+                points = space.points(bench.loader.variants[""].config, flags, cores=2)
                 figures.append(_compare(bench, name, points, min(options.rounds, 3)))
     finally:
         os.sched_setaffinity(0, client)

@@ -11,11 +11,12 @@ from support.tools_models import ROW, python_model
 from despina import Error
 from despina.config import fill_defaults
 from despina.testing import load_config
-from despina_tools.tune import command, session, space, trials
+from despina_tools.tune import command, loader, session, space, trials
 from despina_tools.tune.editing import parse
 from despina_tools.tune.search import Search
 from despina_tools.tune.space import Point
 from despina_tools.tune.trials import MAX_CLIENTS, Bench, Probe, next_clients, stalled
+from despina_tools.tune.variants import Variant
 from despina_tools.tune.verdict import verdict_of
 
 POINT = Point(batch=16, delay_us=0, instances=2, threads=3)
@@ -144,17 +145,18 @@ class SimulatedBench(Bench):
 
     def __init__(self, monkeypatch, load, probe_of):
         self.now, self.probe_of = 0.0, probe_of
-        for module in (session, trials):
+        for module in (loader, session, trials):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
-        workload = SimpleNamespace(model=SimpleNamespace(name="m", config=completed("max_batch_size: 64")))
-        super().__init__(SimpleNamespace(load=lambda *_: self.wait(load)), workload, "", 20, 0.6, load_seconds=load)
+        remote, workload = SimpleNamespace(load=lambda *_: self.wait(load)), SimpleNamespace(model=SimpleNamespace())
+        workload.model.name, current = "m", Variant("", "m", "", config=completed("max_batch_size: 64"))
+        super().__init__(loader.Loader(remote, workload, [current], None, load), 20, 0.6)
 
     def wait(self, seconds):
         self.now += seconds
 
     async def _measure(self, clients, seconds, limit):
         self.wait(min(1.2 * seconds, limit))
-        return self.probe_of(self._loaded, clients, seconds) if 1.2 * seconds <= limit else None
+        return self.probe_of(self.loader.loaded, clients, seconds) if 1.2 * seconds <= limit else None
 
     def tune(self, seconds):
         return session.tune(self, candidates("max_batch_size: 64", 2), 10, seconds, lambda trial: None)
@@ -231,12 +233,12 @@ def test_a_budget_that_cannot_be_kept_changes_nothing(run, slow):
     assert slow.read_bytes() == before
 
 
-def test_a_backlog_is_dropped_and_not_waited_for(slow):
+def test_a_backlog_is_dropped_and_not_waited_for(slow, tmp_path_factory):
     flags = command.parser().parse_args(["<slow>", "--latency-budget=200ms"])
-    with command.open_bench(slow.parent, slow, flags) as bench:
+    with command.open_bench(slow.parent, slow, tmp_path_factory.mktemp("scratch"), flags) as bench:
         # One at a time, these clients' first requests alone would take 50 s.
         probe = bench.repeat(trials.Trial(space.CURRENT, 200), 500, math.inf)
-        (statistics,) = bench._remote.statistics("<slow>")
+        (statistics,) = bench.loader._remote.statistics("<slow>")
     assert probe.p99_ms > 200 and statistics["inference_count"] < 500
 
 

@@ -28,6 +28,8 @@ class Parts:
     """If the source settles it. Otherwise it is read off the model."""
     models: tuple[str, ...] = ()
     """The names of the models in a file that defines its own, such as one of functions."""
+    task: str = ""
+    """For the huggingface backend."""
 
 
 def from_disk(path: Path, backend: str, backends: Backends) -> Parts:
@@ -96,21 +98,21 @@ def _folder(path: Path, backend: str, backends: Backends) -> Parts:
     if CONFIG in held or version_folders(path):
         raise InvalidArgument(f"{path} is laid out as a model already; copy or link it into the repository")
     if _SAVED_MODEL[0] in held:
-        return Parts(name.partition(".")[0], _tree(path, f"{_SAVED_MODEL[1]}/"), backend)
+        return Parts(name.partition(".")[0], tree(path, f"{_SAVED_MODEL[1]}/"), backend)
     if not any(held.intersection(spec.filenames) for spec in backends.specs):
         known = ", ".join(dict.fromkeys(file for spec in backends.specs for file in spec.filenames))
         raise InvalidArgument(f"{path} holds none of {known}; name the model's file itself")
     for file in sorted(held.intersection(file for spec in backends.specs if spec.finder for file in spec.filenames)):
         if found := backends.recognise(path / file, backend):
-            return replace(_self_describing(path / file, *found), files=_tree(path, ""))
-    return Parts(name, _tree(path, ""), backend)
+            return replace(_self_describing(path / file, *found), files=tree(path))
+    return Parts(name, tree(path), backend)
 
 
-def _tree(folder: Path, prefix: str, above: tuple[Path, ...] = ()) -> dict[str, Path | str]:
+def tree(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> dict[str, Path | str]:
     if folder.resolve() in above:
         raise InvalidArgument(f"the link {folder} leads back to a folder that holds it")
     files: dict[str, Path | str] = {}
     for path in entries(folder):
         inner = f"{prefix}{path.name}"
-        files |= _tree(path, f"{inner}/", (*above, folder.resolve())) if path.is_dir() else {inner: path}
+        files |= tree(path, f"{inner}/", (*above, folder.resolve())) if path.is_dir() else {inner: path}
     return files

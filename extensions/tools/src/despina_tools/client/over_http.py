@@ -50,6 +50,10 @@ class HttpRemote(Remote):
         with self._exchange(f"/v2/repository/models/{urllib.parse.quote(name, '')}/load", *body) as response:
             response.read()
 
+    def unload(self, name: str) -> None:
+        with self._exchange(f"/v2/repository/models/{urllib.parse.quote(name, '')}/unload", b"", {}) as response:
+            response.read()
+
     def infer(self, model: Model, query: wire.Query) -> Tensors:
         body = wire.http_body(*wire.http_request(query, self._binary))
         with self._exchange(f"{self.endpoint.model_path(model.name, model.version)}/infer", *body) as response:

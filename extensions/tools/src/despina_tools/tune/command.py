@@ -6,6 +6,7 @@ import difflib
 import itertools
 import signal
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -25,10 +26,14 @@ from despina_tools.inputs.flags import add_input_flags
 from despina_tools.perf.planning import DATA_HELP, add_request_flags, plan
 from despina_tools.terminal import bounded, counted, duration, note, number, plain, progress
 from despina_tools.tune import report, space
+from despina_tools.tune.agreement import Agreement
 from despina_tools.tune.editing import parse
+from despina_tools.tune.loader import Loader
+from despina_tools.tune.saving import next_version, save
 from despina_tools.tune.search import default_trials
 from despina_tools.tune.session import Outcome, tune
 from despina_tools.tune.trials import Bench, Trial
+from despina_tools.tune.variants import Variant, check_flags, find_variants
 from despina_tools.tune.verdict import row_of, verdict_of
 
 _LOAD_TIMEOUT = 3600
@@ -62,6 +67,10 @@ def parser() -> argparse.ArgumentParser:
     add("--delays", type=_listed(duration), metavar="A,B", help="such as 0,500us,2ms")
     add("--instances", type=_listed(bounded(int, 1, 256)), metavar="A,B")
     add("--threads", type=_listed(bounded(int, 1, 1024)), metavar="A,B")
+    add = parser.add_argument_group("other runtimes, which are tried if --input-data names a file").add_argument
+    add("--int8", action="store_true", help="also try 8-bit integers, which change the answers a little")
+    add("--tolerance", type=bounded(float, 0), metavar="X", help="how far a value may move (default: only by rounding)")
+    add("--outliers", type=bounded(float, 0, 100), default=0, metavar="PERCENT", help="samples that may go beyond that")
     add_input_flags(parser, DATA_HELP)
     return parser
 
@@ -76,31 +85,45 @@ def main(arguments: list[str]) -> int:
     report_path = flags.report or Path(f"{folder.name}-tuning.html")
     check_writable(report_path, sources=[path, *flags.input_data])
     check_writable(path if flags.apply else None)
-    original = path.read_bytes() if path.exists() else None
-    with open_bench(folder, path, flags, arguments[len(own) + 1 :]) as bench:
-        candidates = space.points(bench.config, flags, usable_cores())
-        outcome = _search(bench, candidates, flags, start)
-    if outcome.winner.best is None:
-        raise Error(f"no setting could be measured: {outcome.winner.error}")
-    text = space.edited(bench.text, bench.config, outcome.winner.point)
-    before, after = ([f"{line}\n" for line in without_surrogates(each).splitlines()] for each in (bench.text, text))
-    diff, verdict = "".join(difflib.unified_diff(before, after, str(path), str(path))), verdict_of(outcome)
-    setup = (
-        f"{len(outcome.trials) - 1} of {len(candidates)} settings, on {counted(usable_cores(), 'core')} shared with "
+    check_flags(flags)
+    original, version = path.read_bytes() if path.exists() else None, next_version(folder)
+    with tempfile.TemporaryDirectory(prefix="despina-tune-") as scratch:
+        with open_bench(folder, path, Path(scratch), flags, arguments[len(own) + 1 :]) as bench:
+            current = bench.loader.variants[""]
+            candidates = space.points(current.config, flags, usable_cores())
+            if not candidates and len(bench.loader.variants) == 1:
+                raise InvalidArgument(
+                    f"{quote(folder.name)} has no batch size, delay, instance count or thread count to tune"
+                )
+            outcome = _search(bench, candidates, flags, start)
+        if outcome.winner.best is None:
+            raise Error(f"no setting could be measured: {outcome.winner.error}")
+        variant, text = bench.loader.variants[outcome.winner.point.variant], bench.loader.text(outcome.winner.point)
+        before, after = ([f"{line}\n" for line in without_surrogates(it).splitlines()] for it in (current.text, text))
+        diff, verdict = "".join(difflib.unified_diff(before, after, str(path), str(path))), verdict_of(outcome)
+        if variant.agreement:
+            verdict += f" Against the current config's answers, {variant.agreement}."
+        if variant.files:
+            verdict += f" It becomes version {version.name}."
+        print(f"\n{verdict}\n")
+        if diff:
+            print(plain(diff, "\n\t"))
+        write_whole(report_path, report.page(folder.name, outcome, verdict, diff, _setup(outcome, flags)))
+        print(f"The report is in {plain(str(report_path))}.")
+        if (diff or variant.files) and outcome.winner.within_budget and (flags.apply or _confirmed(folder)):
+            save(path, original, text if diff else None, variant.files, version)
+        elif diff or variant.files:
+            hint = " To save the change, add --apply." if outcome.winner.within_budget else ""
+            print(f"The model is unchanged.{hint}")
+    return 0 if outcome.winner.within_budget else 1
+
+
+def _setup(outcome: Outcome, flags: argparse.Namespace) -> str:
+    return (
+        f"{counted(len(outcome.trials) - 1, 'setting')}, on {counted(usable_cores(), 'core')} shared with "
         f"the load generator, over {flags.protocol}, with {counted(flags.batch_size, 'row')} a request and "
         f"{'inputs from ' + ', '.join(flags.input_data) if flags.input_data else 'random inputs'}."
     )
-    print(f"\n{verdict}\n")
-    if diff:
-        print(plain(diff, "\n\t"))
-    write_whole(report_path, report.page(folder.name, outcome, verdict, diff, setup))
-    print(f"The report is in {plain(str(report_path))}.")
-    if diff and outcome.winner.within_budget and (flags.apply or _confirmed(path)):
-        _apply(path, original, text)
-    elif diff:
-        hint = " To save the change, add --apply." if outcome.winner.within_budget else ""
-        print(f"The config is unchanged.{hint}")
-    return 0 if outcome.winner.within_budget else 1
 
 
 def locate(flags: argparse.Namespace) -> tuple[Path, Path]:
@@ -119,7 +142,10 @@ def locate(flags: argparse.Namespace) -> tuple[Path, Path]:
 
 
 @contextlib.contextmanager
-def open_bench(folder: Path, path: Path, flags: argparse.Namespace, extra: Sequence[str] = ()) -> Iterator[Bench]:
+def open_bench(
+    folder: Path, path: Path, scratch: Path, flags: argparse.Namespace, extra: Sequence[str] = ()
+) -> Iterator[Bench]:
+    """`scratch` is an empty folder, for the files of a new version."""
     read_config(path)
     text = read_text(path, comments=True) if path.exists() else ""
     server_flags = ("--model-control-mode=explicit", f"--model-config-name={flags.model_config_name}", *extra)
@@ -127,7 +153,9 @@ def open_bench(folder: Path, path: Path, flags: argparse.Namespace, extra: Seque
         # Being told to stop must not leave the server running.
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: sys.exit(143)))
         try:
-            server = stack.enter_context(ServerProcess(folder.absolute().parent, *server_flags))
+            server = stack.enter_context(
+                ServerProcess(folder.absolute().parent, f"--model-repository={scratch}", *server_flags)
+            )
         except (RuntimeError, TimeoutError) as error:
             raise Error(str(error)) from None
         control = stack.enter_context(HttpRemote(Endpoint.parse(server.http, timeout=_LOAD_TIMEOUT)))
@@ -136,26 +164,40 @@ def open_bench(folder: Path, path: Path, flags: argparse.Namespace, extra: Seque
         load_seconds = time.monotonic() - start
         remote = stack.enter_context(connect(Endpoint.parse(getattr(server, flags.protocol), flags.protocol)))
         workload = plan(remote, remote.model(folder.name), flags)
+        current = Variant("", folder.name, text, config=workload.model.config)
+        variants = find_variants(current, control.metadata(folder.name), folder, scratch, flags)
+        agreement = Agreement(flags.tolerance, flags.outliers)
+        if variants:
+            agreement.record(control, workload.model, workload.queries, flags.time_budget / 20)
+        loader = Loader(control, workload, [current, *variants], agreement, load_seconds)
         interval = min(max(25 * flags.latency_budget, 0.4), max(flags.time_budget / 100, 0.1))
-        yield Bench(control, workload, text, flags.latency_budget * 1000, interval, flags.batch_size, load_seconds)
+        yield Bench(loader, flags.latency_budget * 1000, interval, flags.batch_size)
 
 
 def _search(bench: Bench, candidates: Sequence[space.Point], flags: argparse.Namespace, start: float) -> Outcome:
     limit = min(flags.trials or default_trials(len(candidates)), len(candidates))
     budget = number(flags.latency_budget * 1000)
-    print(f"Trying up to {limit} of {len(candidates)} settings, for a p99 within {budget} ms.\n")
+    labels = [label for label in bench.loader.variants if label]
+    steps = [" and ".join(labels), f"up to {limit} of {len(candidates)} settings" if candidates else ""]
+    print(f"Trying {', then '.join(filter(None, steps))}, for a p99 within {budget} ms.\n")
     done = itertools.count(1)
     with progress(1, "tuning", bar_format="{desc} {percentage:3.0f}% |{bar}| {elapsed}") as bar:
 
         def show(trial: Trial) -> None:
             bar.write(row_of(trial))
+            if trial.point == space.Point(variant=trial.point.variant) and not trial.error and trial.point.variant:
+                bar.write(f"    {bench.loader.variants[trial.point.variant].agreement}")
             # Confirming the finalists takes about as long as four trials.
-            bar.n = min(max(next(done) / (limit + 5), (time.monotonic() - start) / flags.time_budget), 0.99)
+            bar.n = min(
+                max(next(done) / (limit + len(labels) + 5), (time.monotonic() - start) / flags.time_budget), 0.99
+            )
             bar.refresh()
 
         outcome = tune(bench, candidates, limit, start + flags.time_budget, show)
     if again := [trial for trial in outcome.trials if trial.confirmed or (trial.error and trial.probes)]:
         print("\nMeasured again, for longer and in turns:\n", *map(row_of, again), sep="\n")
+    if untried := [label for label in labels if all(trial.point.variant != label for trial in outcome.trials)]:
+        note(f"There was no time to try {' or '.join(untried)}.")
     if (taken := time.monotonic() - start) > 1.1 * flags.time_budget:
         note(f"This took {number(taken)} s, since the time budget is too short to load and measure two settings.")
     elif outcome.out_of_time:
@@ -170,10 +212,3 @@ def _confirmed(path: Path) -> bool:
         if sys.stdin.isatty() and sys.stdout.isatty():
             return input(f"Save this change in {plain(str(path))}? [y/N] ").strip().lower() in ("y", "yes")
     return False
-
-
-def _apply(path: Path, original: bytes | None, text: str) -> None:
-    if (path.read_bytes() if path.exists() else None) != original:
-        raise Error(f"{path} was changed while tuning ran, so it is left alone; the report holds the change")
-    write_whole(path, text.replace("\n", "\r\n") if b"\r\n" in (original or b"") else text)
-    print(f"Saved in {plain(str(path))}. It takes effect when the model is next loaded.")

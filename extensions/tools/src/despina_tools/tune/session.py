@@ -1,5 +1,6 @@
 """A whole tuning run: the current config, the search, and a second measurement of the best few."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -27,34 +28,44 @@ class Outcome:
 def tune(
     bench: Bench, candidates: Sequence[Point], limit: int, deadline: float, on_trial: Callable[[Trial], object]
 ) -> Outcome:
-    """Try at most `limit` candidates, and end by `deadline`. The current config and one other are always measured."""
-    seconds, search = deadline - time.monotonic(), Search(candidates)
+    """Try each variant, then at most `limit` candidates on the best, and end by `deadline`.
 
-    def search_deadline() -> float:
-        """It leaves time to measure two settings again, unless that would take over half of the run."""
-        return deadline - min(max(seconds * _CONFIRMING_SHARE, 2 * bench.repeat_seconds), seconds / 2)
-
+    The current config and one other setting are always measured.
+    """
+    seconds = deadline - time.monotonic()
     # The current config must not use up the time of the one that it is compared with.
     trials = [bench.trial(CURRENT, 8, deadline - seconds * 3 / 4, required=True)]
     on_trial(trials[0])
-    while len(trials) <= limit and (point := search.next({each.point: each.score for each in trials[1:]})):
-        required = len(trials) == 1
-        if not required and time.monotonic() + bench.repeat_seconds > search_deadline():
-            break
-        trial = bench.trial(point, starting_clients(trials), search_deadline(), required=required)
-        if not trial.probes and not trial.error:
-            break
-        trials.append(trial)
-        on_trial(trial)
+
+    def attempt(point: Point) -> bool:
+        """False if there is no time for it. Up to half of the run is kept for measuring two settings again."""
+        needed = bench.repeat_seconds(CURRENT) + bench.repeat_seconds(point)
+        until, required = deadline - min(max(seconds * _CONFIRMING_SHARE, needed), seconds / 2), len(trials) == 1
+        if not required and time.monotonic() + bench.repeat_seconds(point) > until:
+            return False
+        trial = bench.trial(point, starting_clients(trials), until, required=required)
+        if trial.probes or trial.error:
+            trials.append(trial)
+            on_trial(trial)
+        return trials[-1] is trial
+
+    in_time = all(attempt(Point(variant=label)) for label in bench.loader.variants if label)
+    if candidates and in_time:
+        variant, search, scores = _choose(trials[0], trials[1:]).point.variant, Search(candidates), dict[Point, float]()
+        while len(scores) < limit and (point := search.next(scores)):
+            if not (in_time := attempt(dataclasses.replace(point, variant=variant))):
+                break
+            scores[point] = trials[-1].score
     leaders = sorted(trials[1:], key=lambda each: each.rank, reverse=True)[:_FINALISTS]
     # The two that decide the matter come first, in case the time runs out.
-    current = trials[0]
-    confirm(bench, [*leaders[:1], current, *leaders[1:]], deadline)
+    confirm(bench, [*leaders[:1], trials[0], *leaders[1:]], deadline)
+    return Outcome(trials, _choose(trials[0], leaders), not in_time)
+
+
+def _choose(current: Trial, rivals: Sequence[Trial]) -> Trial:
     # Against a rival that was measured again, a single measurement would win by luck.
-    winner = max(leaders, key=lambda each: (each.within_budget, each.confirmed is not None, each.rank), default=current)
-    if winner.rank <= (current.within_budget, current.rank[1] * WORTHWHILE):
-        winner = current
-    return Outcome(trials, winner, len(trials) <= min(limit, len(candidates)))
+    best = max(rivals, key=lambda each: (each.within_budget, each.confirmed is not None, each.rank), default=current)
+    return best if best.rank > (current.within_budget, current.rank[1] * WORTHWHILE) else current
 
 
 def starting_clients(trials: Sequence[Trial]) -> int:
@@ -67,7 +78,7 @@ def confirm(bench: Bench, trials: Sequence[Trial], deadline: float = math.inf) -
     entries = [(trial, best.clients, list[Probe]()) for trial in trials if (best := trial.best)]
     for _ in range(_ROUNDS):
         for index, (trial, clients, probes) in enumerate(entries):
-            if trial.error or time.monotonic() + bench.repeat_seconds > deadline:
+            if trial.error or time.monotonic() + bench.repeat_seconds(trial.point) > deadline:
                 continue
             if probe := _repeat_within_budget(bench, trial, clients, deadline):
                 probes = [*(each for each in probes if each.clients == probe.clients), probe]

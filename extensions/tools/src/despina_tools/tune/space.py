@@ -29,9 +29,11 @@ class Point:
     delay_us: int | None = None
     instances: int | None = None
     threads: int | None = None
+    variant: str = ""
+    """The label of another runtime or precision."""
 
     def __str__(self) -> str:
-        parts = []
+        parts = [self.variant] if self.variant else []
         if self.batch:
             parts.append(f"batch {self.batch}")
         if self.delay_us is not None:
@@ -89,9 +91,7 @@ def points(config: Mapping[str, Any], flags: argparse.Namespace, cores: int) -> 
         pointless = batch == flags.batch_size and delay not in (None, min(waits))
         if not pointless and (not crowded or flags.threads):
             found.append(Point(batch, delay, instances, threads))
-    if found == [CURRENT]:
-        raise InvalidArgument(f"{name} has no batch size, delay, instance count or thread count to tune")
-    return list(dict.fromkeys(found))
+    return [point for point in dict.fromkeys(found) if point != CURRENT]
 
 
 def edited(text: str, config: Mapping[str, Any], point: Point) -> str:

@@ -6,17 +6,15 @@ import dataclasses
 import math
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from despina.plugins.errors import Error
-from despina_tools.client.over_http import HttpRemote
 from despina_tools.load.generator import Generator, Level, Window
-from despina_tools.load.workload import Workload, run
+from despina_tools.load.workload import run
 from despina_tools.perf.measure import latency_of, next_window, summary
-from despina_tools.tune.editing import parse
-from despina_tools.tune.space import CURRENT, Point, edited
+from despina_tools.tune.loader import Loader
+from despina_tools.tune.space import Point
 
 MAX_CLIENTS = 512
 _PROBES = 5
@@ -99,39 +97,24 @@ def next_clients(probes: list[Probe], budget_ms: float) -> int | None:
 
 
 class Bench:
-    """A private server, whose one model is reloaded with each setting in turn. It starts with the current config."""
+    """Measures the settings that a `Loader` puts on its private server."""
 
-    def __init__(
-        self,
-        remote: HttpRemote,
-        workload: Workload,
-        text: str,
-        budget_ms: float,
-        interval: float,
-        batch_size: int = 1,
-        load_seconds: float = 0,
-    ) -> None:
-        self.text = text
+    def __init__(self, loader: Loader, budget_ms: float, interval: float, batch_size: int = 1) -> None:
+        self.loader = loader
         self.interval = interval
-        self.config: Mapping[str, Any] = workload.model.config
-        self._remote = remote
-        self._workload = workload
         self._budget_ms = budget_ms
         self._batch_size = batch_size
-        self._loaded: Point | None = CURRENT
-        self._load_seconds = load_seconds
         self._probe_seconds = 0.0
 
-    @property
-    def repeat_seconds(self) -> float:
-        """About how long `repeat` takes. A load cannot be cut short, so the longest so far is assumed."""
-        return self._load_seconds + max(self._probe_seconds, 2.5 * self.interval)
+    def repeat_seconds(self, point: Point) -> float:
+        """About how long `repeat` takes."""
+        return self.loader.seconds(point) + max(self._probe_seconds, 2.5 * self.interval)
 
     def trial(self, point: Point, clients: int, deadline: float = math.inf, *, required: bool = False) -> Trial:
         """`clients` is where the search for the right load starts. If `required`, the first probe has no deadline."""
         trial = Trial(point, self._budget_ms)
         with self._recording(trial):
-            self._load(point)
+            self.loader.load(point)
             following: int | None = clients
             while following is not None and len(trial.probes) < _PROBES:
                 probe = self._probe(following, self.interval, math.inf if required and not trial.probes else deadline)
@@ -148,7 +131,7 @@ class Bench:
     def repeat(self, trial: Trial, clients: int, deadline: float) -> Probe | None:
         """A longer probe. None if it failed, or the deadline came first."""
         with self._recording(trial):
-            self._load(trial.point)
+            self.loader.load(trial.point)
             return self._probe(clients, 2 * self.interval, deadline)
         return None
 
@@ -159,13 +142,6 @@ class Bench:
         except Error as error:
             trial.error = error.message
 
-    def _load(self, point: Point) -> None:
-        """What is measured is the very text that would be saved."""
-        if point != self._loaded:
-            self._loaded, start = None, time.monotonic()
-            self._remote.load(self._workload.model.name, parse(edited(self.text, self.config, point)))
-            self._loaded, self._load_seconds = point, max(self._load_seconds, time.monotonic() - start)
-
     def _probe(self, clients: int, seconds: float, deadline: float) -> Probe | None:
         start = time.monotonic()
         if start + 1.2 * seconds > deadline:
@@ -175,9 +151,9 @@ class Bench:
         return probe
 
     async def _measure(self, clients: int, seconds: float, limit: float) -> Probe | None:
-        budget, window = self._budget_ms / 1000, None
+        workload, budget, window = self.loader.workload, self._budget_ms / 1000, None
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(None) as draining, self._workload.generator(Level(clients)) as generator:
+            async with asyncio.timeout(None) as draining, workload.generator(Level(clients)) as generator:
                 generator.start()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(limit if limit < math.inf else None):
@@ -186,7 +162,7 @@ class Bench:
                         warm_up += await _window(generator, seconds / 5, 2 * clients, 2 * budget)
                         window = await _window(generator, seconds, max(4 * clients, 10), 10 * budget)
                 # Too many clients leave a long backlog, which hanging up cancels. Sequences must be ended properly.
-                if not self._workload.scripts:
+                if not workload.scripts:
                     draining.reschedule(asyncio.get_running_loop().time() + (2 * budget if window else 0))
         if window is None:
             return None

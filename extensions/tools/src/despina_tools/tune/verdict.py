@@ -7,7 +7,7 @@ from despina_tools.tune.trials import Probe, Trial
 
 def row_of(trial: Trial) -> str:
     if (best := trial.best) is None:
-        return f"  {trial.point!s:<52}failed: {_error(trial)}"
+        return f"  {trial.point!s:<52}ruled out: {_error(trial)}"
     over = "" if trial.within_budget else "  over budget"
     return f"  {trial.point!s:<52}{number(best.throughput):>9} infer/s   p99 {number(best.p99_ms):>5} ms{over}"
 
