@@ -72,7 +72,7 @@ class _Runner:
 
 def add_second_rerank(routes: Routes) -> None:
     """The second version of Cohere's API has its path under the prefix of the server's own routes."""
-    runner = _Runner(Client(routes.admission.gateway))
+    runner = _Runner(routes.client)
 
     @routes.route("POST", "/v2/rerank", "inference", body=Object)
     async def rerank(request: Request) -> Response:

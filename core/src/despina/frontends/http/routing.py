@@ -11,7 +11,9 @@ from fastapi import FastAPI, Request, Response
 from starlette.convertors import Convertor, register_url_convertor
 from starlette.routing import compile_path
 
+from despina.base.client import Client
 from despina.base.errors import InvalidArgument, quote
+from despina.base.gateway import ThreadsafeGateway
 from despina.base.offload import offload
 from despina.base.tensors import copy_bytes
 from despina.frontends.endpoints import GROUPS, PUBLIC
@@ -61,6 +63,8 @@ class Routes:
         self._port = port
         self.admission = port.admission
         self.call = port.admission.gateway.call
+        self.client = Client(ThreadsafeGateway(port.admission.gateway))
+        """For a route that works in threads, like the client that a router of `despina_routes` gets."""
         self.direct_routes: list[DirectRoute] = []
         self._describers: list[tuple[str, Callable[[dict[str, Any]], Awaitable[None]]]] = []
 
