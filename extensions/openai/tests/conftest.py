@@ -4,6 +4,7 @@ from pathlib import Path
 
 import openai
 import pytest
+from stress.fuzz import aiming
 from support import pretrained
 
 from despina.testing import ServerProcess, write_model
@@ -69,6 +70,8 @@ def openai_server(tmp_path_factory):
     write_model(repository, "tokenizer", None, {"1/tokenizer.json": pretrained.minilm_tokenizer()})
     for name, (program, config) in MODELS.items():
         write_model(repository, name, config, {"1/model.py": HERE / "models" / f"{program}.py"})
+    write_model(repository, "ranker", aiming.RANKER_CONFIG, {"1/model.py": aiming.RANKER})
+    write_model(repository, "listener", aiming.LISTENER_CONFIG, {"1/model.py": aiming.LISTENER})
     with ServerProcess(repository) as server:
         yield server
         assert server.stop() == 0

@@ -43,6 +43,7 @@ def test_more_texts_than_a_batch_holds_keep_their_order(api, openai_server):
         ({"input": ""}, "input"),
         ({"input": []}, "input"),
         ({"input": ["a"] * 2049}, "input"),
+        ({"extra_body": {"input_type": "query"}}, "input_type"),
         ({"model": "parrot"}, "model"),
         ({"model": "tokenizer"}, "model"),
     ],

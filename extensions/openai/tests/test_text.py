@@ -38,7 +38,8 @@ def wait_for(condition):
 
 
 def test_only_models_that_follow_a_convention_are_listed(api):
-    assert {it.id for it in api.models.list()} == {"parrot", "picky", "hermes", "mistral", "shout", "counted", "embed"}
+    texts = {"parrot", "picky", "hermes", "mistral", "shout", "counted"}
+    assert {it.id for it in api.models.list()} == {*texts, "embed", "ranker", "listener"}
     assert api.models.retrieve("shout").id == "shout"
     assert api.models.retrieve("fahrenheit").ready is True  # As KServe v1 asks it, of any model.
     for name in ("parot", "parrot:adapter", "org/name"):
@@ -299,7 +300,7 @@ def test_hanging_up_cancels_every_choice(openai_server, tmp_path, stream):
 
 def test_many_listings_at_once_do_not_starve_the_engine_of_threads(api):
     with ThreadPoolExecutor(40) as pool:
-        assert {len(page.data) for page in pool.map(lambda _: api.models.list(), range(80))} == {7}
+        assert {len(page.data) for page in pool.map(lambda _: api.models.list(), range(80))} == {9}
 
 
 def test_the_routes_are_behind_the_servers_keys(tmp_path):

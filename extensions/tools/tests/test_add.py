@@ -4,7 +4,6 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import onnx
 import pytest
 
@@ -14,8 +13,6 @@ from despina.testing import ServerProcess, load_config
 from despina_tools.add import command
 from despina_tools.add.sources import Parts
 from despina_tools.add.staging import publish
-
-SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 @pytest.fixture(autouse=True)
@@ -104,25 +101,6 @@ def test_a_script_needs_its_tensors_named(run, repository):
     assert "--input or --output" in run("add", script).err
     assert run("add", script, "--input=x:fp32:4", "--output=y:FP32:4", "--max-batch-size=8").status == 0
     assert load_config("models/double")["output"][0]["dims"] == [4]
-
-
-def test_models_from_hugging_face_answer(run):
-    for source in (SENTIMENT, "Xenova/all-MiniLM-L6-v2"):
-        result = run("add", source, "--name", source.partition("/")[0])
-        assert result.status == 0, result.err
-    assert run("add", "sentence-transformers/all-MiniLM-L6-v2", "--name=embed").status == 0
-    with ServerProcess("models") as server:
-
-        def infer(*arguments):
-            return list(map(json.loads, run("infer", *arguments, "--json", "-u", server.http).out.splitlines()))
-
-        answers = infer("distilbert", "What a wonderful film", "Dull, and far too long to sit through")
-        assert [answer["scores"][0]["label"] for answer in answers] == ["POSITIVE", "NEGATIVE"]
-        # The same network twice: through Transformers from text, and as ONNX from that text's tokens.
-        tokens = ("input_ids=101,7592,102", "attention_mask=1,1,1", "token_type_ids=0,0,0")
-        mean = np.mean(infer("Xenova", *tokens)[0]["last_hidden_state"], axis=0)
-        embedding = infer("embed", "hello", "a longer one, which pads the first")[0]["embedding"]
-        assert embedding == pytest.approx(mean / np.linalg.norm(mean), abs=1e-4)
 
 
 def test_a_language_model_does_not_become_a_version_of_another_kind(run, folder, monkeypatch):

@@ -187,6 +187,18 @@ def test_a_plugin_adds_a_storage_scheme(tmp_path):
         assert server.infer("m", zeros(1))["y"].tolist() == [[1]]
 
 
+def test_a_plugin_says_where_a_named_model_is(tmp_path):
+    class Names:
+        @hookimpl
+        def despina_model_path(self, path):
+            return model(tmp_path) if path == "a name" else None
+
+    with Server("a name", plugins=[Names()]) as server:
+        assert server.infer("m", zeros(1))["y"].tolist() == [[1]]
+    with pytest.raises(Error, match="a name does not exist"):
+        Server(model_repository="a name", plugins=[Names()]).start()
+
+
 def test_a_scheme_that_no_plugin_reads_is_refused():
     with pytest.raises(Error, match=r"^s3:// repositories are not supported.*disabled plugins: cloud_storage"):
         Server("s3://127.0.0.1:9/bucket", disable_plugin="cloud_storage").start()

@@ -46,7 +46,9 @@ class Repositories:
         opened, backends = cls(), find_backends(plugins)
         try:
             for path in dict.fromkeys([*paths, *shorthand]):
-                if is_url(path):
+                if path not in paths and (local := plugins.first("despina_model_path", path=path)):
+                    opened._all.append(LocalRepository(str(local), shorthand=True, backends=backends))
+                elif is_url(path):
                     opened._all.append(_open_url(path, plugins))
                 else:
                     opened._all.append(LocalRepository(path, shorthand=path not in paths, backends=backends))

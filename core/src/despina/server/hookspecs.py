@@ -126,6 +126,14 @@ def despina_configure(engine: Engine, options: Options) -> object:
 
 
 @hookspec
+def despina_model_path(path: str) -> Path | None:
+    """Return a local path to serve in place of a PATH of `despina serve`, such as the name of a model on a hub.
+
+    It runs in a thread at start, and the first answer counts. It is not called for `--model-repository`.
+    """
+
+
+@hookspec
 def despina_started(names: Collection[str]) -> Awaitable[None] | None:
     """The models that load at start have loaded, or failed to. `names` has every model in the repositories."""
 

@@ -1,6 +1,13 @@
-"""Registers the commands and the console. Every server start imports this, so it imports none of them."""
+"""Registers the commands, the console and Hugging Face's ids. Every start imports this, so it imports none of them."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from despina.plugins import CommandSpec, RoutesSpec, hookimpl
+
+if TYPE_CHECKING:
+    from despina.plugins.engine import Engine
 
 
 @hookimpl
@@ -20,3 +27,23 @@ def despina_commands() -> list[CommandSpec]:
 @hookimpl
 def despina_routes() -> list[RoutesSpec]:
     return [RoutesSpec("/ui", "despina_tools.console.routes:router", group="public")]
+
+
+class PretrainedModels:
+    """Lets one server take a Hugging Face id, or a folder that Transformers saved, in place of a repository."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+
+    @hookimpl
+    def despina_model_path(self, path: str) -> Path | None:
+        if os.path.exists(path) and not any(os.path.exists(f"{path}/{name}.json") for name in ("config", "modules")):
+            return None
+        from despina_tools.add.serving import model_path
+
+        return model_path(path, self._engine.hosting, self._engine.backends)
+
+
+@hookimpl
+def despina_configure(engine: "Engine") -> PretrainedModels:
+    return PretrainedModels(engine)

@@ -24,7 +24,8 @@ from despina.plugins.repository import (
     version_folders,
     wanted_versions,
 )
-from despina_tools.add import hub
+from despina.plugins.settings import HostingSettings
+from despina_tools.add import hub, pretrained
 from despina_tools.add.checking import Checked, check
 from despina_tools.add.configs import LABELS, config_text, tensor_flag
 from despina_tools.add.sources import Parts, from_disk
@@ -46,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--name", default="", help="the model's name (default: the source's)")
     add("--backend", default="", metavar="NAME", help="by default the one that reads such files")
     add("--file", default="", metavar="PATH", help="the file to take from Hugging Face, such as onnx/model.onnx")
+    add("--task", default="", help="what a Hugging Face model does, such as rerank, if its files do not say")
     add("--backend-config", action="append", default=[], metavar="[BACKEND,]KEY=VALUE", help="as for `serve`")
     add("--labels", type=Path, metavar="FILE", help="the names of the classes, one to a line")
     add(
@@ -69,6 +71,8 @@ def main(arguments: list[str]) -> int:
     if repository.exists():
         models_at(repository)  # Raises if it is not a repository.
     parts = _parts(flags)
+    if flags.task and not parts.task:
+        raise InvalidArgument(f"--task is for the {pretrained.BACKEND} backend, which does not read {flags.source}")
     if Path(flags.source).is_dir() and Path(flags.source).resolve() in repository.resolve().parents:
         # Or each version would hold a copy of those before it.
         inside = f"{repository.resolve().relative_to(Path(flags.source).resolve())}/"
@@ -99,16 +103,15 @@ def _add(parts: Parts, name: str, flags: argparse.Namespace) -> None:
 
 def _parts(flags: argparse.Namespace) -> Parts:
     path, backends = Path(flags.source), find_backends(load_plugins())
+    choices = pretrained.Choices(HostingSettings(backend_config=tuple(flags.backend_config)), flags.backend, flags.task)
     if os.path.exists(path):
         if flags.file:
             raise InvalidArgument(f"--file is for Hugging Face, but {path} is on this machine")
+        if pretrained.is_saved_folder(path, flags.backend, backends):
+            return pretrained.from_folder(path, choices, backends)
         return from_disk(path, flags.backend, backends)
-    # A mistyped path is not sent out as an id.
-    suffixes = {Path(name).suffix for spec in backends.specs for name in spec.filenames} | {".onnx", ".pt", ".plan"}
-    suffixes.discard("")
-    match = hub.ID.fullmatch(flags.source)
-    if match and ("://" in flags.source or (path.suffix.lower() not in suffixes and not path.parent.is_dir())):
-        return hub.from_hub(match["id"], match["revision"], flags.file, flags.backend, backends)
+    if source := hub.hub_id(flags.source, backends):
+        return hub.from_hub(hub.HubRepository(source), choices, backends, flags.file)
     hint = suggest(path.name, (each.name for each in entries(path.parent))) if path.parent.is_dir() else ""
     raise NotFound(f"{path} does not exist{hint or '; a Hugging Face id is OWNER/NAME, or hf://OWNER/NAME'}")
 
@@ -210,6 +213,7 @@ def _add_version(parts: Parts, loader: _TrialLoader, flags: argparse.Namespace) 
     is_vllm = config["backend"] == "vllm" or (not config["backend"] and any(folder.glob("*/model.json")))
     if parts.backend == "vllm" and not is_vllm:
         raise InvalidArgument(f"{folder} is not a vLLM model; choose another --name")
+    _check_task(parts, config, folder, flags.source)
     number = max((int(each.name) for each in entries(folder) if is_version(each.name)), default=0) + 1
     selected = number in wanted_versions(config.get("version_policy"), [*versions, number])
     if faults := list(check_file_names(config)):
@@ -246,6 +250,26 @@ def _add_version(parts: Parts, loader: _TrialLoader, flags: argparse.Namespace) 
     elif not selected:
         note(f"The version_policy in {folder / CONFIG} does not select version {number}, so it is not served yet.")
     return number
+
+
+def _check_task(parts: Parts, config: dict[str, Any], folder: Path, source: str) -> None:
+    if not parts.task:
+        return
+    if config["backend"] not in ("", pretrained.BACKEND):
+        again = shlex.join(["despina", "add", source, f"--name={folder.name}", f"--model-repository={folder.parent}"])
+        raise InvalidArgument(
+            f"{folder} is a {config['backend']} model, and a new version shares its config. To replace it, move that "
+            f"folder out of the repository, and run: {again}"
+        )
+    if (task := config["parameters"].get("task", {}).get("string_value", parts.task)) != parts.task:
+        raise InvalidArgument(
+            f"the task of {folder} is {task}, and that of {source} is {parts.task}; choose another --name or, if it "
+            f"can do that too, add --task={task}"
+        )
+    if (precision := config["parameters"].get("precision", {}).get("string_value", "fp32")) != "fp32":
+        note(
+            f"The config runs every version in {precision}. Nothing has measured how far that moves this one's answers."
+        )
 
 
 def _doubt_rows(new: Checked, loader: _TrialLoader) -> None:

@@ -1,44 +1,52 @@
 """What a model is made of, when it is on Hugging Face."""
 
 import contextlib
-import importlib.resources
-import importlib.util
 import json
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
-from despina.plugins.errors import Error, InvalidArgument, Unavailable, quote, suggest
+from despina.plugins.errors import InvalidArgument, Unavailable, quote, suggest
 from despina.plugins.repository import Backends
+from despina_tools.add import pretrained
 from despina_tools.add.sources import Parts, external_data, from_file
 
-ID = re.compile(
-    r"(?:hf://|https://huggingface\.co/)?(?P<id>\w[\w.-]*/\w[\w.-]*?)(?:@(?P<revision>[\w./-]+))?/?", re.ASCII
+_ID = re.compile(
+    r"(?:hf://|https://huggingface\.co/)?(?P<id>\w[\w.-]*/\w[\w.-]*?)(?:@(?P<revision>\w[\w./-]*?))?/?", re.ASCII
 )
 
-_EMBEDDING = ("sentence-similarity", "feature-extraction")
-# The input and the output of each task that the template serves.
-_TASKS = {
-    "text-classification": ("text", "scores"),
-    "image-classification": ("image", "scores"),
-    **dict.fromkeys(_EMBEDDING, ("text", "embedding")),
-}
-_SETTINGS = (".json", ".txt", ".model", ".jinja")
+
+class HubId(NamedTuple):
+    id: str
+    revision: str | None
+
+    @property
+    def name(self) -> str:
+        return self.id.partition("/")[2]
 
 
-class _HubRepository:
+def hub_id(source: str, backends: Backends) -> HubId | None:
+    """If `source` names a model on the hub. What looks like a mistyped path is not sent out as one."""
+    if os.path.lexists(source) or (match := _ID.fullmatch(source)) is None:
+        return None
+    files = {".onnx", ".pt", ".plan", *(Path(name).suffix for spec in backends.specs for name in spec.filenames)} - {""}
+    is_path = Path(source).suffix.lower() in files or os.path.isdir(source.partition("/")[0])
+    return HubId(match["id"], match["revision"]) if "://" in source or not is_path else None
+
+
+class HubRepository:
     """One commit of a model on Hugging Face: its task and its list of files."""
 
-    def __init__(self, identifier: str, revision: str | None) -> None:
+    def __init__(self, source: HubId) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         import huggingface_hub
 
-        self.id, self._hub = identifier, huggingface_hub
+        self.id, self.name, self._hub = source.id, source.name, huggingface_hub
         with self._explained():
-            info = huggingface_hub.model_info(identifier, revision=revision, timeout=30)
-        self.commit, self.task = info.sha, info.pipeline_tag or ""
+            info = huggingface_hub.model_info(source.id, revision=source.revision, timeout=30)
+        self.commit, self.task = str(info.sha), info.pipeline_tag or ""
         names = (sibling.rfilename for sibling in info.siblings or ())
         self.files = [name for name in names if not name.startswith("/") and ".." not in PurePosixPath(name).parts]
 
@@ -64,33 +72,30 @@ class _HubRepository:
             ) from None
 
 
-def from_hub(identifier: str, revision: str | None, file: str, backend: str, backends: Backends) -> Parts:
-    repository, name = _HubRepository(identifier, revision), identifier.partition("/")[2]
+def from_hub(repository: HubRepository, choices: pretrained.Choices, backends: Backends, file: str = "") -> Parts:
+    """Every refusal comes before the weights are downloaded."""
     onnx = [each for each in repository.files if each.endswith(".onnx")]
+    if not file and choices.backend not in ("", "vllm", pretrained.BACKEND):
+        usual = onnx if len(onnx) == 1 else [each for each in ("model.onnx", "onnx/model.onnx") if each in onnx]
+        if not usual:
+            raise InvalidArgument(f"say with --file which file of {repository.id} is for that backend")
+        file = usual[0]
     if file:
         if file not in repository.files:
-            raise InvalidArgument(f"{identifier} has no file {quote(file)}{suggest(file, repository.files)}")
-        return _one_file(repository, name, file, backend, backends)
-    if backend == "vllm" or (not backend and repository.task == "text-generation"):
-        settings = {"model": identifier, "revision": repository.commit}
-        return Parts(name, {"model.json": json.dumps(settings, indent=2) + "\n"}, "vllm")
-    weights = [each for each in repository.files if each.endswith(".safetensors") and "/" not in each]
-    servable = bool(weights) and repository.task in _TASKS
-    installed = all(importlib.util.find_spec(module) for module in ("torch", "transformers"))
-    if servable and installed and backend in ("", "python"):
-        return _with_transformers(repository, name, weights)
-    usual = onnx if len(onnx) == 1 else [each for each in ("model.onnx", "onnx/model.onnx") if each in onnx]
-    if usual and backend != "python":
-        return _one_file(repository, name, usual[0], backend, backends)
-    if servable and not installed:
-        raise Unavailable(
-            f"{identifier} runs on PyTorch and Transformers; install them: pip install torch transformers"
-        )
-    raise InvalidArgument(
-        f"{identifier} is for the task {quote(repository.task or 'unknown')}, and `add` knows "
-        f"{', '.join(_TASKS)} and text-generation; "
-        + (f"choose a file with --file: {', '.join(onnx[:8])}" if onnx else "export it to ONNX, or write a model.py")
-    )
+            raise InvalidArgument(f"{repository.id} has no file {quote(file)}{suggest(file, repository.files)}")
+        return _one_file(repository, file, choices.backend, backends)
+    try:
+        plan = pretrained.plan(repository.id, repository.files, repository.download, repository.task, choices, backends)
+    except InvalidArgument as error:
+        if not onnx:
+            raise
+        command = f"despina add {repository.id} --file={min(onnx, key=len)}"
+        raise InvalidArgument(f"{error.message}. To serve its ONNX file, which takes tensors: {command}") from None
+    if plan is None:
+        return pretrained.for_vllm(repository.name, {"model": repository.id, "revision": repository.commit}, choices)
+    files: dict[str, Path | str] = {each: repository.download(each) for each in plan.files}
+    files["SOURCE.txt"] = f"{repository.id}@{repository.commit}\n"
+    return pretrained.for_backend(repository.name, files, plan.task)
 
 
 def _labels(settings: dict[str, Any]) -> list[str]:
@@ -98,30 +103,12 @@ def _labels(settings: dict[str, Any]) -> list[str]:
     return [" ".join(str(names.get(str(index), "")).split()) for index in range(len(names))]
 
 
-def _one_file(repository: _HubRepository, name: str, file: str, backend: str, backends: Backends) -> Parts:
+def _one_file(repository: HubRepository, file: str, backend: str, backends: Backends) -> Parts:
     path = repository.download(file)
     partners: Sequence[str] = external_data(path) if file.endswith(".onnx") else [path.with_suffix(".bin").name]
     for partner in partners:
         if (beside := str(PurePosixPath(file).parent / partner)) in repository.files:
             repository.download(beside)
-    parts = from_file(path, name, backend, backends)
+    parts = from_file(path, repository.name, backend, backends)
     parts.labels = _labels(repository.settings())
     return parts
-
-
-def _with_transformers(repository: _HubRepository, name: str, weights: list[str]) -> Parts:
-    small = [each for each in repository.files if each.endswith(_SETTINGS) and re.fullmatch(r"(\d_\w+/)?[^/]+", each)]
-    files: dict[str, Path | str] = {f"weights/{each}": repository.download(each) for each in (*small, *weights)}
-    if any(re.match(r"\d_Dense/", each) for each in repository.files):
-        raise Error(f"{repository.id} ends in a dense layer of Sentence Transformers; write a model.py for it")
-    files["model.py"] = importlib.resources.files(__package__).joinpath("transformers_model.py.in").read_text()
-    source, result = _TASKS[repository.task]
-    labels = _labels(repository.settings()) if result == "scores" else []
-    labelled = ' label_filename: "labels.txt"' if labels else ""
-    config = (
-        f"# {repository.id} at commit {repository.commit}\n"
-        'backend: "python"\nmax_batch_size: 32\ndynamic_batching { }\n\n'
-        f'input {{ name: "{source}" data_type: TYPE_STRING dims: [ 1 ] }}\n'
-        f'output {{ name: "{result}" data_type: TYPE_FP32 dims: [ {len(labels) or -1} ]{labelled} }}\n'
-    )
-    return Parts(name, files, "python", labels, config)
