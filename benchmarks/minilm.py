@@ -23,14 +23,14 @@ _BLOCK = 16
 
 @functools.cache
 def sentences() -> list[Sample]:
-    return _samples(_prose())
+    return _samples(prose())
 
 
 @functools.cache
 def queries() -> list[Sample]:
     """Text as short as a search query: the first few words of each sentence."""
     counts = random.Random(0)
-    return _samples([" ".join(text.split()[: counts.randint(*QUERY_WORDS)]) for text in _prose()])
+    return _samples([" ".join(text.split()[: counts.randint(*QUERY_WORDS)]) for text in prose()])
 
 
 def lengths(samples: list[Sample]) -> str:
@@ -38,7 +38,7 @@ def lengths(samples: list[Sample]) -> str:
     return f"{tokens[0]} to {tokens[-1]} tokens, median {tokens[len(tokens) // 2]}"
 
 
-def _prose() -> list[str]:
+def prose() -> list[str]:
     """Real prose that needs no download: a sample of the language reference that comes with Python."""
     paragraphs = {text for topic in topics.values() for text in topic.split("\n\n") if re.match(r"[A-Z].*\w \w", text)}
     split = (re.split(r"(?<=[a-z)”][.?]) (?=[A-Z])", " ".join(text.split())) for text in paragraphs)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import json
 import os
 import signal
 import sys
@@ -19,6 +20,8 @@ from benchmarks.peers import chart, contender, environments, hosting, repositori
 from benchmarks.peers.catalog import PEERS
 from benchmarks.peers.race import Race
 from benchmarks.peers.results import BARE, Results
+from benchmarks.peers.text import contest
+from benchmarks.peers.text.models import MODELS as TEXT_MODELS
 from benchmarks.servers import DESPINA, TRITON
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -74,27 +77,46 @@ def measure(arguments: argparse.Namespace) -> Results:
     return results
 
 
+def measure_text(arguments: argparse.Namespace) -> int:
+    setup, tables = contest.measure(arguments)
+    print("".join(f"- {name}: {text}\n" for name, text in setup.items()))
+    print(*(table.markdown() for table in tables), sep="\n\n")
+    if arguments.json:
+        document = {"version": 1, "setup": setup, "tables": [table.plain() for table in tables]}
+        arguments.json.write_text(json.dumps(document, indent=2) + "\n")
+    return 0
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
+    add("--text", action="store_true", help="compare with Infinity and sentence-transformers, on text models")
+    text = "--text" in sys.argv
+    servers = (DESPINA, contest.PEER, contest.LIBRARY) if text else tuple(SERVERS)
+    models = tuple(TEXT_MODELS if text else tasks.CONNECTIONS)
     add("--svg", type=Path, metavar="FILE", help="write the chart here")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--json", type=Path, metavar="FILE", help="write the figures, with every trial and round, here")
     source.add_argument("--redraw", type=Path, metavar="FILE", help="measure nothing, and use figures saved by --json")
-    add("--servers", nargs="+", choices=SERVERS, default=SERVERS, help="(default: all)")
-    add("--models", nargs="+", choices=tasks.CONNECTIONS, default=tasks.CONNECTIONS, help="(default: all)")
+    add("--servers", nargs="+", choices=servers, default=servers, help="(default: all)")
+    add("--models", nargs="+", choices=models, default=models, help="(default: all)")
     add("--rounds", type=int, default=3, help="how often each figure is measured (default: 3)")
     add("--seconds", type=float, default=1, help="the length of one measurement (default: 1)")
     add("--trial", type=float, default=0.3, metavar="SECONDS", help="the length of one setting's trial (default: 0.3)")
+    add("--texts", type=int, default=384, help="with --text, how many a pass sends, from 32 to 400 (default: 384)")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not all(0 < seconds <= 600 for seconds in (arguments.seconds, arguments.trial)):
         parser.error("--rounds must be at least 1, and --seconds and --trial above 0 and at most 600")
+    if text and (arguments.svg or arguments.redraw or not 32 <= arguments.texts <= 400):
+        parser.error("--text draws no chart, and takes from 32 to 400 --texts")
     for path in (arguments.svg, arguments.json):
         if path and (path.is_dir() or not path.parent.is_dir()):
             parser.error(f"cannot write {path}: it must be a file in a folder that exists")
     for number in _SIGNALS:
         signal.signal(number, _interrupt)
     try:
+        if text:
+            return measure_text(arguments)
         results = Results.load(arguments.redraw) if arguments.redraw else measure(arguments)
     except BenchmarkError as error:
         parser.error(str(error))

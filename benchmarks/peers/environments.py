@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import importlib.metadata
+import os
 import shutil
 import subprocess
 import sys
@@ -33,7 +34,9 @@ def install(package: str) -> Path:
             print(f"Installing {package} in {home}", file=sys.stderr)
             shutil.rmtree(home, ignore_errors=True)
             _uv("venv", f"--python={sys.executable}", str(home))
-            _uv("pip", "install", f"--python={python}", f"--requirements={pins}", runtime)
+            # pip reads this variable by itself. It can name a folder that has a CPU build of PyTorch.
+            links = [f"--find-links={each}" for each in os.environ.get("PIP_FIND_LINKS", "").split()]
+            _uv("pip", "install", f"--python={python}", *links, f"--requirements={pins}", runtime)
             complete.touch()
     return python
 

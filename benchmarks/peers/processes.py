@@ -38,12 +38,12 @@ class Family:
         finally:
             self.suspend()
 
-    def check(self, core: int) -> None:
-        """Every thread is on the server's core, and every TCP socket on loopback."""
+    def check(self, *cores: int) -> None:
+        """Every thread is on the server's cores, and every TCP socket on loopback."""
         for process in self.members():
             with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
-                if any(os.sched_getaffinity(thread.id) != {core} for thread in process.threads()):
-                    raise BenchmarkError(f"{process.name()} left core {core}")
+                if any(os.sched_getaffinity(thread.id) - set(cores) for thread in process.threads()):
+                    raise BenchmarkError(f"{process.name()} left core {' and '.join(map(str, cores))}")
                 for connection in process.net_connections("tcp"):
                     if not ipaddress.ip_address(connection.laddr[0].removeprefix("::ffff:")).is_loopback:
                         raise BenchmarkError(f"{process.name()} has a socket on {connection.laddr[0]}")

@@ -1,0 +1,1 @@
+"""Despina beside the servers that specialise in embeddings and reranking."""
