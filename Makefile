@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 # The pins of vLLM, TensorFlow and Ray would constrain everything else, so each has an environment of its own.
 PACKAGES := $(filter-out backends/vllm backends/tensorflow extensions/ray,$(patsubst %/pyproject.toml,%,$(wildcard backends/*/pyproject.toml extensions/*/pyproject.toml)))
-SERVED := core backends/function backends/python backends/sklearn extensions/predict extensions/tools
+SERVED := core backends/function backends/huggingface backends/python backends/sklearn extensions/openai extensions/predict extensions/tools
 MANIFESTS := constraints.txt pyproject.toml core/pyproject.toml $(PACKAGES:%=%/pyproject.toml) examples/requirements.txt
 
 # Cached bytecode halves the start-up of the large frameworks.
@@ -17,8 +17,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test-backends test-extensions test-integration test-conformance test-compatibility test-project test-stress
 
 run: .venv/.served
-	@$(BIN)/python examples/prepare.py
-	$(BIN)/despina serve examples/models $(FLAGS)
+	@$(BIN)/python examples/prepare.py embed
+	$(BIN)/despina serve examples/embed examples/models/fahrenheit $(FLAGS)
 
 setup: .venv/.complete
 

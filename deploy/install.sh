@@ -18,8 +18,8 @@ set -- "./core${EXTRAS:+[$EXTRAS]}"
 for backend in $(echo "$BACKENDS" | tr , ' '); do
   [ -f "backends/$backend/pyproject.toml" ] || fail "BACKENDS has '$backend' but takes any of: $(ls backends | xargs)"
   case $backend:$DEVICE in
-    onnxruntime:cpu | tensorflow:cpu) extra='[cpu]' ;;
-    onnxruntime:cuda | tensorflow:cuda) extra='[gpu]' ;;
+    huggingface:cpu | onnxruntime:cpu | tensorflow:cpu) extra='[cpu]' ;;
+    huggingface:cuda | onnxruntime:cuda | tensorflow:cuda) extra='[gpu]' ;;
     fil:cuda) extra='[cu13]' ;;
     tensorrt:cpu | vllm:cpu) fail "the $backend backend needs DEVICE=cuda" ;;
     tensorrt:* | vllm:*) extra='[runtime]' ;;

@@ -2,6 +2,7 @@
 
 import argparse
 import filecmp
+import functools
 import os
 import shutil
 import sys
@@ -11,7 +12,15 @@ import weights
 
 HERE = Path(os.path.relpath(Path(__file__).parent))
 
+SETTINGS = ("config.json", "modules.json", "sentence_bert_config.json", "1_Pooling/config.json")
+SETTINGS += ("config_sentence_transformers.json", "special_tokens_map.json", "tokenizer.json", "tokenizer_config.json")
+
 FILES = {
+    # With the ONNX file in place of the original weights, it needs no PyTorch.
+    "embed": {
+        "embed/1/onnx/model.onnx": weights.minilm_onnx,
+        **{f"embed/1/{name}": functools.partial(weights.minilm_setting, name) for name in SETTINGS},
+    },
     "text": {
         "models/minilm/1/model.onnx": weights.minilm_onnx,
         "models/tokenizer/1/tokenizer.json": weights.minilm_tokenizer,
@@ -22,6 +31,10 @@ FILES = {
     },
 }
 CALLS = {
+    "embed": [
+        """curl localhost:8000/v1/embeddings -d '{"model": "embed", "input": "The weather is lovely today."}'""",
+        """curl localhost:8000/v2/models/fahrenheit/predict -d '{"celsius": 20}'""",
+    ],
     "text": [
         """curl localhost:8000/v2/models/embed/generate -d '{"text": "The weather is lovely today."}'""",
         """curl localhost:8000/v2/models/fahrenheit/infer """
@@ -35,7 +48,7 @@ def place(source: Path, target: Path) -> None:
     """Not a symbolic link, which would dangle once the repository is mounted in a container."""
     if target.exists() and filecmp.cmp(source, target):
         return
-    target.parent.mkdir(exist_ok=True)
+    target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_suffix(".part")
     shutil.copy2(source, draft)
     draft.replace(target)

@@ -20,6 +20,7 @@ from huggingface_hub import (
 )
 
 MINILM = ("Xenova/all-MiniLM-L6-v2", "751bff37182d3f1213fa05d7196b954e230abad9")
+MINILM_SETTINGS = ("sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41")
 RESNET = ("microsoft/resnet-50", "34c2154c194f829b11125337b98c8f5f9965ff19")
 
 
@@ -33,6 +34,11 @@ def minilm_onnx() -> Path:
 
 def minilm_tokenizer() -> Path:
     return _download(MINILM, "tokenizer.json")
+
+
+def minilm_setting(filename: str) -> Path:
+    """One of the small files in which sentence-transformers saved the model, such as modules.json."""
+    return _download(MINILM_SETTINGS, filename)
 
 
 def resnet_onnx() -> Path:

@@ -1,4 +1,4 @@
-"""Prints the likeliest labels of a JPEG photograph."""
+"""Prints the likeliest labels of a JPEG or PNG photograph."""
 
 import argparse
 import sys

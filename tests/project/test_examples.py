@@ -56,6 +56,15 @@ def examples(tmp_path_factory):
     return folder
 
 
+def test_what_make_run_serves_answers_the_printed_curl_lines(examples):
+    printed = output_of(examples / "prepare.py", "embed")
+    with ServerProcess(examples / "embed", str(examples / "models/fahrenheit")) as server:
+        lines = re.findall(r"curl .*", printed.replace("localhost:8000", server.http))
+        embedded, converted = (json.loads(subprocess.check_output(shlex.split(line))) for line in lines)
+    np.testing.assert_allclose(embedded["data"][0]["embedding"], minilm_reference.embed(SENTENCES[0]), atol=1e-5)
+    assert converted == {"fahrenheit": 68}
+
+
 class TestText:
     @pytest.fixture(scope="class")
     @classmethod
@@ -127,6 +136,19 @@ class TestImage:
         (answer,) = ask(server, protocol, "classify", [({"jpeg": files}, ())])
         assert answer["labels"][:, 0].tolist() == [b"palace"] * 4
         np.testing.assert_allclose(answer["scores"][1:, 0], answer["scores"][0, 0], atol=0.02)
+
+    def test_a_png_file_gives_what_its_visible_pixels_do(self, server):
+        def png(image):
+            image.save(file := io.BytesIO(), "PNG")
+            return file.getvalue()
+
+        photograph = Image.open(PHOTOGRAPH)
+        grey, hidden = photograph.convert("L"), photograph.copy()
+        hidden.putalpha(0)
+        deep, white = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257), Image.new("RGB", grey.size, "white")
+        files = column(PHOTOGRAPH.read_bytes(), *map(png, (photograph, grey, deep, white, hidden)))
+        (answer,) = ask(server, "http", "classify", [({"jpeg": files}, ())])
+        np.testing.assert_allclose(answer["scores"][0::2], answer["scores"][1::2], atol=1e-4)
 
     @pytest.mark.parametrize(("part", "reason"), [(slice(1, None), "not a JPEG"), (slice(50_000), "truncated")])
     def test_a_damaged_file_is_refused(self, server, part, reason):

@@ -1,4 +1,4 @@
-"""JPEG files to the pixels that ResNet was trained on."""
+"""JPEG and PNG files to the pixels that ResNet was trained on."""
 
 # Triton adds its classes to pb_utils only after importing this file.
 from __future__ import annotations
@@ -26,8 +26,8 @@ def decode(request: pb_utils.InferenceRequest) -> pb_utils.InferenceResponse:
     (files,) = request.inputs()
     try:
         pixels = np.stack([to_pixels(file) for file in files.as_numpy()[:, 0]])
-    except (OSError, Image.DecompressionBombError) as error:
-        reason = "it is not a JPEG file" if isinstance(error, UnidentifiedImageError) else error
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        reason = "it is not a JPEG or PNG file" if isinstance(error, UnidentifiedImageError) else error
         refusal = pb_utils.TritonError(f"cannot read input 'jpeg': {reason}", pb_utils.TritonError.INVALID_ARG)
         return pb_utils.InferenceResponse(error=refusal)
     return pb_utils.InferenceResponse([pb_utils.Tensor("pixels", pixels)])
@@ -35,7 +35,12 @@ def decode(request: pb_utils.InferenceRequest) -> pb_utils.InferenceResponse:
 
 def to_pixels(file: bytes) -> npt.NDArray[np.float32]:
     # Phones store a photograph as the sensor saw it, with a tag that says which way is up.
-    image = ImageOps.exif_transpose(Image.open(io.BytesIO(file), formats=["JPEG"])).convert("RGB")
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(file), formats=["JPEG", "PNG"]))
+    if image.mode == "I;16":  # Converting would clip it to white.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:  # What is hidden may hold anything.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
     side = min(image.size) * CROP
     left, top = (image.width - side) / 2, (image.height - side) / 2
     centre = image.resize((SIZE, SIZE), Image.Resampling.BICUBIC, box=(left, top, left + side, top + side))
