@@ -9,7 +9,7 @@ from support import onnx_models
 
 
 def table_encoder(words, table, pooling="mean"):
-    """The files of version 1. A text's embedding pools the row of each of its words. The first stands for all others."""
+    """The files of version 1. A text's embedding pools its words' rows. The first word stands for unknown ones."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, words[0]))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     table = np.float32(table)

@@ -17,9 +17,10 @@ from huggingface_hub import snapshot_download
 from PIL import Image
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sklearn.datasets import load_sample_image
+from support.loader import parameters as config_of
 
 from despina.testing import ServerProcess
-from despina_huggingface.inspection import TEXT_TASKS, plan_folder
+from despina_huggingface.inspection import plan_folder
 
 MODELS = {
     "embedding": "sentence-transformers/all-MiniLM-L6-v2",
@@ -38,6 +39,8 @@ TEXTS = [
     "Wolfgang Amadeus Müller-Lüdenscheidt flew to 東京 for Hugging Face Inc. 🙂",
     "No",
 ]
+# Exporting these would take most of the time here. Small generated models cover their export.
+ON_PYTORCH = ("text-classification", "zero-shot-classification", "token-classification", "question-answering")
 FILLER = "The committee met again and talked about the budget for a while. "
 SPEECH = Path(__file__).parent / "data" / "speech.ogg"
 """Made by eSpeak NG."""
@@ -55,9 +58,10 @@ def server(folders, load, cache, tmp_path_factory):
     for name, folder in folders.items():
         (repository / name).mkdir()
         (repository / name / "1").symlink_to(folder)
-        # The server converts one by itself. For the others, that saves importing PyTorch again.
-        if name in TEXT_TASKS and name != "embedding":
-            load(folder)
+        if name in ON_PYTORCH:
+            (repository / name / "config.pbtxt").write_text(config_of(runtime="pytorch"))
+    # The server converts the other model by itself. For this one, that saves importing PyTorch again.
+    load(folders["rerank"])
     env = {"DESPINA_CACHE": str(cache), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     with ServerProcess(repository, "--hosting=thread", env=env) as server:
         yield server
@@ -102,7 +106,7 @@ def test_each_models_task_is_told_from_its_files(folders, http):
         assert (
             plan_folder(folder).task == http.get(f"{name}/config").json()["parameters"]["task"]["string_value"] == task
         )
-        runtime = "onnxruntime" if name in TEXT_TASKS else "pytorch"
+        runtime = "onnxruntime" if name in ("embedding", "rerank") else "pytorch"
         assert http.get(name).json()["properties"]["runtime"] == runtime
 
 
@@ -112,7 +116,7 @@ def test_embeddings(folders, http):
     np.testing.assert_allclose([each["embedding"] for each in answers], library.encode(texts), atol=1e-5)
     assert [each["tokens"] for each in answers] == library.preprocess(texts)["attention_mask"].sum(1).tolist()
     assert [each["truncated"] for each in answers] == [False] * 4 + [True]
-    assert "362 tokens, and the model reads at most 256" in refusal(
+    assert "392 tokens, and the model reads at most 256" in refusal(
         http, "embedding", {"text": texts[4]}, truncate=False
     )
     assert "is 385, and the model has 384" in refusal(http, "embedding", {"text": "a"}, dimensions=385)

@@ -1,6 +1,7 @@
 """Small generated models, with each module and setting that Sentence Transformers saves, against that library."""
 
 import json
+import re
 import shutil
 import string
 
@@ -18,6 +19,7 @@ from despina.backend import InvalidArgument, Unavailable
 from despina_huggingface import converter, inspection, loading, packages
 from despina_huggingface.library_sentences import LibrarySentences
 
+NUMBER = r"\d+\.\d+(?:e-\d+)?"
 WIDTH, LIMIT = 8, 40
 TEXTS = ["a cat", "The Dog ate it all", "", "to be or not to be " * 9, "  why? "]
 WORDS = ["a", "cat", "dog", "ate", "to", "be", "or", "not", "the", "is", "room"]
@@ -342,6 +344,36 @@ def test_a_models_own_onnx_file_is_used_unless_it_is_stale(bert, load, tmp_path,
         load(stale, runtime="onnxruntime")
     with pytest.raises(Unavailable, match=r"^it needs torch; run: pip install torch$"):
         load(bert)
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "inputs"),
+    [
+        ("SequenceClassification", "text-classification", {"text": TEXTS[:3], "text_pair": TEXTS[:3]}),
+        ("SequenceClassification", "zero-shot-classification", {"text": TEXTS, "labels": [["a", "to be"]] * 5}),
+        ("TokenClassification", "token-classification", {"text": TEXTS}),
+        ("QuestionAnswering", "question-answering", {"question": ["why?"] * 2, "context": TEXTS[::3]}),
+    ],
+)
+def test_an_export_answers_as_pytorch_does(kind, task, inputs, load, tmp_path):
+    def split(outputs):
+        """Into their text and their scores, since some outputs are JSON."""
+        text = str({name: tensor.tolist() for name, tensor in outputs.items()})
+        return re.sub(NUMBER, "", text), [float(number) for number in re.findall(NUMBER, text)]
+
+    save_bert(tmp_path, getattr(transformers, f"BertFor{kind}"))
+    exported, original = (load(tmp_path, task, runtime=runtime) for runtime in ("onnxruntime", "pytorch"))
+    (words, numbers), expected = split(exported(**inputs)), split(original(**inputs))
+    assert (words, numbers) == (expected[0], pytest.approx(expected[1], abs=1e-4))
+
+
+def test_a_damaged_cache_is_filled_again(bert, load, cache):
+    expected = load(bert)(text=TEXTS)["embedding"]
+    for name in ("weights.bin", "report.json"):
+        for file in cache.glob(f"huggingface/v1/*/{name}"):
+            file.unlink()
+            file.touch()
+        np.testing.assert_array_equal(load(bert)(text=TEXTS)["embedding"], expected)
 
 
 def test_a_model_that_lacks_weights_is_refused(load, tmp_path):

@@ -21,6 +21,7 @@ import xgboost
 from sklearn.linear_model import LinearRegression
 from support import openvino_models, torch_models
 from support.control import PYTHON, TENSORS, adder
+from support.encoders import table_encoder
 from support.loader import parameters
 
 from despina.testing import write_model
@@ -107,6 +108,7 @@ def samples(amount):
         "module": Sample(f'{pytorch} default_model_filename: "model.py" {eager}', module, "1/model.pt"),
         "forest": Sample("max_batch_size: 4\n", {"1/xgboost.json": _forest(amount)}, "1/xgboost.json"),
         "pipeline": Sample("max_batch_size: 4\n", {"1/model.pkl": _pipeline(amount)}, "1/model.pkl"),
+        "encoder": Sample("max_batch_size: 4\n", table_encoder(["?"], [[amount]]), "1/onnx/model.onnx"),
         "script": Sample(PYTHON, script, "1/amount.npy"),
     }
 

@@ -16,7 +16,7 @@ from support.loader import parameters
 
 from despina.testing import ServerProcess, write_model
 
-KINDS = ("onnx", "external", "openvino", "torchscript", "module", "forest", "pipeline", "script")
+KINDS = ("onnx", "external", "openvino", "torchscript", "module", "forest", "pipeline", "encoder", "script")
 LEVELS = ("repository", "model", "version")
 ENCODINGS = ("utf-8-sig", "utf-16")
 LABELS = "café crème\r\n"
@@ -127,6 +127,8 @@ def answer(control, name):
     tensor = {"name": "input__0" if "forest" in name else "x", "datatype": "FP32", "shape": [1, 1], "data": [0]}
     if "pipeline" in name:
         tensor["datatype"] = "FP64"
+    if "encoder" in name:
+        tensor |= {"name": "text", "datatype": "BYTES", "data": ["zero"]}
     reply = control.http.post(f"models/{name}/infer", json={"inputs": [tensor]})
     assert reply.is_success, control.reason(name)
     return reply.json()["outputs"][0]["data"][0]

@@ -1,6 +1,7 @@
 """Decodes a recording, block by block, into the samples that a model takes."""
 
 import io
+from collections.abc import Iterator
 
 import numpy as np
 import soundfile
@@ -8,41 +9,62 @@ import soxr
 
 from despina.backend import Array, InvalidArgument
 
-_FORMATS = "a WAV, MP3, FLAC or Ogg file"
+PART_SECONDS = 600
+"""Whisper's features take 3 GB for an hour of sound, and a small file may hold hours. So a model gets it in parts."""
+
+_PAUSE_SECONDS = 30
+"""How far before its greatest length a part may end, in order to end in a pause."""
 _BLOCK_SAMPLES = 1 << 18
 _RATES = range(1000, 768_001)
 
 
-def decode_audio(data: bytes, rate: int, max_seconds: int) -> Array:
-    """One channel of FP32 at `rate`. A small file may hold hours, and its header may lie, so the limit is on both."""
-    try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
-            if file.samplerate not in _RATES:
-                raise InvalidArgument(
-                    f"input 'audio' has {file.samplerate:,} samples a second; it may have 1,000 to 768,000"
-                )
-            samples = _read(file, rate, max_seconds)
-    except soundfile.LibsndfileError as error:
-        raise InvalidArgument(f"input 'audio' cannot be read as {_FORMATS}: {error.error_string}") from None
-    if not samples.size:
+class _Stream(soundfile.SoundFile):  # type: ignore[misc]
+    def seekable(self) -> bool:
+        """Otherwise soundfile seeks after each read, at which an MP3 decoder loses its state and garbles a frame."""
+        return False
+
+
+def read_parts(data: bytes, rate: int, max_seconds: int) -> Iterator[Array]:
+    """One channel of FP32 at `rate`, in one or more parts."""
+    blocks, held = [], 0
+    for block in _blocks(data, rate, max_seconds):
+        blocks.append(block)
+        held += len(block)
+        if held > PART_SECONDS * rate:
+            samples = np.concatenate(blocks)
+            end = _quietest(samples[: PART_SECONDS * rate], rate)
+            blocks, held = [samples[end:].copy()], held - end
+            yield samples[:end]
+    if not held:
         raise InvalidArgument("input 'audio' has no samples")
-    if not np.isfinite(samples).all():
-        raise InvalidArgument("input 'audio' has samples that are not finite numbers")
-    return samples
+    yield np.concatenate(blocks)
 
 
-def _read(file: soundfile.SoundFile, rate: int, max_seconds: int) -> Array:
-    most = max_seconds * file.samplerate
-    too_long = InvalidArgument(f"input 'audio' is longer than the limit of {max_seconds:,} seconds")
-    if most < file.frames < 2**62:  # The largest count means that it is not known.
-        raise too_long
-    resampler = soxr.ResampleStream(file.samplerate, rate, 1) if file.samplerate != rate else None
-    blocks, frames = [], 0
-    while True:
-        block = file.read(max(_BLOCK_SAMPLES // file.channels, 1), "float32", always_2d=True).mean(1)
-        frames += len(block)
-        if frames > most:
-            raise too_long
-        blocks.append(resampler.resample_chunk(block, last=not len(block)) if resampler else block)
-        if not len(block):
-            return np.concatenate(blocks)
+def _quietest(samples: Array, rate: int) -> int:
+    """The middle of the quietest half second near the end."""
+    span = rate // 2
+    start = len(samples) - 2 * _PAUSE_SECONDS * span
+    return start + int(np.abs(samples[start:]).reshape(-1, span).sum(1).argmin()) * span + span // 2
+
+
+def _blocks(data: bytes, rate: int, max_seconds: int) -> Iterator[Array]:
+    try:
+        with _Stream(io.BytesIO(data)) as file:
+            if file.samplerate not in _RATES:
+                raise InvalidArgument(f"input 'audio' has a rate of {file.samplerate:,} Hz; it may be 1,000 to 768,000")
+            resampler = soxr.ResampleStream(file.samplerate, rate, 1) if file.samplerate != rate else None
+            size = max(min(_BLOCK_SAMPLES // file.channels, 10 * file.samplerate), 1)
+            # A header may be wrong, or give the largest number to say that it does not know.
+            stated, frames = file.frames if file.frames < 2**62 else 0, 0
+            while max(stated, frames) <= max_seconds * file.samplerate:
+                block = file.read(size, "float32", always_2d=True).mean(1)
+                if not np.isfinite(block).all():
+                    raise InvalidArgument("input 'audio' has samples that are not finite numbers")
+                frames += len(block)
+                yield resampler.resample_chunk(block, last=not len(block)) if resampler else block
+                if not len(block):
+                    return
+    except soundfile.LibsndfileError as error:
+        message = f"input 'audio' cannot be read as a WAV, MP3, FLAC or Ogg file: {error.error_string}"
+        raise InvalidArgument(message) from None
+    raise InvalidArgument(f"input 'audio' is longer than the limit of {max_seconds:,} seconds")

@@ -44,7 +44,7 @@ def converted(options: Options, cache: Path, logger: logging.Logger) -> Iterator
     root = cache / "huggingface" / "v1"
     with contextlib.ExitStack() as stack:
         entry = root / _key(options)
-        if not (entry / REPORT).exists():
+        if not is_whole(entry):
             with contextlib.suppress(OSError):
                 root.mkdir(parents=True, exist_ok=True)
             if os.access(root, os.W_OK):
@@ -63,6 +63,15 @@ def converted(options: Options, cache: Path, logger: logging.Logger) -> Iterator
         yield Converted(entry / GRAPH, tokenizer, report["origin"], report["can_batch"])
 
 
+def is_whole(entry: Path) -> bool:
+    """Whether an entry exists, and has lost none of its files or their ends to a crash or a clean-up."""
+    try:
+        sizes = json.loads((entry / REPORT).read_bytes())["sizes"]
+        return all((entry / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError, KeyError):
+        return False
+
+
 def _key(options: Options) -> str:
     """A hash of all that the result depends on. Files count by their content, so a moved model is found again."""
     versions = [[each.version for each in importlib.metadata.distributions(name=name)][:1] for name in _PACKAGES]
@@ -79,7 +88,7 @@ def _convert(options: Options, entry: Path) -> None:
     # With -P the working directory cannot supply modules.
     command = [sys.executable, "-P", "-m", "despina_huggingface.converter", json.dumps(job), str(entry)]
     child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    if child.returncode or not (entry / REPORT).exists():
+    if child.returncode or not is_whole(entry):
         lines = child.stderr.strip().splitlines()
         reason = lines[-1] if lines and child.returncode > 0 else f"the converter ended with status {child.returncode}"
         raise ConversionFailed(reason)

@@ -19,7 +19,7 @@ import safetensors
 from despina.backend import Array
 from despina_huggingface import agreement
 from despina_huggingface.assembly import SENTENCE_TASKS, recipe_of, text_task
-from despina_huggingface.conversion import GRAPH, REPORT, TOKENIZER
+from despina_huggingface.conversion import GRAPH, REPORT, TOKENIZER, is_whole
 from despina_huggingface.encoder import Encoder
 from despina_huggingface.graphs import import_onnxruntime, on_onnxruntime, output_names
 from despina_huggingface.inspection import ONNX_FILES, has_weights
@@ -43,8 +43,9 @@ def fill_entry(options: Options, entry: Path) -> None:
                 report = _Converter(options, Path(scratch)).convert(result)
         except NotCovered as refusal:
             report = {"refusal": str(refusal)}
+        report["sizes"] = {file.name: file.stat().st_size for file in result.iterdir()}
         (result / REPORT).write_text(json.dumps(report))
-        if not (entry / REPORT).exists():
+        if not is_whole(entry):
             shutil.rmtree(entry, ignore_errors=True)
         with contextlib.suppress(OSError):
             result.rename(entry)
@@ -70,7 +71,8 @@ class _Converter:
             graph, origin = self._quantize(graph), f"{origin}, and then quantized to int8"
         # Weights in a file of their own are mapped, so a word's embedding takes no memory until the word is used.
         onnx.save(onnx.load(graph), result / GRAPH, save_as_external_data=True, location="weights.bin")
-        shutil.copymode(result / GRAPH, result / "weights.bin")
+        for file in result.iterdir():
+            shutil.copymode(result / GRAPH, file)  # onnx keeps the weights from other users of the cache.
         (result / TOKENIZER).write_bytes(self._tokenizer.definition.encode())
         return {"origin": origin, "can_batch": self._can_batch, "tokenizer": dataclasses.asdict(self._tokenizer.facts)}
 

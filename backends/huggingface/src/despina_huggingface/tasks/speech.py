@@ -10,7 +10,7 @@ import numpy as np
 
 from despina.backend import Array, Cancelled, InvalidArgument, quote, suggest
 from despina_huggingface import pytorch
-from despina_huggingface.audio import decode_audio
+from despina_huggingface.audio import read_parts
 from despina_huggingface.batching import Item
 from despina_huggingface.library import loading_arguments, transformers
 from despina_huggingface.options import Options
@@ -109,36 +109,39 @@ class Transcription(Task):
     def _transcribe(self, item: Item) -> _Transcript:
         data, chosen = item.data
         rate = self._extractor.sampling_rate
-        samples = decode_audio(data, rate, self._max_seconds)
-        duration = len(samples) / rate
-        if duration < _SHORTEST_SECONDS:
-            samples = np.pad(samples, (0, int(_SHORTEST_SECONDS * rate) - len(samples)))
-        pipeline = self._pipeline()
-        self._own.item = item
-        try:
-            if self._is_whisper:
-                result = pipeline(samples, **self._whisper_arguments(pipeline, chosen, duration))
-            else:
-                timestamps = None if chosen["timestamps"] == "none" else "word"
-                pieces = _WINDOW_SECONDS if duration > _WINDOW_SECONDS else None
-                result = pipeline(samples, return_timestamps=timestamps, chunk_length_s=pieces)
-        finally:
-            self._own.item = None
-        chunks = result.get("chunks", [])
-        segments = [_segment(chunk, duration) for chunk in chunks] if chosen["timestamps"] != "none" else []
-        language = self._languages.get(chosen["language"].lower()) or next(
-            (chunk["language"] for chunk in chunks if chunk.get("language")), ""
-        )
+        language = self._languages.get(chosen["language"].lower(), "")
         if self._is_whisper and not self._is_multilingual:
             language = "english"
-        return _Transcript(result["text"].strip(), language, duration, segments)
+        texts, segments, start = [], [], 0.0
+        self._own.item = item
+        try:
+            for samples in read_parts(data, rate, self._max_seconds):
+                result, end = self._recognize(samples, chosen | {"language": language}), start + len(samples) / rate
+                chunks = result.get("chunks", [])
+                language = language or next((chunk["language"] for chunk in chunks if chunk.get("language")), "")
+                texts.append(result["text"].strip())
+                if chosen["timestamps"] != "none":
+                    segments += [_segment(chunk, start, end) for chunk in chunks]
+                start = end
+        finally:
+            self._own.item = None
+        return _Transcript(" ".join(filter(None, texts)), language, start, segments)
 
-    def _whisper_arguments(self, pipeline: Any, chosen: dict[str, Any], duration: float) -> dict[str, Any]:
+    def _recognize(self, samples: Array, chosen: dict[str, Any]) -> Any:
+        pipeline, rate = self._pipeline(), self._extractor.sampling_rate
+        is_long = len(samples) > _WINDOW_SECONDS * rate
+        samples = np.pad(samples, (0, max(int(_SHORTEST_SECONDS * rate) - len(samples), 0)))
+        if self._is_whisper:
+            return pipeline(samples, **self._whisper_arguments(pipeline, chosen, is_long))
+        timestamps = None if chosen["timestamps"] == "none" else "word"
+        return pipeline(samples, return_timestamps=timestamps, chunk_length_s=_WINDOW_SECONDS if is_long else None)
+
+    def _whisper_arguments(self, pipeline: Any, chosen: dict[str, Any], is_long: bool) -> dict[str, Any]:
         generation: dict[str, Any] = {}
         if self._is_multilingual:
             generation["task"] = "translate" if chosen["translate"] else "transcribe"
             if chosen["language"]:
-                generation["language"] = self._languages[chosen["language"].lower()]
+                generation["language"] = chosen["language"]
         if chosen["temperature"]:
             generation["temperature"] = float(chosen["temperature"])
         if chosen["prompt"].strip():
@@ -149,13 +152,19 @@ class Transcription(Task):
             if len(ids) > (most := self._model.config.max_target_positions // 2):
                 raise InvalidArgument(f"parameter 'prompt' has {len(ids)} tokens, and the limit is {most}")
             generation["prompt_ids"] = ids.to(pipeline.device)
+            # The prompt and four special tokens share the decoder's positions with the answer.
+            generation["max_new_tokens"] = min(2 * most - len(ids) - 4, 256)
         # Whisper moves through a long recording by its timestamps.
-        timed = chosen["timestamps"] != "none" or duration > _WINDOW_SECONDS
+        timed = chosen["timestamps"] != "none" or is_long
         timestamps = "word" if chosen["timestamps"] == "word" else timed
         return {"return_timestamps": timestamps, "return_language": True, "generate_kwargs": generation}
 
 
-def _segment(chunk: dict[str, Any], duration: float) -> dict[str, Any]:
+def _segment(chunk: dict[str, Any], part_start: float, part_end: float) -> dict[str, Any]:
     """Whisper gives no end for speech that the recording cuts off."""
     start, end = chunk["timestamp"]
-    return {"start": float(start or 0), "end": float(duration if end is None else end), "text": chunk["text"].strip()}
+    return {
+        "start": round(part_start + float(start or 0), 3),
+        "end": round(part_end if end is None else part_start + float(end), 3),
+        "text": chunk["text"].strip(),
+    }
