@@ -82,6 +82,11 @@ MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoke
 # How each model runs, its modules, and the settings of the whole.
 MODELS = {
     "cls": ("onnxruntime", lambda bert: [transformer(bert), pooling("cls")], {}),
+    "cls after a prompt": (
+        "onnxruntime",
+        lambda bert: [transformer(bert), pooling("cls", include_prompt=False)],
+        PROMPTS,
+    ),
     "all modes": ("onnxruntime", lambda bert: [transformer(bert), pooling(MODES)], PROMPTS),
     "no prompt": ("onnxruntime", lambda bert: [transformer(bert), pooling(MODES, include_prompt=False)], PROMPTS),
     "long head": (
@@ -289,7 +294,8 @@ def test_a_model_whose_results_depend_on_padding_runs_each_text_alone(load, tmp_
     ).save_pretrained(tmp_path)
     letters().save_pretrained(tmp_path)
     for runtime in ("auto", "pytorch"):
-        assert not (loaded := load(tmp_path, runtime=runtime)).task.can_batch
+        loaded = load(tmp_path, runtime=runtime)
+        assert not loaded.task.can_batch
         assert_embeds(loaded, tmp_path)
 
 
@@ -365,6 +371,21 @@ def test_an_export_answers_as_pytorch_does(kind, task, inputs, load, tmp_path):
     exported, original = (load(tmp_path, task, runtime=runtime) for runtime in ("onnxruntime", "pytorch"))
     (words, numbers), expected = split(exported(**inputs)), split(original(**inputs))
     assert (words, numbers) == (expected[0], pytest.approx(expected[1], abs=1e-4))
+
+
+def test_a_classifier_that_reads_every_token_is_exported_whole(load, tmp_path, caplog):
+    caplog.set_level("INFO", "test")
+    load(save_bert(tmp_path / "first", transformers.BertForSequenceClassification))
+    assert "from an export that ends with only the first token, which agrees" in caplog.text
+    config = transformers.OpenAIGPTConfig(
+        vocab_size=128, n_positions=LIMIT, n_embd=8, n_layer=2, n_head=2, pad_token_id=0
+    )
+    transformers.OpenAIGPTForSequenceClassification(config).save_pretrained(tmp_path / "last")
+    letters().save_pretrained(tmp_path / "last")
+    found = load(tmp_path / "last")(text=TEXTS[:2])["scores"]
+    assert "an export that ends with only the first token cannot be used" in caplog.text
+    expected = transformers.pipeline("text-classification", str(tmp_path / "last"), top_k=None)(TEXTS[:2])
+    np.testing.assert_allclose(found.max(1), [each[0]["score"] for each in expected], atol=1e-5)
 
 
 def test_a_damaged_cache_is_filled_again(bert, load, cache):

@@ -8,6 +8,7 @@ import numpy as np
 from onnx import helper
 from stress.soak import programs
 from support import onnx_models
+from support.encoders import table_encoder
 
 from despina.testing import write_model
 
@@ -29,7 +30,7 @@ class Model:
     calls: tuple["Model", ...] = ()
     """The models that run once for each of its requests."""
     kind: str = "plain"
-    """Or `sequence`, `stream`, or `held` for one that gets no ordinary traffic."""
+    """Or `sequence`, `stream`, `held` (it gets no ordinary traffic) or `inner` (only other models call it)."""
     tensors: tuple[str, str] = ("x", "y")
     wide: bool = False
     """Whether rows may have any width."""
@@ -51,6 +52,7 @@ class Model:
         if not folder.exists():
             write_model(repository, self.name, self.config, {})
         for name, content in self.editions[self.written % len(self.editions)].items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / ".new").write_bytes(content.encode() if isinstance(content, str) else content)
             (folder / ".new").replace(folder / name)
 
@@ -193,6 +195,17 @@ def _sequence_models():
     yield Model("state", config, files, lambda x, edition: x, kind="sequence")
 
 
+def _text_models():
+    """A Hugging Face encoder whose embedding of "0:5 1:7 2:0 3:1" is those numbers, and a model that spells them."""
+    words = [f"{column}:{value}" for column in range(WIDTH) for value in range(RADIX)]
+    table = np.kron(np.eye(WIDTH), np.arange(RADIX)[:, None])
+    files = [table_encoder(words, table + edition, "max") for edition in range(2)]
+    encoder = Model("encoder", "instance_group { kind: KIND_CPU }", files, lambda x, edition: x + edition, kind="inner")
+    yield encoder
+    speller = [_python(programs.SPELLER)(1, 0)]
+    yield Model("speller", _config("python"), speller, lambda x, _, edition: x + edition, calls=(encoder,))
+
+
 def all_models():
     onnx = _affine("onnx", _config("onnxruntime", instances=2), 2, _onnx)
     python_config = _config("python", width=-1, instances=2)
@@ -229,4 +242,5 @@ def all_models():
         ),
         _ensemble("relay", onnx, stream, lambda x, _, a, b: onnx.expect(x, a), calls=(onnx, stream), kind="stream"),
         python_model("steady", programs.AFFINE, queue),
+        *_text_models(),
     ]

@@ -49,6 +49,20 @@ CALLER = """
         return answer(response.output_tensors()[0].as_numpy() * SCALE)
 """
 
+SPELLER = """
+    def run(self, requests):
+        return [self.call(each) for each in requests]
+
+    def call(self, request):
+        texts = [[" ".join(f"{at}:{value:.0f}" for at, value in enumerate(row)).encode()] for row in x_of(request)]
+        inputs = [pb_utils.Tensor("text", np.array(texts, object))]
+        options = {"inputs": inputs, "requested_output_names": ["embedding"]}
+        response = pb_utils.InferenceRequest(model_name="encoder", request_id=request.request_id(), **options).exec()
+        if response.has_error():
+            return pb_utils.InferenceResponse(error=response.error())
+        return answer(response.output_tensors()[0].as_numpy())
+"""
+
 TOTAL = """
     def run(self, requests):
         return [self.step(each) for each in requests]

@@ -30,7 +30,7 @@ def test_a_minute_of_mixed_traffic_and_faults(tmp_path):
     soak = Soak(tmp_path, all_models())
     assert soak.run(seconds=60, rounds=4, report=print) == {}
     ledger = soak.ledger
-    assert ledger.answered.keys() == {model.name for model in soak.models}
+    assert ledger.answered.keys() == {model.name for model in soak.models if model.kind != "inner"}
     assert ledger.outcomes.keys() >= {"cancelled", "overloaded", "queue full", "frontend killed"}
     reloaded = {fault.target for fault in ledger.faults if fault.kind == "reload"}
     assert reloaded >= {"onnx", "python", "stream", "total", "isolated", "pytorch", "openvino"}

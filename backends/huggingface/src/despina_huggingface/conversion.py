@@ -5,6 +5,7 @@ Only the child imports Transformers and PyTorch, so their memory is returned and
 
 import contextlib
 import dataclasses
+import fcntl
 import hashlib
 import importlib.metadata
 import json
@@ -52,8 +53,15 @@ def converted(options: Options, cache: Path, logger: logging.Logger) -> Iterator
             else:
                 logger.warning("%s is not writable, so each start converts the model again; set DESPINA_CACHE", root)
                 entry = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="despina-")), entry.name)
-            logger.info("converting to ONNX and checking the result; later loads take it from the cache")
-            _convert(options, entry)
+            # Of the versions or servers that want it at once, one converts and the others wait.
+            with (lock := entry.with_suffix(".lock")).open("a") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                try:
+                    if not is_whole(entry):
+                        logger.info("converting to ONNX; later loads take the result from the cache")
+                        _convert(options, entry)
+                finally:
+                    lock.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             os.utime(entry)
         report = json.loads((entry / REPORT).read_bytes())

@@ -21,12 +21,13 @@ from despina_huggingface import agreement
 from despina_huggingface.assembly import SENTENCE_TASKS, recipe_of, text_task
 from despina_huggingface.conversion import GRAPH, REPORT, TOKENIZER, is_whole
 from despina_huggingface.encoder import Encoder
-from despina_huggingface.graphs import import_onnxruntime, on_onnxruntime, output_names
+from despina_huggingface.graphs import import_onnxruntime, on_onnxruntime
 from despina_huggingface.inspection import ONNX_FILES, has_weights
 from despina_huggingface.library import load_tokenizer
 from despina_huggingface.options import Options
 from despina_huggingface.packages import installed, pytorch_modules
-from despina_huggingface.recipe import NotCovered
+from despina_huggingface.recipe import NotCovered, pools_first_token
+from despina_huggingface.settings import Settings
 from despina_huggingface.tasks.base import Task
 from despina_huggingface.tokens import TextTokenizer
 
@@ -35,7 +36,7 @@ _LONG_ROWS = 2048
 
 
 def fill_entry(options: Options, entry: Path) -> None:
-    """The entry appears whole or not at all, and of two servers that make it at once, the first counts."""
+    """The entry appears whole or not at all."""
     with tempfile.TemporaryDirectory(dir=entry.parent, prefix="unfinished-") as scratch:
         (result := Path(scratch, "result")).mkdir()
         try:
@@ -92,10 +93,12 @@ class _Converter:
     def _first_that_agrees(self) -> tuple[Path, str]:
         options = self._options
         sources: dict[str, Callable[[], Path]] = {}
+        if self._original is not None and self._may_read_one_token():
+            sources["an export that ends with only the first token"] = lambda: self._export(first_token_only=True)
         if own := next((name for name in ONNX_FILES if name in options.files), None):
             sources[own] = lambda: options.folder / own
         if self._original is not None:
-            sources["an export to ONNX"] = self._export
+            sources["an export to ONNX"] = lambda: self._export(first_token_only=False)
         faults: list[str] = []
         for name, make in sources.items():
             try:
@@ -126,37 +129,17 @@ class _Converter:
             return f"which has the weights of {weights[0].name}"
         return "with no original to compare it with"
 
-    def _export(self) -> Path:
-        import torch
-
-        from despina_huggingface.pytorch import call_model
-
-        tokenizer, original = self._tokenizer, self._original
-        sample = tokenizer.pad([tokenizer.row(ids)[0] for ids in tokenizer.ids(agreement.TEXTS[:2])])
-        outputs = output_names(self._options.task, ("last_hidden_state", "logits", "start_logits", "end_logits"))
-
-        class Exported(torch.nn.Module):
-            def __init__(self) -> None:
-                super().__init__()
-                self.original = original
-
-            def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-                result = call_model(self.original, dict(zip(sample, tensors, strict=True)))
-                return tuple(result[name] for name in outputs)
+    def _export(self, first_token_only: bool) -> Path:
+        from despina_huggingface.export import export
 
         graph = self._scratch / "exported.onnx"
-        # The tracing exporter takes seconds and no further package. What it gets wrong, the check finds.
-        torch.onnx.export(
-            Exported().eval(),
-            tuple(map(torch.from_numpy, sample.values())),
-            str(graph),
-            input_names=list(sample),
-            output_names=outputs,
-            dynamic_axes={name: {0: "rows", 1: "tokens"} for name in sample},
-            opset_version=17,
-            dynamo=False,
-        )
+        export(self._original, self._tokenizer, self._options.task, graph, first_token_only=first_token_only)
         return graph
+
+    def _may_read_one_token(self) -> bool:
+        if self._options.task == "embedding":
+            return pools_first_token(Settings.of_folder(self._options.folder))
+        return self._options.task in ("rerank", "text-classification", "zero-shot-classification")
 
     def _quantize(self, graph: Path) -> Path:
         import_onnxruntime()

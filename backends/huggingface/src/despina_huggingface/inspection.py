@@ -103,7 +103,7 @@ def _plan(settings: Settings, hub_task: str, task: str, trusted: bool, *, on_dis
     if onnx and not (has_weights(name for name in weights if "/" not in name) and installed(*pytorch_modules(task))):
         require("it", "onnxruntime")
     else:
-        require("it", *pytorch_modules(task), *(["timm"] if _is_timm(config) else []))
+        require("it", *pytorch_modules(task), *(["timm"] if is_timm(config) else []))
         if not on_disk:
             onnx = []  # Exporting takes less time than a second download of the weights.
     return Plan(task, tuple(sorted({*files, *weights, *onnx})))
@@ -111,12 +111,12 @@ def _plan(settings: Settings, hub_task: str, task: str, trusted: bool, *, on_dis
 
 def _architecture(config: dict[str, Any]) -> str:
     names = config.get("architectures")
-    if _is_timm(config) and not names:
+    if is_timm(config) and not names:
         return "TimmWrapperForImageClassification"
     return str(names[0]) if isinstance(names, list) and names else ""
 
 
-def _is_timm(config: dict[str, Any]) -> bool:
+def is_timm(config: dict[str, Any]) -> bool:
     return "pretrained_cfg" in config
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from despina.backend import Context, Error, Names, Request, RequestModel, complete_config
 from despina_huggingface import graphs
 from despina_huggingface.batching import BatchLimits, Item
+from despina_huggingface.inspection import is_timm
 from despina_huggingface.loading import concurrent_batches, load_task, pytorch_has_gpu
 from despina_huggingface.options import Options, read_options
 from despina_huggingface.packages import installed
@@ -25,8 +26,13 @@ def _labels(options: Options) -> list[str]:
         return []
     try:
         config = Settings.of_folder(options.folder).object("config.json")
-        # A model of timm counts its classes under another key.
-        return labels_of({"num_labels": config.get("num_classes", 2)} | config)
+        if is_timm(config):
+            # Its labels come with timm, and not with its files.
+            from despina_huggingface.library import transformers
+
+            names = transformers.AutoConfig.from_pretrained(options.folder).id2label
+            config = {"id2label": {str(index): name for index, name in names.items()}}
+        return labels_of(config)
     except Error as error:
         raise Error(f"{options.folder} cannot be served: {error.message}", error.code) from None
 

@@ -123,6 +123,13 @@ def read_head(settings: Settings, folder: Path) -> Head:
     return head
 
 
+def pools_first_token(settings: Settings) -> bool:
+    """Whether a model that `read_head` covers uses no other token, whatever the prompt."""
+    modules = _modules(settings, "embedding")
+    config = settings.object(inside(modules[1], "config.json")) if modules else {}
+    return _modes(config) == ["cls"] and bool(config.get("include_prompt", True))
+
+
 def _modules(settings: Settings, task: str) -> list[dict[str, Any]]:
     """The library passes over the modules of a model that another of its classes saved."""
     saved_by = settings.object("config_sentence_transformers.json").get("model_type", "SentenceTransformer")
@@ -140,11 +147,15 @@ def _check_keys(owner: str, config: dict[str, Any], known: Collection[str], usua
             raise NotCovered(f"it sets {key} of {owner}")
 
 
+def _modes(config: dict[str, Any]) -> list[str]:
+    chosen = config.get("pooling_mode") or [mode for key, mode in _OLD_POOLING_KEYS.items() if config.get(key)]
+    return [chosen] if isinstance(chosen, str) else list(chosen or ["mean"])
+
+
 def _pooling(config: dict[str, Any]) -> Head:
     known = ("embedding_dimension", "word_embedding_dimension", "pooling_mode", "include_prompt", *_OLD_POOLING_KEYS)
     _check_keys("Pooling", config, known, {})
-    chosen = config.get("pooling_mode") or [mode for key, mode in _OLD_POOLING_KEYS.items() if config.get(key)]
-    modes = [chosen] if isinstance(chosen, str) else chosen or ["mean"]
+    modes = _modes(config)
     if unknown := [mode for mode in modes if mode not in _OLD_POOLING_KEYS.values()]:
         raise NotCovered(f"it pools by {unknown[0]!r}")
     include_prompt = config.get("include_prompt", True)
