@@ -254,3 +254,8 @@ NEIGHBOURS = {
         lambda target: target.wait_for_answers(wire.json_call(target.model, _ONE_FLOAT).encode(), 64),
     ),
 }
+
+
+def make_trouble(name: str, http_port: int, grpc_port: int) -> None:
+    """One bout by the neighbour of that name."""
+    NEIGHBOURS[name].bout(Target(http_port, grpc_port, NEIGHBOURS[name].model))

@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks import traffic, wire, workloads
 from benchmarks.method import BenchmarkError, Options, percentile
-from benchmarks.neighbours import NEIGHBOURS, Target
+from benchmarks.neighbours import NEIGHBOURS, make_trouble
 from benchmarks.report import Figure, Table, number
 from benchmarks.servers import DESPINA, Server, contenders, serve
 
@@ -73,8 +73,7 @@ def _alone_and_beside(server: Server, name: str, seconds: float) -> tuple[Seen, 
     end = time.monotonic() + seconds
     alone = _watch(server, messages, lambda: time.monotonic() < end)
     # A process of its own, so that it does not hold the bystander's GIL.
-    target = Target(server.http, server.grpc, NEIGHBOURS[name].model)
-    process = multiprocessing.get_context("fork").Process(target=_make_trouble, args=(name, target, seconds))
+    process = multiprocessing.get_context("fork").Process(target=_make_trouble, args=(name, server, seconds))
     process.start()
     beside = _watch(server, messages, process.is_alive)
     if process.exitcode:
@@ -82,12 +81,12 @@ def _alone_and_beside(server: Server, name: str, seconds: float) -> tuple[Seen, 
     return alone, beside
 
 
-def _make_trouble(name: str, target: Target, seconds: float) -> None:
+def _make_trouble(name: str, server: Server, seconds: float) -> None:
     # It shares a core with the bystander's client, which comes first.
     os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     end = time.monotonic() + seconds
     while time.monotonic() < end:
-        NEIGHBOURS[name].bout(target)
+        make_trouble(name, server.http, server.grpc)
 
 
 def _watch(server: Server, messages: Iterator[bytes], goes_on: Callable[[], bool]) -> Seen:

@@ -355,6 +355,7 @@ def test_a_failed_load_on_demand_is_freed(world):
 @pytest.mark.parametrize("broken", [(), (1,)])
 def test_a_model_that_a_poll_has_unloaded_is_freed(world, broken):
     world.write("m", {1: 10}, broken=broken)
+    world.write("other", {1: 10})  # A repository that turns up empty would be an outage.
     world.start(model_control_mode="poll", repository_poll_secs=10)
     references = watch(world, "m")
     world.remove("m")

@@ -11,6 +11,8 @@ from pathlib import Path
 from stress.soak.models import all_models, tensorflow_model
 from stress.soak.run import Soak
 
+from benchmarks.neighbours import NEIGHBOURS
+
 _ROOT = Path(__file__).parents[3]
 
 
@@ -46,7 +48,7 @@ def main():
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, (site, os.environ.get("PYTHONPATH"))))
             install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps", "--target", site]
             subprocess.run([*install, _ROOT / "backends/tensorflow"], check=True)
-        soak = Soak(Path(folder), models, seed=options.seed, environment=environment)
+        soak = Soak(Path(folder), models, neighbours=list(NEIGHBOURS), seed=options.seed, environment=environment)
         rounds = max(4, round(options.minutes / 2.5))
         try:
             found = soak.run(options.minutes * 60, rounds, lambda line: print(line, flush=True))

@@ -3,16 +3,19 @@
 import asyncio
 import collections
 import itertools
+import math
 
 import aiohttp
 from stress.soak.traffic import Client, new_call
 from stress.soak.wires import GrpcStream, GrpcUnary, HttpBinary
 
+from benchmarks.neighbours import make_trouble
+
 FRONTENDS = 2
 SHARE = 96
+"""The requests that each frontend may hold."""
 FOR_ONE_MODEL = SHARE - SHARE // 8
 """The rest of a frontend's share is kept for others."""
-"""The requests that each frontend may hold."""
 
 
 class Faults:
@@ -22,6 +25,7 @@ class Faults:
         self._reloadable = itertools.cycle([model for model in soak.models if len(model.editions) > 1])
         self._killable = itertools.cycle([model for model in soak.models if model.killable])
         self._flooders = itertools.cycle((GrpcStream, HttpBinary, GrpcUnary))
+        self._neighbours = itertools.cycle(soak.neighbours)
         # A load whose new worker is killed fails, rightly.
         self._changing = collections.defaultdict(asyncio.Lock)
 
@@ -90,6 +94,15 @@ class Faults:
         async with Client(self._soak, next(self._flooders)) as client:
             with self._ledger.fault("overload"):
                 await client.ask([new_call(model) for _ in range(3 * SHARE)])
+
+    async def bad_neighbour(self):
+        """It explains no failure: every other client must be served as if it were not there."""
+        if (name := next(self._neighbours, None)) is None:
+            return
+        ports = [int(address.rpartition(":")[2]) for address in (self._soak.server.http, self._soak.server.grpc)]
+        self._ledger.may_have_been_refused(math.inf)
+        with self._ledger.fault(f"neighbour '{name}'"):
+            await asyncio.wrap_future(self._soak.elsewhere.submit(make_trouble, name, *ports))
 
     async def fill_frontends(self):
         """On an idle server, each frontend must admit exactly its share. Less means that it never released some."""

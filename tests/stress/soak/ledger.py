@@ -125,12 +125,14 @@ class Ledger:
         self._least[model, "restarts"] += 1
         self._most[model, "restarts"] += 1
 
-    def may_have_been_refused(self):
-        self._most["server", "refused"] += 1
+    def may_have_been_refused(self, count=1):
+        self._most["server", "refused"] += count
 
     def disagreements(self, added, *, frontend_killed):
         """`added` is what each counter has gained. A frontend that is killed takes its latest refusals with it."""
         for key in sorted({*added, *self._most}):
+            if key[0].startswith("bad_"):
+                continue  # A bad neighbour does not count its requests.
             least = 0 if frontend_killed and key == ("server", "refused") else self._least[key]
             if not least <= added[key] <= self._most[key]:
                 yield f"{' '.join(key)}: the server counted {added[key]}, and the clients {least} to {self._most[key]}"

@@ -4,10 +4,12 @@ import asyncio
 import collections
 import gc
 import inspect
+import multiprocessing
 import random
 import re
 import time
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 
 from stress.soak.faults import FRONTENDS, SHARE, Faults
 from stress.soak.ledger import Ledger
@@ -15,16 +17,19 @@ from stress.soak.models import held_model
 from stress.soak.traffic import WIRES, Client
 from stress.soak.watch import TREE, Watch
 
+from benchmarks.neighbours import NEIGHBOURS
+from benchmarks.servers import DESPINA
 from despina.testing import ServerProcess
 
 _CLIENTS = 4  # On each wire.
 _STILL = 1.0  # Seconds without a change in any counter, after which the server counts as idle.
-_EXPECTED_ERRORS = re.compile(r"was killed by SIGKILL .*; restarting it|ended with status -9, .*; starting another")
+_EXPECTED_ERRORS = re.compile(r"was killed by SIGKILL .*; restarting it|ended with status -9, .*; starting another|'bad_")
 
 
 class Soak:
-    def __init__(self, folder, models, *, seed=0, patience=120, environment=None):
+    def __init__(self, folder, models, *, neighbours=(), seed=0, patience=120, environment=None):
         """`patience` is the seconds after which an answer counts as lost, or a recovery as stuck."""
+        self.neighbours = neighbours
         self.models = [*models, held_model()]
         self.repository, self.hold, self._journal = folder / "models", folder / "hold", folder / "journal"
         self.random, self.patience = random.Random(seed), patience
@@ -36,9 +41,15 @@ class Soak:
         self._journal.touch()
         for model in self.models:
             model.write(self.repository)
+        for neighbour in map(NEIGHBOURS.get, self.neighbours):
+            neighbour.write(self.repository, neighbour.model, DESPINA)
         flags = ["--model-control-mode=explicit", "--load-model=*", f"--frontends={FRONTENDS}"]
-        flags.append(f"--max-pending-requests={FRONTENDS * SHARE}")
-        with ServerProcess(self.repository, *flags, env=self._environment) as self.server:
+        flags += [f"--max-pending-requests={FRONTENDS * SHARE}", f"--max-pending-bytes={FRONTENDS * 256 << 20}"]
+        with (
+            ServerProcess(self.repository, *flags, env=self._environment) as self.server,
+            # For the neighbours, which would otherwise hold up the other clients here, and not in the server.
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as self.elsewhere,
+        ):
             self.watch = Watch(self.server)
             try:
                 asyncio.run(self._rounds(seconds / rounds / 2, rounds, report))
@@ -52,9 +63,10 @@ class Soak:
             status = self.server.stop()
         if status:
             self.ledger.find("unexplained", f"the server exited with status {status}")
-        for line in self.server.log.splitlines():
-            if re.match(r"E\d{4} |\s*Traceback", line) and not _EXPECTED_ERRORS.search(line):
-                self.ledger.find("logged", line)
+        # A record's traceback is indented under it.
+        for record in re.split(r"\n(?=\S)", self.server.log):
+            if re.search(r"^E\d{4} |^\s*Traceback", record, re.MULTILINE) and not _EXPECTED_ERRORS.search(record):
+                self.ledger.find("logged", record)
         return dict(self.ledger.findings)
 
     async def _rounds(self, seconds, rounds, report):
@@ -86,7 +98,7 @@ class Soak:
             for wire in WIRES * _CLIENTS:
                 group.create_task(Client(self, wire, cancels=rough).work_until(stop))
             pauses = {faults.reload: min(seconds / 6, 4), faults.kill_worker: min(seconds / 3, 8), faults.overload: 10}
-            pauses |= {faults.kill_frontend: 15} if rough else {}
+            pauses |= {faults.kill_frontend: 15, faults.bad_neighbour: 1} if rough else {}
             await asyncio.wait([group.create_task(repeat(*each)) for each in pauses.items()])
             await asyncio.sleep(end - time.monotonic())
             stop.set()
