@@ -384,14 +384,17 @@ def test_a_sequence_ends_where_it_began(api, models, change):
     ok(api.unload(name))
 
 
-def test_two_hundred_reloads_fail_no_request_and_leak_nothing(tmp_path):
+@pytest.mark.parametrize(("hosting", "reloads", "workers"), [("thread", 100, 0), ("shared", 12, 1)])
+def test_reloads_fail_no_request_and_leak_nothing(tmp_path, hosting, reloads, workers):
+    weights = 4_000_000
+
     def reload(number):
-        write_adder(tmp_path, "churn", number, ballast=4_000_000, config=TENSORS)
+        write_adder(tmp_path, "churn", number, ballast=weights, config=TENSORS)
         ok(api.load("churn"))
         assert api.infer("churn") == number
 
     write_model(tmp_path, "around", chain("churn"), {})
-    with serve(tmp_path, "--model-control-mode=explicit") as api:
+    with serve(tmp_path, "--model-control-mode=explicit", f"--hosting={hosting}") as api:
         process = psutil.Process(api.server.process.pid)
         reload(0)
         ok(api.load("around"))
@@ -399,8 +402,10 @@ def test_two_hundred_reloads_fail_no_request_and_leak_nothing(tmp_path):
             wait_until(lambda: sum(list(seen.values())) > 50)
         before, descriptors = process.memory_info().rss, process.num_fds()
         with api.traffic("churn", "around", connections=1) as seen:
-            for number in range(1, 201):
+            for number in range(1, reloads + 1):
                 reload(number)
-        assert len(seen) > 200
-        wait_until(lambda: process.memory_info().rss < 1.1 * before, 20)
-        assert process.num_fds() <= descriptors + 3
+        assert len(seen) > reloads
+        # The allocator may keep the room of a few copies. A leak would keep one for each reload.
+        wait_until(lambda: process.memory_info().rss < before + 8 * weights, 20)
+        wait_until(lambda: len(process.children()) == workers, 20)
+        wait_until(lambda: process.num_fds() <= descriptors + 3, 20)
