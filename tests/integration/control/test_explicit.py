@@ -384,7 +384,7 @@ def test_a_sequence_ends_where_it_began(api, models, change):
     ok(api.unload(name))
 
 
-@pytest.mark.parametrize(("hosting", "reloads", "workers"), [("thread", 100, 0), ("shared", 12, 1)])
+@pytest.mark.parametrize(("hosting", "reloads", "workers"), [("thread", 60, 0), ("shared", 8, 1)])
 def test_reloads_fail_no_request_and_leak_nothing(tmp_path, hosting, reloads, workers):
     weights = 4_000_000
 
@@ -406,6 +406,6 @@ def test_reloads_fail_no_request_and_leak_nothing(tmp_path, hosting, reloads, wo
                 reload(number)
         assert len(seen) > reloads
         # The allocator may keep the room of a few copies. A leak would keep one for each reload.
-        wait_until(lambda: process.memory_info().rss < before + 8 * weights, 20)
+        wait_until(lambda: process.memory_info().rss < before + 6 * weights, 20)
         wait_until(lambda: len(process.children()) == workers, 20)
         wait_until(lambda: process.num_fds() <= descriptors + 3, 20)

@@ -1,6 +1,7 @@
 """Adapts a function on whole batches to `execute`."""
 
 import abc
+import functools
 import time
 import traceback
 from collections.abc import Mapping, Sequence
@@ -27,7 +28,7 @@ class TensorModel(Model):
         """`unenforced_shapes` has the output shapes that the file declares but its runtime does not hold to."""
         super().__init__(context)
         self._layout = BatchLayout(context.config, unenforced_shapes)
-        self._splitter = BatchSplitter(context, self._explain)
+        self._splitter = BatchSplitter(context, functools.partial(_explain, context))
         self._splitting = False
         self._run_started = self._run_ended = 0
 
@@ -68,9 +69,11 @@ class TensorModel(Model):
             self._splitting = False
             del failure  # It refers to this frame.
 
-    def _explain(self, exception: BaseException) -> Error:
-        if not isinstance(exception, Error):
-            self.context.logger.error("run failed", exc_info=exception)
-        error = as_error(exception)
-        verb = "refused its input" if isinstance(error, InvalidArgument) else "failed"
-        return Error(f"model '{self.context.name}' {verb}: {error.message}", error.code)
+
+def _explain(context: Context, exception: BaseException) -> Error:
+    """Not a method, since a model that its own splitter referred to would keep its weights after an unload."""
+    if not isinstance(exception, Error):
+        context.logger.error("run failed", exc_info=exception)
+    error = as_error(exception)
+    verb = "refused its input" if isinstance(error, InvalidArgument) else "failed"
+    return Error(f"model '{context.name}' {verb}: {error.message}", error.code)

@@ -1,10 +1,12 @@
 """Drives one backend object. The same code runs in a thread of the server and in a worker process."""
 
+import gc
 import importlib
 import logging
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -286,6 +288,11 @@ class Runner:
         try:
             if model is not None:
                 model.close()
+                survivor = weakref.ref(model)
+                del model
+                # A model in a reference cycle would keep its weights until the collector happened to run.
+                if survivor() is not None:
+                    gc.collect()
         finally:
             gpus.trim()
 
