@@ -47,7 +47,7 @@ def test_a_closed_model_is_freed_and_only_a_cycle_costs_a_collection(tmp_path, m
     monkeypatch.setitem(sys.modules, "kept", sys.modules[__name__])
     collect, calls = gc.collect, []
     monkeypatch.setattr(gc, "collect", lambda: calls.append(collect()))
-    write_model(tmp_path, "m", CONFIG, {"1/model.txt": b""})
+    write_model(tmp_path, "m", CONFIG, {"1/model.txt": b"weights"})
     gc.disable()
     try:
         with Server(tmp_path, plugins=[Plugin(target)]) as server:
