@@ -12,8 +12,8 @@ from despina.plugins import BackendSpec, hookimpl
 from despina.testing import write_model
 
 CONFIG = """
-    input { name: "x" data_type: TYPE_FP32 dims: 1 }
-    output { name: "y" data_type: TYPE_FP32 dims: 1 }
+    input { name: "x" data_type: TYPE_FP64 dims: 1 }
+    output { name: "y" data_type: TYPE_FP64 dims: 1 }
 """
 alive = weakref.WeakSet()
 

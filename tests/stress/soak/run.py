@@ -23,7 +23,9 @@ from despina.testing import ServerProcess
 
 _CLIENTS = 4  # On each wire.
 _STILL = 1.0  # Seconds without a change in any counter, after which the server counts as idle.
-_EXPECTED_ERRORS = re.compile(r"was killed by SIGKILL .*; restarting it|ended with status -9, .*; starting another|'bad_")
+_EXPECTED_ERRORS = re.compile(
+    r"was killed by SIGKILL .*; restarting it|ended with status -9, .*; starting another|'bad_"
+)
 
 
 class Soak:
