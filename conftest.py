@@ -1,5 +1,6 @@
 """Settings for every test in the tree."""
 
+import gc
 import os
 
 import pytest
@@ -11,6 +12,12 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The test modules have imported every framework, and each full collection would walk all their objects again."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -137,10 +137,10 @@ class Forests:
     @classmethod
     @contextlib.contextmanager
     def serve(cls, repository, cache, *flags):
+        # With one worker, only the first load that needs it waits for its imports.
+        flags = ("--model-control-mode=explicit", "--max-shared-workers=1", *flags)
         with (
-            ServerProcess(
-                repository, "--model-control-mode=explicit", *flags, env={"DESPINA_CACHE": str(cache)}
-            ) as server,
+            ServerProcess(repository, *flags, env={"DESPINA_CACHE": str(cache)}) as server,
             tritonclient.http.InferenceServerClient(server.http, network_timeout=300) as client,
         ):
             yield cls(repository, server, client)

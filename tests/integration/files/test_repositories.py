@@ -108,7 +108,7 @@ def kept(tmp_path_factory):
     (write_adder(root / "locked", "rolled", 1, 2) / "rollout.json").write_text('{"format": 1, "live": 1}')
     set_modes(root / "locked", 0o555, 0)
     flags = [f"--model-repository={root / name}" for name in ("whole", "parts", "locked", "faulty")]
-    flags.append("--backend-config=allow-pickle=true")
+    flags += ["--backend-config=allow-pickle=true", "--max-shared-workers=1"]
     flags += [f"--hosting={state} pipeline=thread" for state in ("modèle", *LEVELS, "blobs", "locked")]
     yield SimpleNamespace(root=root, faults=faults, paths=[str(root / "untidy"), *flags])
     set_modes(root / "locked", 0o777, 0o200)

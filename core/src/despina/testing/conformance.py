@@ -274,7 +274,11 @@ class Conformance:
             repository = cls._root / "models"
             repository.mkdir()
             flags = ("--model-control-mode=explicit", "--backend-config=default-max-batch-size=64")
-            cls._rig = Rig(stack.enter_context(cls().server(repository, *flags)), repository, cls.backend, cls.kind)
+            server = stack.enter_context(cls().server(repository, *flags, "--max-shared-workers=1"))
+            cls._rig = Rig(server, repository, cls.backend, cls.kind)
+            # If this model is faulty, the tests that use it say how.
+            with contextlib.suppress(Exception):
+                cls._rig.keep_worker(cls()._sample("model"))
             cls._cleanup = stack.pop_all()
 
     @classmethod

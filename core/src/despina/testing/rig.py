@@ -60,6 +60,12 @@ class Rig:
         self.call("load_model", name)
         return name
 
+    def keep_worker(self, sample: SampleModel) -> None:
+        """Serve a model to the end, so that a worker which models share imports the backend's runtime only once."""
+        name = self.write(sample.files, self.config(sample))
+        self._written.remove(name)
+        self.call("load_model", name)
+
     def damage(self, name: str, change: Callable[[bytes], bytes]) -> None:
         paths = [path for path in (self._repository / name).glob("[0-9]*/**/*") if path.is_file()]
         assert paths, "the sample has no file in a version folder"
