@@ -171,7 +171,7 @@ BLAMED = r"plugin 'Broken' \(passed to Server\) raised ZeroDivisionError in "
 @pytest.mark.parametrize(
     "hook",
     [
-        *("despina_route", "despina_instance_limiter", "despina_started"),
+        *("despina_route", "despina_instance_limiter", "despina_started", "despina_serving"),
         *("despina_select_versions", "despina_load", "despina_check_config", "despina_scheduler"),
         *("despina_model_loaded", "despina_intercept"),
     ],

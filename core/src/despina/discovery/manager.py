@@ -164,11 +164,11 @@ class PluginManager:
             with blame(self._owners[implementation.plugin_name], hook):
                 await self._call_and_await(implementation, arguments)
 
-    async def notify_all(self, hook: str, /) -> None:
+    async def notify_all(self, hook: str, /, **arguments: Any) -> None:
         """The same for clean-up: a plugin's failure is logged, and the others are called all the same."""
         for implementation in self._implementations(hook):
             with survive(self._owners[implementation.plugin_name], hook):
-                await self._call_and_await(implementation, {})
+                await self._call_and_await(implementation, arguments)
 
     async def _call_and_await(self, implementation: pluggy.HookImpl, arguments: dict[str, Any]) -> None:
         result = implementation.function(*(arguments[name] for name in implementation.argnames))

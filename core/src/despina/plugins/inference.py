@@ -2,7 +2,9 @@
 
 from despina.base.caching import NotKept
 from despina.base.records import DECOUPLED
-from despina.frontends.inference import Forwarder, add_parameters, decoding_fault
+from despina.frontends.inference import Forwarder, add_parameters, decoding_fault, text_weight
+from despina.protocol.json_infer import decode as decode_json
+from despina.protocol.json_infer import encode as encode_json
 from despina.protocol.limits import HEAVY, LIGHT, MAX_FIELDS, MAX_STRINGS, TooMany, check_fields, check_strings
 from despina.protocol.plan import (
     PLAIN,
@@ -32,8 +34,11 @@ __all__ = [
     "check_fields",
     "check_strings",
     "check_tensor",
+    "decode_json",
     "decoding_fault",
+    "encode_json",
     "place_input",
     "read_raw",
     "repeated_input",
+    "text_weight",
 ]

@@ -139,6 +139,22 @@ def despina_started(names: Collection[str]) -> Awaitable[None] | None:
 
 
 @hookspec
+def despina_serving() -> Awaitable[None] | None:
+    """The start has succeeded, and every port answers. A plugin that fetches its own requests begins now.
+
+    Unlike `despina_started`, it is not called for an engine that serves nobody, such as that of `despina check`.
+    """
+
+
+@hookspec
+def despina_drain(deadline: float) -> Awaitable[None] | None:
+    """The server has been told to stop. Take no more work, and finish the rest by this time of `time.monotonic()`.
+
+    The models serve until it returns. A forced stop leaves it out or cancels it, and goes on to `despina_close`.
+    """
+
+
+@hookspec
 def despina_close() -> Awaitable[None] | None:
     """Every model has closed. Release what the plugin holds.
 

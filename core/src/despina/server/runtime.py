@@ -1,11 +1,14 @@
 """A whole server on one event loop: an engine, with frontends before it."""
 
+import asyncio
+import time
 from collections.abc import Sequence
 
 from despina.base.errors import InvalidArgument
 from despina.discovery.manager import PluginManager
 from despina.engine.engine import Engine
 from despina.engine.settings import HostingSettings, RepositorySettings
+from despina.frontends.settings import ServerSettings
 from despina.server.frontends import FrontendManager
 from despina.server.logs import Logs
 from despina.server.options import Options
@@ -39,3 +42,12 @@ class ServerRuntime(FrontendManager):
             raise InvalidArgument("nothing to serve: give a model repository, a model's folder or a model file")
         self.engine = engine = create_engine(paths, options, plugins)
         super().__init__(options, engine.plugins, logs, engine, engine, named_ports_only=named_ports_only)
+
+    async def _start(self) -> None:
+        await super()._start()
+        await self._plugins.notify("despina_serving")
+
+    async def drain(self) -> None:
+        settings = self._options[ServerSettings]
+        deadline = time.monotonic() + settings.exit_delay_secs + settings.exit_timeout_secs
+        await asyncio.gather(super().drain(), self._plugins.notify_all("despina_drain", deadline=deadline))
