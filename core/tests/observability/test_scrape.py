@@ -15,7 +15,7 @@ class ManyModels(ModelRegistry):
 
     def __iter__(registry):
         class Model(SimpleNamespace):
-            version, decoupled = "1", False
+            version, load_seconds, stuck_instances = "1", 0.5, 0
 
             @property
             def metric_labels(self):

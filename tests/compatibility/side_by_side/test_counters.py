@@ -8,6 +8,7 @@ from compatibility.side_by_side.models import A, B
 from support.triton import wait_until
 
 TWO_ROWS = [entry | {"shape": [2, 4], "data": entry["data"] * 2} for entry in (A, B)]
+_FAMILY = "nv_(?!model_load_duration_secs)"  # Triton has that one only in later releases.
 _TIMED = re.compile(r"_us(_sum)?{|_duration|_summary_per_model(_sum)?{")
 
 
@@ -28,7 +29,8 @@ def lines_of(model):
     """A model's lines of Triton's families, with each time left out."""
 
     def ask(server):
-        lines = {key: value for key, value in metric_lines(server).items() if re.match(f'nv_.*model="{model}"', key)}
+        wanted = re.compile(f'{_FAMILY}.*model="{model}"')
+        lines = {key: value for key, value in metric_lines(server).items() if wanted.match(key)}
         return {"status": 200} | {key: "a time" if _TIMED.search(key) else value for key, value in lines.items()}
 
     return ask
@@ -100,6 +102,6 @@ def test_whose_statistics(both):
 
 def test_the_metrics_page(both):
     def families(page):
-        return sorted(re.findall(r"(?m)^# TYPE (nv_.*)", page.decode()))
+        return sorted(re.findall(rf"(?m)^# TYPE ({_FAMILY}.*)", page.decode()))
 
     both(Http("GET", "/metrics", port="metrics"), 200, known.METRICS_TYPE, view=families)

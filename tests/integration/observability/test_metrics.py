@@ -11,6 +11,7 @@ from support.onnx_models import identity, onnx_file
 from support.promtool import promtool
 from support.triton import TritonProcess, wait_until
 from support.watched import (
+    PIPELINE,
     PYTHON,
     TENSORS,
     get,
@@ -56,6 +57,21 @@ class TritonPythonModel:
         return [pb_utils.InferenceResponse([pb_utils.Tensor("y", x)])]
 """
 
+HEAVY = """
+import subprocess, sys, time
+
+class TritonPythonModel:
+    def initialize(self, args):
+        self.weights = b"w" * 100_000_000
+        helper = "weights = b'w' * 100_000_000; print(flush=True); import sys; sys.stdin.read()"
+        self.helper = subprocess.Popen([sys.executable, "-c", helper], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.helper.stdout.readline()
+        time.sleep(0.2)
+
+    def execute(self, requests):
+        raise NotImplementedError
+"""
+
 
 def write_onnx(repository, name, config=""):
     write_model(repository, name, TENSORS + config, onnx_file(identity("FP32", [None, 2])))
@@ -71,6 +87,11 @@ def server(tmp_path_factory):
     write_onnx(repository, "busy", "dynamic_batching {}")
     write_onnx(repository, "reloaded")
     write_onnx(repository, 'od"d\\é', r'metric_tags {key: "note", value: "a \"quoted\"\\ value\nwith é"}')
+    write_model(repository, "heavy", PYTHON, {"1/model.py": HEAVY})
+    write_model(repository, "pipeline", TENSORS + PIPELINE.replace("echo", "busy"), {})
+    for name, padding in (("lodger", 1 << 20), ("other_lodger", 3 << 20)):
+        write_onnx(repository, name, 'parameters {key: "despina.hosting", value: {string_value: "shared"}}')
+        (repository / name / "1/weights").write_bytes(bytes(padding))
     write_model(repository, "own", PYTHON, {"1/model.py": OWN_METRICS})
     write_stream(
         repository,
@@ -80,7 +101,7 @@ def server(tmp_path_factory):
         }]}""",
     )
     flags = (CACHE, SUMMARIES, "--metrics-config=histogram_latencies=true", "--model-control-mode=explicit")
-    with ServerProcess(repository, *flags, "--load-model=*") as server:
+    with ServerProcess(repository, *flags, "--load-model=*", "--max-shared-workers=1") as server:
         yield server
 
 
@@ -102,7 +123,8 @@ def test_every_line_of_triton_is_there(tmp_path):
         wait_until(lambda: value(scrape(server), "nv_inference_request_success", model="echo") == 2)
         measured = re.compile(r"^(\w*(duration|summary(?!\w*_count)|cpu|pinned|util)\S*) \S+$")
         kept = (line for line in scrape(server).splitlines() if line.startswith(("nv_", "# TYPE nv_")))
-        return {measured.sub(r"\1", line) for line in kept}
+        # Triton has this one only in later releases.
+        return {measured.sub(r"\1", line) for line in kept if "nv_model_load_duration_secs" not in line}
 
     with TritonProcess(tmp_path, CACHE, SUMMARIES, "--metrics-interval-ms=100") as triton:
         expected = lines(triton)
@@ -231,6 +253,31 @@ def test_only_the_first_response_of_a_stream_is_timed_in_the_configs_buckets(ser
     assert "metric_control" not in server.log
 
 
+@pytest.mark.parametrize("model", ["busy", "pipeline"])
+def test_a_model_that_answers_once_has_the_first_response_histogram_too(server, model):
+    name = "nv_inference_first_response_histogram_ms"
+    before = buckets(scrape(server), name, model)
+    infer(server, model)
+    assert list(before) == [100, 500, 2000, 5000, math.inf]
+    assert buckets(scrape(server), name, model)[math.inf] == before[math.inf] + 1
+
+
+def test_a_load_is_timed_unless_it_is_an_ensembles(server):
+    page = scrape(server)
+    assert 0.2 < value(page, "nv_model_load_duration_secs", model="heavy", version="1") < 600
+    assert samples(page, "nv_model_load_duration_secs", model="pipeline") == []
+
+
+def test_a_models_memory_is_that_of_its_workers_or_a_share_of_one_or_its_files(server):
+    page, name = scrape(server), "despina_model_memory_bytes"
+    light, heavy = (value(page, name, model=model, basis="workers") for model in ("timed", "heavy"))
+    assert 180e6 < heavy - light < 260e6
+    small, large = (value(page, name, model=model, basis="shared_worker") for model in ("lodger", "other_lodger"))
+    assert small > 1 << 20 and large == pytest.approx(3 * small, rel=0.01)
+    assert value(page, name, model="busy", basis="files") == len(identity("FP32", [None, 2]))
+    assert samples(page, name, model="pipeline") == []
+
+
 def test_a_models_own_metrics_come_and_go_with_it(server):
     post(server, "/v2/repository/models/own/unload").raise_for_status()
     wait_until(lambda: "own" not in re.findall(r'model="(\w+)"', page := scrape(server)) and "own_" not in page)
@@ -264,7 +311,7 @@ def test_options_take_series_away(tmp_path):
     options = ("counter_latencies=false", "histograms=false", "summary_latencies=true", "summary_quantiles=0.25:0.01")
     with ServerProcess(tmp_path, "--allow-cpu-metrics=false", *(f"--metrics-config={o}" for o in options)) as server:
         page = scrape(server)
-    assert not re.search("_duration_|_bucket|nv_cpu", page)
+    assert not re.search("_duration_us|_bucket|nv_cpu|model_memory", page)
     assert re.findall(r"nv_inference_queue_summary_us\{.*", page) == [
         'nv_inference_queue_summary_us{model="plain",version="1",quantile="0.25"} NaN'
     ]

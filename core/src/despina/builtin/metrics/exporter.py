@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 
 from despina.builtin.metrics.machine import Machine, Reading
+from despina.builtin.metrics.memory import ModelMemory
 from despina.builtin.metrics.models import prepare, time_first_responses, write_model
 from despina.builtin.metrics.settings import MetricsSettings, read_config
 from despina.plugins import hookimpl
-from despina.plugins.engine import Engine, ModelVersion, Sample
+from despina.plugins.engine import Engine, Load, LoadObserver, ModelVersion, Sample
 from despina.plugins.gateway import Request
 from despina.plugins.metrics import Family, Page, label_text
 
@@ -24,6 +25,7 @@ class Exporter:
         self._engine = engine
         self._options = read_config(settings.metrics_config)
         self._machine = Machine(settings.allow_cpu_metrics)
+        self._memory = ModelMemory() if settings.allow_cpu_metrics else None
         self._interval = settings.metrics_interval_ms / 1000
         self._readings: list[Reading] = []
         self._read_at = -math.inf
@@ -34,11 +36,15 @@ class Exporter:
         # Even with no metrics port, since a plugin may ask for the page.
         prepare(model, self._options)
 
+    @hookimpl
+    def despina_load(self, load: Load) -> LoadObserver | None:
+        return None if self._memory is None else self._memory.observe(load)
+
     @hookimpl(tryfirst=True)
     def despina_intercept(
         self, model: ModelVersion, next: Callable[[Request], None]
     ) -> Callable[[Request], None] | None:
-        return time_first_responses(model, next) if self._options.histogram_latencies and model.decoupled else None
+        return time_first_responses(model, next) if self._options.histogram_latencies else None
 
     async def render(self) -> bytes:
         # Scrapes take turns, so that many at once slow inference no more than one does.
@@ -46,6 +52,8 @@ class Exporter:
             if monotonic() - self._read_at >= self._interval:
                 self._readings = await asyncio.to_thread(self._machine.read)
                 self._read_at = monotonic()
+            if self._memory is not None:
+                await self._memory.measure(list(self._engine.registry), self._interval)
             samples = await self._engine.plugins.gather_items("despina_metrics", max_age=self._interval)
             page = Page()
             due = monotonic() + _SLICE
@@ -60,6 +68,8 @@ class Exporter:
         engine = self._engine
         for model in list(engine.registry):
             write_model(page, model, self._options)
+            if self._memory is not None:
+                self._memory.write(page, model)
             yield
         for sample in samples:
             page.sample(Family(sample.name, sample.kind, sample.help), label_text(sample.labels), sample.value)

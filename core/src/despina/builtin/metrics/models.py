@@ -22,6 +22,7 @@ _PENDING = Family("nv_inference_pending_request_count", "gauge", "Requests that 
 _HITS = Family("nv_cache_num_hits_per_model", "counter", "Requests answered from the response cache")
 _MISSES = Family("nv_cache_num_misses_per_model", "counter", "Requests not found in the response cache")
 _FIRST = Family("nv_inference_first_response_histogram_ms", "histogram", "Milliseconds to a request's first response")
+_LOAD = Family("nv_model_load_duration_secs", "gauge", "Seconds that the version took to build and warm")
 _LATENCY = Family("despina_request_duration_seconds", "histogram", "Time from admission to a successful final response")
 _QUEUE = Family("despina_queue_duration_seconds", "histogram", "Time from admission to the start of execution")
 _SIZE = Family("despina_batch_size", "histogram", "Rows in an executed batch")
@@ -58,10 +59,10 @@ def prepare(model: ModelVersion, options: MetricsConfig) -> None:
         model.statistics.keep_summaries()
     for control in model.config.get("model_metrics", {}).get("metric_control", ()):
         family = control.get("metric_identifier", {}).get("family", "")
-        if family != _FIRST.name or not (options.histogram_latencies and model.decoupled):
+        if family != _FIRST.name or not options.histogram_latencies:
             log.warning(
-                "'model_metrics' of model '%s' has no effect on %s: it sets the buckets of %s, which needs a decoupled "
-                "model and --metrics-config=histogram_latencies=true",
+                "'model_metrics' of model '%s' has no effect on %s: it sets the buckets of %s, which needs "
+                "--metrics-config=histogram_latencies=true",
                 *(model.config["name"], quote(family), _FIRST.name),
             )
 
@@ -136,6 +137,7 @@ def write_model(page: Page, model: ModelVersion, options: MetricsConfig) -> None
     for reason in dict.fromkeys((*usual_reasons, *statistics.cuts)):
         page.sample(_CUTS, f'{head},reason="{reason}"{tail}', statistics.cuts[reason])
     if "ensemble_scheduling" not in config:
+        page.sample(_LOAD, labels, round(model.load_seconds, 6))
         page.sample(_RESTARTS, labels, statistics.restarts)
         page.sample(_STUCK, labels, model.stuck_instances)
         page.sample(_HANGS, labels, statistics.hangs)

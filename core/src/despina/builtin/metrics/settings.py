@@ -16,7 +16,7 @@ class MetricsSettings:
     allow_metrics: bool = setting(True, "serve Prometheus metrics")
     metrics_address: str = setting("", "their address, in place of the HTTP address", value="ADDRESS")
     metrics_port: int = setting(8002, "their port; 0 picks a free one", most=65535)
-    allow_cpu_metrics: bool = setting(True, "report the machine's CPU and memory use")
+    allow_cpu_metrics: bool = setting(True, "report the machine's CPU and memory use, and each model's memory")
     metrics_interval_ms: int = setting(2000, "how long a reading of the CPUs and GPUs is reused", least=1)
     metrics_config: tuple[str, ...] = setting(
         (),

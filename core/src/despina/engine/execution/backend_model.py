@@ -421,9 +421,9 @@ class BackendModel(ModelVersion):
     def is_executing(self, request: Request) -> bool:
         return request.instance is not None and request in request.instance.batch
 
-    def worker_pids(self) -> list[int]:
+    def worker_pids(self, *, shared: bool = False) -> list[int]:
         hosts = [each.host for each in self.staying_instances()]
-        return [host.pid for host in hosts if host.pid is not None and not host.shares_worker]
+        return list({host.pid: None for host in hosts if host.pid is not None and host.shares_worker == shared})
 
     def requests(self) -> Iterable[Request]:
         yield from self.scheduler.waiting()

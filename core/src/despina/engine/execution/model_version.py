@@ -92,6 +92,8 @@ class ModelVersion(abc.ABC):
         tags = {f"_{key}": value for key, value in config["metric_tags"].items()}
         self.metric_labels: dict[str, str] = {"model": self.name, "version": self.version, **tags}
         """The labels of each of its series."""
+        self.load_seconds = 0.0
+        """How long it took to build and warm."""
         self.notice = ""
         """A warning that the index shows beside READY."""
         self.instance_listeners: list[Callable[[str], None]] = []
@@ -280,7 +282,8 @@ class ModelVersion(abc.ABC):
         """Whether the request is in a batch that an instance has not yet returned from."""
         return False
 
-    def worker_pids(self) -> list[int]:
+    def worker_pids(self, *, shared: bool = False) -> list[int]:
+        """The workers that only it runs in or, with `shared`, those that other models may run in too."""
         return []
 
     def keep_in_order(self, request: Request) -> None:  # noqa: B027 - optional

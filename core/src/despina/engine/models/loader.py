@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import functools
 import logging
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -117,7 +118,7 @@ class VersionLoader:
         """Those that must be stopped if the load fails."""
 
     async def run(self) -> ModelVersion:
-        context = self._context
+        context, began = self._context, time.monotonic()
         try:
             resolved = await asyncio.to_thread(self._resolve, None)
             self._parameters = ModelParameters.read(resolved.config, context.plugins)
@@ -138,6 +139,7 @@ class VersionLoader:
                 raise InvalidArgument(self._file.explain(error)) from None
             raise
         self._end_load()
+        self.model.load_seconds = time.monotonic() - began
         return self.model
 
     async def _build(self, written: Config) -> ModelVersion:

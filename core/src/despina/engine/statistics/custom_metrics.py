@@ -14,7 +14,16 @@ Labels = tuple[tuple[str, str], ...]
 
 _NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
 _LABEL = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
-_OURS = ("nv_inference_", "nv_cache_", "nv_cpu_", "nv_gpu_", "nv_energy_", "nv_pinned_", "despina_")
+_OURS = (
+    "nv_inference_",
+    "nv_cache_",
+    "nv_cpu_",
+    "nv_gpu_",
+    "nv_energy_",
+    "nv_pinned_",
+    "nv_model_load_duration_",
+    "despina_",
+)
 
 
 class Sample(NamedTuple):
