@@ -111,7 +111,15 @@ def test_the_reference_has_every_public_name(module):
 
 
 @pytest.mark.parametrize(
-    "packages", ["backends/*", "extensions/openai", "extensions/predict", "extensions/tools", "examples/plugin"]
+    "packages",
+    [
+        "backends/*",
+        "extensions/kafka",
+        "extensions/openai",
+        "extensions/predict",
+        "extensions/tools",
+        "examples/plugin",
+    ],
 )
 def test_our_own_packages_use_only_the_public_api(packages):
     public = {

@@ -20,6 +20,7 @@ EXTRAS = {
     "backends/pytorch": (),
     "backends/sklearn": ("mlflow",),
     "backends/tensorflow": ("cpu",),
+    "extensions/kafka": (),
     "extensions/openai": (),
     "extensions/predict": (),
     "extensions/tools": (),

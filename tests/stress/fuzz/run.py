@@ -22,7 +22,7 @@ HANG_SECS = 120
 LONGEST = 4096
 # Instrumenting takes time, and only these read a client's bytes.
 WATCHED = ("base.tensors", "config", "frontends", "hosting.frames", "protocol")
-WATCHED_PLUGINS = ("despina_tools.inputs.layout", "despina_tools.score")
+WATCHED_PLUGINS = ("despina_kafka.messages", "despina_tools.inputs.layout", "despina_tools.score")
 
 
 def parser():

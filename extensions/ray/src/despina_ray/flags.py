@@ -51,6 +51,7 @@ _REFUSED = {
     **dict.fromkeys(("load_on_demand", "model_idle_secs", "model_memory_budget_mb", "pin_model"), _SCALE_TO_ZERO),
     "allow_client_shm": "a model may run on another node than its client",
     "allow_model_upload": "its models are fixed at its start",
+    **dict.fromkeys(("kafka_config", "kafka_servers"), "for Kafka, run replicas of `despina serve`"),
     "model_namespacing": "serve each repository under a --ray-name of its own",
     "frontends": "start more frontends with --join",
 }

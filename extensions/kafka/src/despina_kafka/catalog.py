@@ -1,0 +1,59 @@
+"""Tells a model that is not loaded yet from one that does not exist. The engine answers "not found" for both."""
+
+import math
+import time
+
+from despina.plugins.engine import Engine
+from despina.plugins.errors import Error
+from despina.plugins.gateway import RepositoryIndex
+from despina.plugins.tasks import Tasks
+
+_MAX_AGE = 5.0  # Seconds, while a message waits. Its model may be removed meanwhile.
+
+
+class Catalog:
+    """Keeps the last repository index. Reading it may list a bucket, so many messages share one reading."""
+
+    def __init__(self, engine: Engine, tasks: Tasks, default_model: str) -> None:
+        self._engine = engine
+        self._tasks = tasks
+        self._default_model = default_model
+        self._states: dict[str, dict[str, str]] = {}
+        """By model and version."""
+        self._read_at = -math.inf
+        self._reading = False
+
+    def may_come(self, model: str, version: str, since: float) -> bool:
+        """False only if an index that is newer than `since` shows that waiting is in vain."""
+        if model == self._default_model and not version:
+            return True  # Otherwise one missing folder would turn a whole topic into dead letters.
+        if (record := self._engine.registry.record(model)) is not None and record.changing:
+            return True  # The index does not list a version that loads beside another.
+        if self._read_at < since:
+            self._refresh()
+            return True
+        states = self._states.get(model)
+        if states is None:
+            return False
+        if version and "READY" in states.values() and states.get(version) not in ("READY", "LOADING"):
+            return False
+        if time.monotonic() - self._read_at > _MAX_AGE:
+            self._refresh()
+        return True
+
+    def _refresh(self) -> None:
+        if not self._reading:
+            self._reading = True
+            self._tasks.spawn(self._read())
+
+    async def _read(self) -> None:
+        began = time.monotonic()
+        try:
+            rows = await self._engine.call(RepositoryIndex())
+        except Error:
+            return  # The message waits, and asks again.
+        finally:
+            self._reading = False
+        self._states, self._read_at = {}, began
+        for row in rows:
+            self._states.setdefault(row["name"], {})[row.get("version", "")] = row.get("state", "")
