@@ -5,7 +5,7 @@ import functools
 
 from cuda.bindings import driver, runtime
 from support.gpu_doubles.libraries import CONTEXT_BASE
-from support.gpu_doubles.machine import Refusal, Stream
+from support.gpu_doubles.machine import Event, Refusal, Stream
 
 
 class Driver:
@@ -34,6 +34,7 @@ class Driver:
         return (self.machine.shown[int(dev)].capability[("MAJOR", "MINOR").index(part)],)
 
     def cuDevicePrimaryCtxRetain(self, dev):
+        self.machine.active.add(int(dev))
         return (driver.CUcontext(CONTEXT_BASE + self.machine.ordinal(dev)),)
 
     def cuDevicePrimaryCtxGetState(self, dev):
@@ -82,17 +83,13 @@ class Driver:
     def cuEventCreate(self, Flags):
         self.machine.device()
         sleeps = bool(Flags & driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
-        return (driver.CUevent(self.machine.register({"sleeps": sleeps})),)
+        return (driver.CUevent(self.machine.register(Event(sleeps))),)
 
     def cuEventRecord(self, hEvent, hStream):
-        self.machine.stream(hStream)
-        self.machine.find(hEvent)["stream"] = hStream
+        self.machine.record(hEvent, hStream)
 
     def cuEventSynchronize(self, hEvent):
-        event = self.machine.find(hEvent)
-        self.machine.note("sleep" if event["sleeps"] else "spin")
-        if "stream" in event:
-            self.machine.synchronize(event.pop("stream"))
+        self.machine.wait_for_event(hEvent)
 
     def cuEventDestroy(self, hEvent):
         self.machine.release(hEvent)

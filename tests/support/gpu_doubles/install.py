@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import importlib.machinery
 import os
 import sys
 import types
@@ -36,7 +37,7 @@ def environment():
 
 def tensorrt_module(version):
     module = types.ModuleType("tensorrt")
-    module.__version__ = version
+    module.__version__, module.__spec__ = version, importlib.machinery.ModuleSpec("tensorrt", None)
     for source in (tensorrt_runtime, tensorrt_builder):
         for name, value in vars(source).items():
             is_enum = isinstance(value, type) and issubclass(value, tensorrt_runtime.Enum)
@@ -48,14 +49,19 @@ def tensorrt_module(version):
 
 
 def release_what_the_core_keeps():
-    """Its idle memory, and the stream that it keeps on each GPU for as long as the process lives."""
+    """Its idle memory, and the streams that it keeps on each GPU for as long as the process lives."""
     gc.collect()
     if (device := sys.modules.get("despina.base.cuda.device")) is not None:
         device.trim()
+        device.fault = ""
         while device._gpus:
             _, gpu = device._gpus.popitem()
             if "_stream" in vars(gpu):
                 gpu.cuda.call("cuStreamDestroy_v2", gpu._stream)
+    if (streams := sys.modules.get("despina.base.cuda.streams")) is not None:
+        while streams.spare_streams:
+            for handle in streams.spare_streams.popitem()[1]:
+                streams.driver().call("cuStreamDestroy_v2", handle)
 
 
 def _forget():

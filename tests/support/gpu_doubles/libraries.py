@@ -6,7 +6,7 @@ import threading
 import uuid
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
-from support.gpu_doubles.machine import Refusal, Stream
+from support.gpu_doubles.machine import Event, Refusal, Stream
 
 CUDA_STATUSES = {
     "INVALID_VALUE": 1,
@@ -204,6 +204,22 @@ class Cuda(_Library):
     @exported(POINTER(c_void_p), c_int)
     def cuDevicePrimaryCtxRetain(self, context, device):
         context[0] = CONTEXT_BASE + self.machine.ordinal(device)
+        self.machine.active.add(device)
+
+    @exported(c_int, POINTER(c_uint), POINTER(c_int))
+    def cuDevicePrimaryCtxGetState(self, device, flags, active):
+        flags[0], active[0] = 0, self.machine.ordinal(device) in self.machine.active
+
+    @exported(POINTER(c_void_p))
+    def cuCtxGetCurrent(self, context):
+        if not self.machine.initialised:
+            raise Refusal("NOT_INITIALIZED")
+        context[0] = CONTEXT_BASE + self.machine.contexts[-1] if self.machine.contexts else None
+
+    @exported(POINTER(c_int), POINTER(c_int))
+    def cuCtxGetStreamPriorityRange(self, least, greatest):
+        self.machine.device()
+        least[0], greatest[0] = 0, -5
 
     @exported(c_void_p)
     def cuCtxPushCurrent_v2(self, context):
@@ -224,6 +240,19 @@ class Cuda(_Library):
     @exported(c_uint64)
     def cuMemFree_v2(self, address):
         self.machine.free(address)
+
+    @exported(POINTER(c_void_p), c_size_t, c_uint)
+    def cuMemHostAlloc(self, address, size, flags):
+        address[0] = self.machine.allocate(size, pinned=True)
+
+    @exported(c_void_p)
+    def cuMemFreeHost(self, address):
+        self.machine.free(address, pinned=True)
+
+    @exported(c_uint64, ctypes.c_ubyte, c_size_t, c_void_p)
+    def cuMemsetD8Async(self, target, value, size, stream):
+        device = self.machine.device()
+        self.machine.enqueue(stream, lambda: self.machine.view(target, size, device).fill(value))
 
     @exported(c_void_p, c_uint64)
     def cuIpcGetMemHandle(self, handle, address):
@@ -262,6 +291,32 @@ class Cuda(_Library):
     def cuStreamCreate(self, stream, flags):
         assert flags == 1, "a stream that is not CU_STREAM_NON_BLOCKING waits for the default one"
         stream[0] = self.machine.register(Stream(self.machine.device()))
+
+    @exported(POINTER(c_void_p), c_uint, c_int)
+    def cuStreamCreateWithPriority(self, stream, flags, priority):
+        assert flags == 1, "a blocking stream waits for the default one, and breaks others' captures"
+        stream[0] = self.machine.register(Stream(self.machine.device(), priority))
+
+    @exported(c_void_p, c_void_p, c_uint)
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.machine.follow(stream, event)
+
+    @exported(POINTER(c_void_p), c_uint)
+    def cuEventCreate(self, event, flags):
+        self.machine.device()
+        event[0] = self.machine.register(Event(sleeps=bool(flags & 1)))
+
+    @exported(c_void_p, c_void_p)
+    def cuEventRecord(self, event, stream):
+        self.machine.record(event, stream)
+
+    @exported(c_void_p)
+    def cuEventSynchronize(self, event):
+        self.machine.wait_for_event(event)
+
+    @exported(c_void_p)
+    def cuEventDestroy_v2(self, event):
+        self.machine.release(event)
 
     @exported(c_void_p)
     def cuStreamSynchronize(self, stream):

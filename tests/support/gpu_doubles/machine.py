@@ -13,6 +13,7 @@ import mmap
 import os
 import sys
 import threading
+import time
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -57,13 +58,21 @@ class Block:
     opened: int = 0
 
 
-@dataclass
+@dataclass(eq=False)
 class Stream:
     device: int
     priority: int = 0
     queue: collections.deque = field(default_factory=collections.deque)
     capture: list | None = None
     capture_failed: bool = False
+
+
+@dataclass
+class Event:
+    sleeps: bool
+    stream: Stream | None = None
+    mark: object = None
+    """What stands for it in that stream's queue, until the work before it is done."""
 
 
 class Machine:
@@ -81,6 +90,8 @@ class Machine:
         self.misuses = []
         self.initialised = False
         self.faulted = False
+        self.active = set()
+        """The devices whose primary context this process has retained."""
         self.lock = threading.RLock()
         self._thread = threading.local()
         self._handles = itertools.count(0x1000, 0x10)
@@ -97,6 +108,13 @@ class Machine:
         self.calls[event] += 1
         if os.environ.get("GPU_DOUBLES_TRACE"):
             os.write(2, f"GPU double: {event}\n".encode())
+
+    def hold(self):
+        """A launch does not return while the file that `GPU_DOUBLES_HOLD` names exists, as if it were computing."""
+        if os.path.exists(path := os.environ.get("GPU_DOUBLES_HOLD", "")):
+            self.note("held")
+            while os.path.exists(path):
+                time.sleep(0.005)
 
     @property
     def contexts(self):
@@ -266,6 +284,27 @@ class Machine:
         self.enqueue(stream, work)
         ends = ["device" if address >= 1 << 60 else "host" for address in (source, target)]
         self.note(f"copy {ends[0]} to {ends[1]}")
+        if any(address < 1 << 60 and self.block(address) is None for address in (target, source)):
+            self.note("pageable copy")
+
+    def record(self, event, handle):
+        event, stream = self.find(event), self.stream(handle)
+        event.stream, event.mark = stream, lambda: None
+        if stream.queue:
+            stream.queue.append(event.mark)
+
+    def follow(self, handle, event):
+        event = self.find(event)
+        stream, mark = event.stream, event.mark
+        if stream is not None and mark in stream.queue:
+            self.enqueue(handle, lambda: self._run(stream, mark))
+
+    def wait_for_event(self, event):
+        self.device()
+        event = self.find(event)
+        self.note("sleep" if event.sleeps else "spin")
+        if event.stream is not None:
+            self._run(event.stream, event.mark)
 
     def wait_for(self, handle, other):
         """What an event does: later work on the stream comes after that which `other` has now."""
@@ -276,11 +315,14 @@ class Machine:
 
     def synchronize_context(self):
         self.note("synchronize context")
+        if any(isinstance(each, Stream) and each.capture is not None for each in self.objects.values()):
+            raise self.misuse("a wait for the whole GPU during a capture", "STREAM_CAPTURE_UNSUPPORTED")
         for stream in [*self._default_streams.values(), *self.objects.values()]:
             if isinstance(stream, Stream) and stream.device == self.device():
                 self._run(stream)
 
     def synchronize(self, handle):
+        self.note("synchronize stream")
         self._run(self.stream(handle))
 
     def _run(self, stream, until=None):

@@ -28,6 +28,7 @@ class Network:
         self.content = content
         model = onnx.load_from_string(content)
         graph = model.graph
+        self.operators = [node.op_type for node in graph.node]
         self.plugin = model.doc_string
         self.inputs = [value.name for value in graph.input]
         self.outputs = [value.name for value in graph.output]

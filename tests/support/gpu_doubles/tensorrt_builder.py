@@ -1,5 +1,6 @@
 """A double of TensorRT's builder and ONNX parser. A plan is a header and the ONNX file."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 
@@ -7,8 +8,9 @@ from support.gpu_doubles.tensorrt_runtime import MAGIC, Dims, Enum, State, fail
 
 NetworkDefinitionCreationFlag = Enum("NetworkDefinitionCreationFlag", {"STRONGLY_TYPED": 0})
 MemoryPoolType = Enum("MemoryPoolType", {"WORKSPACE": 0})
+LayerType = Enum("LayerType", "DEQUANTIZE ELEMENTWISE")
 BUILDER_FLAGS = {
-    "10": Enum("BuilderFlag", "FP16 BF16 TF32 VERSION_COMPATIBLE"),
+    "10": Enum("BuilderFlag", "FP16 BF16 INT8 TF32 VERSION_COMPATIBLE"),
     "11": Enum("BuilderFlag", "TF32 VERSION_COMPATIBLE"),
 }
 
@@ -26,9 +28,30 @@ class ITensor:
     is_shape_tensor: bool
 
 
+@dataclass
+class ILayer:
+    type: LayerType
+
+
+class ITimingCache:
+    """It lists the networks that have been timed."""
+
+    def __init__(self, content):
+        self._content = content
+
+    def serialize(self):
+        return memoryview(self._content)
+
+
 class INetworkDefinition:
     _network = None
+    _strongly_typed = False
+    num_layers = property(lambda self: len(self._network.operators))
     num_inputs = property(lambda self: len(self._network.inputs))
+
+    def get_layer(self, index):
+        dequantizes = self._network.operators[index] == "DequantizeLinear"
+        return ILayer(LayerType.DEQUANTIZE if dequantizes else LayerType.ELEMENTWISE)
 
     def get_input(self, index):
         name = self._network.inputs[index]
@@ -76,10 +99,18 @@ class IOptimizationProfile:
 
 
 class IBuilderConfig:
-    __slots__ = ("_flags", "_profiles", "_workspace", "builder_optimization_level")
+    __slots__ = ("_flags", "_profiles", "_timings", "_workspace", "builder_optimization_level")
 
     def __init__(self):
         self._flags, self._profiles, self._workspace, self.builder_optimization_level = {"TF32"}, [], None, 3
+
+    def create_timing_cache(self, serialized_timing_cache):
+        content = bytes(serialized_timing_cache) or b"timings"
+        return ITimingCache(content) if content.startswith(b"timings") else None
+
+    def set_timing_cache(self, cache, ignore_mismatch):
+        self._timings = cache
+        return True
 
     def set_flag(self, flag):
         self._flags.add(flag.name)
@@ -98,11 +129,14 @@ class IBuilderConfig:
 class Builder:
     def __init__(self, logger):
         State.machine.device()
+        State.machine.note("builder")
         self._logger = logger
 
     def create_network(self, flags=0):
         assert flags in (0, 1)
-        return INetworkDefinition()
+        network = INetworkDefinition()
+        network._strongly_typed = bool(flags) or not State.version.startswith("10.")
+        return network
 
     def create_builder_config(self):
         return IBuilderConfig()
@@ -119,6 +153,15 @@ class Builder:
                 return fail(self._logger, "Network has dynamic or shape inputs that a profile does not cover", None)
         if config._workspace == 0:
             return fail(self._logger, "Could not find any implementation: insufficient workspace", None)
+        if network._strongly_typed and config._flags & {"FP16", "BF16", "INT8"}:
+            return fail(self._logger, "A strongly typed network takes no precision flag", None)
+        if not network._strongly_typed and "DequantizeLinear" in parsed.operators and "INT8" not in config._flags:
+            return fail(self._logger, "Int8 precision has been set for a layer, but is not configured", None)
+        if timings := getattr(config, "_timings", None):
+            entry = hashlib.sha256(parsed.content).digest()
+            State.machine.note("timings found" if entry in timings._content else "timings taken")
+            timings._content += entry
+        State.machine.note(f"build {'strongly' if network._strongly_typed else 'weakly'} typed")
         State.machine.note("build")
         State.machine.note(f"build {sorted(config._flags)} {config._workspace} {config.builder_optimization_level}")
         header = {

@@ -245,6 +245,7 @@ class IExecutionContext:
         return Dims(self._input_shapes().get(name) or self._trial()[1][name].shape)
 
     def execute_async_v3(self, stream_handle):
+        State.machine.hold()
         try:
             return self._execute(stream_handle)
         except Refusal as refusal:

@@ -55,6 +55,19 @@ class BatchLayout:
             inputs.update(dict.fromkeys(rule["target_name"], _batch_input(rule, requests)))
         return inputs, wanted
 
+    def group(self, requests: Sequence[Request]) -> tuple[dict[str, list[Any]], Sequence[str]]:
+        """Like `join`, but each input is left as the list of its parts, for a `GpuPipeline` to gather."""
+        parts = {name: [request.inputs[name] for request in requests] for name in requests[0].inputs}
+        for name in self._ragged.intersection(parts):
+            parts[name] = [tensor.reshape((-1,)) for tensor in parts[name]]
+        for name in self._shape_tensors.intersection(parts):
+            del parts[name][1:]
+        for rule in self._batch_inputs:
+            parts.update(dict.fromkeys(rule["target_name"], [_batch_input(rule, requests)]))  # noqa: RUF024
+        if len(choices := {request.outputs for request in requests}) == 1:
+            return parts, requests[0].outputs
+        return parts, tuple(name for name in self._outputs if any(name in choice for choice in choices))
+
     def _join(self, name: str, tensors: list[Any]) -> Tensor:
         if name in self._ragged:
             return np.concatenate([on_host(tensor).reshape(-1) for tensor in tensors])

@@ -79,6 +79,9 @@ class Model(abc.ABC):
     accepts_device_tensors = False
     """Whether inputs may arrive as `DeviceTensor`s. Otherwise they are copied to the host first."""
 
+    pipelines_on_gpu = False
+    """Whether its GPU instances have a `gpu_pipeline`. A worker then builds them on the thread that will launch."""
+
     _joins_batches = False
 
     def __init__(self, context: Context) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from despina.backend.batching import BatchLayout
 from despina.backend.context import Context
 from despina.backend.failures import BatchSplitter
+from despina.backend.gpu_pipeline import GpuBatch, GpuPipeline
 from despina.backend.model import Model
 from despina.backend.rows import RowHints
 from despina.base.errors import Error, InvalidArgument, as_error
@@ -29,6 +30,8 @@ class TensorModel(Model):
         super().__init__(context)
         self._layout = BatchLayout(context.config, unenforced_shapes)
         self._splitter = BatchSplitter(context, functools.partial(_explain, context))
+        self.gpu_pipeline: GpuPipeline | None = None
+        """Set it to have batches go through that, and not through `run`."""
         self._splitting = False
         self._run_started = self._run_ended = 0
 
@@ -45,13 +48,20 @@ class TensorModel(Model):
 
     def execute(self, requests: Sequence[Any]) -> list[Response]:
         try:
-            inputs, wanted = self._layout.join(requests)
-            self._run_started = time.monotonic_ns()
-            try:
-                results = self.run(inputs, wanted)
-            finally:
-                self._run_ended = time.monotonic_ns()
-            responses = self._layout.split(requests, results, wanted)
+            if self.gpu_pipeline is None:
+                inputs, wanted = self._layout.join(requests)
+                self._run_started = time.monotonic_ns()
+                try:
+                    results = self.run(inputs, wanted)
+                finally:
+                    self._run_ended = time.monotonic_ns()
+                responses = self._layout.split(requests, results, wanted)
+            else:
+                batch = self._upload(requests)
+                self._run_started = self._run_ended = time.monotonic_ns()
+                self.gpu_pipeline.launch(batch)
+                responses = self._collect(requests, batch)
+                self._run_ended = batch.computed_at
         except Exception as exception:
             if self._splitting:
                 raise
@@ -59,6 +69,23 @@ class TensorModel(Model):
         else:
             self._splitter.failed_probes = 0
             return responses
+        try:
+            return self._recover(requests, failure)
+        finally:
+            del failure  # It refers to this frame.
+
+    def _upload(self, requests: Sequence[Any]) -> GpuBatch:
+        assert self.gpu_pipeline is not None
+        parts, wanted = self._layout.group(requests)
+        kept = wanted if any(request.keep_on_device for request in requests) else self._layout.states_on_device
+        return self.gpu_pipeline.upload(parts, sum([request.rows for request in requests]), wanted, kept)
+
+    def _collect(self, requests: Sequence[Any], batch: GpuBatch) -> list[Response]:
+        assert self.gpu_pipeline is not None
+        return self._layout.split(requests, self.gpu_pipeline.collect(batch), batch.outputs)
+
+    def _recover(self, requests: Sequence[Any], failure: BaseException) -> list[Response]:
+        """Answer the requests of a batch that has failed."""
         # Its frames hold the batch's tensors, and the lack of memory may be why it failed.
         traceback.clear_frames(failure.__traceback__)
         # Each part goes through `execute` again, since a subclass may prepare for `run` there.
@@ -67,7 +94,6 @@ class TensorModel(Model):
             return self._splitter.answer(requests, failure, self.execute)
         finally:
             self._splitting = False
-            del failure  # It refers to this frame.
 
 
 def _explain(context: Context, exception: BaseException) -> Error:

@@ -110,6 +110,7 @@ class Request:
     callback: Callback
     length = 0  # Its size along the axis that varies, if its scheduler groups requests by that.
     cancelled = False
+    repeated = False  # It has been queued again once, because its worker died while it held two batches.
     ticket = 0  # The number by which the engine and a worker process refer to it.
     owed = 0  # Flow control: the size of the responses that were delivered, and not yet confirmed to the model.
 

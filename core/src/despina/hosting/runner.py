@@ -19,7 +19,6 @@ from despina.backend.names import as_properties
 from despina.backend.rows import RowFinding, examine_rows
 from despina.base.client import Client
 from despina.base.cuda import device as gpus
-from despina.base.cuda.libcuda import DriverError
 from despina.base.errors import Error, as_error
 from despina.base.gateway import Gateway
 from despina.base.records import Request, Response, current_batch
@@ -89,6 +88,8 @@ class Started(NamedTuple):
     runs_on_any_thread: bool = False
     repeatable: bool = False
     """Whether a batch may be run again, in another process, as if for the first time."""
+    overlaps: bool = False
+    """Whether it gains from being sent its next batch while one runs."""
 
 
 class Responder(Protocol):
@@ -119,6 +120,8 @@ class Runner:
         self._changed = threading.Condition(self._lock)
         self._model: Model | None = None
         self._tensor_model: TensorModel | None = None
+        self.overlapping: TensorModel | None = None
+        """The model, if its batches may be in different stages of a `GpuPipeline` at once."""
 
     def describe(self, spec: InstanceSpec) -> Described:
         model_class = load_target(spec.target)
@@ -142,12 +145,16 @@ class Runner:
             self._rules.states_on_device = states
             if self._tensor_model is not None:
                 self._tensor_model._layout.states_on_device = states
+        repeatable = self._tensor_model is not None and "sequence_batching" not in config
+        if repeatable and isinstance(model, TensorModel) and model.gpu_pipeline is not None:
+            # A model with an `execute` of its own needs each batch to pass through it.
+            self.overlapping = model if type(model).execute is TensorModel.execute else None
         return Started(
             metadata=model.metadata(),
             has_readiness_check=getattr(model.ready, "__func__", None) is not Model.ready,
             takes_device_tensors=bool(model.accepts_device_tensors),
             runs_on_any_thread=bool(getattr(model, "runs_on_any_thread", False)),
-            repeatable=self._tensor_model is not None and "sequence_batching" not in config,
+            repeatable=repeatable,
         )
 
     def probe_rows(self) -> RowFinding | None:
@@ -217,6 +224,18 @@ class Runner:
             responses.append(response and self._final_response(request, response))
         return responses, (0, executed - started, time.monotonic_ns() - executed)
 
+    def recover(self, batch: list[Request], failure: BaseException) -> list[Response]:
+        """The responses for a batch of the `overlapping` model that has failed in one of its stages. Never raises."""
+        assert self.overlapping is not None
+        try:
+            return self.overlapping._recover(batch, failure)
+        except BaseException as exception:
+            return _failed(self.overlapping.context, batch, exception)
+
+    def reshape(self, responses: Sequence[Response]) -> None:
+        """Give a `TensorModel`'s outputs the shapes that clients see, as `run` does."""
+        self._rules.reshape_all(responses)
+
     def _final_response(self, request: Request, response: Response) -> Response | None:
         try:
             response = self._rules.apply(request, response)
@@ -271,20 +290,8 @@ class Runner:
     def ready(self) -> bool:
         return self._model is not None and self._model.ready() is True
 
-    def fatal_gpu_error(self) -> str:
-        """After a failed batch: the error, if it has left CUDA unusable for the rest of this process's life."""
-        if (model := self._tensor_model) is None or model.context.device.kind != "GPU":
-            return ""
-        try:
-            gpus.gpu(model.context.device.index).copy(())  # After such an error every call of the driver fails.
-        except DriverError as error:
-            return error.message
-        except Error:
-            pass  # There is no driver to ask.
-        return ""
-
     def close(self) -> None:
-        model, self._model, self._tensor_model = self._model, None, None
+        model, self._model, self._tensor_model, self.overlapping = self._model, None, None, None
         try:
             if model is not None:
                 model.close()
@@ -315,6 +322,16 @@ def load_target(target: str) -> type[Model]:
     if not (isinstance(found, type) and issubclass(found, Model)):
         raise Error(f"its backend, {target}, is not a TensorModel, RequestModel or StreamModel")
     return found
+
+
+def may_overlap(spec: InstanceSpec) -> bool:
+    """Whether the instance is a `TensorModel` on a GPU, and so may turn out to have a `GpuPipeline`."""
+    try:
+        return (
+            spec.kind == "GPU" and "sequence_batching" not in spec.config and load_target(spec.target).pipelines_on_gpu
+        )
+    except Exception:
+        return False  # Starting it reports that.
 
 
 def guarded(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Error | None]:

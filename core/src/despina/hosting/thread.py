@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from despina.backend.context import SharedObjects
 from despina.backend.rows import RowFinding
+from despina.base.cuda import device as gpus
 from despina.base.errors import Error
 from despina.base.gateway import Gateway, Reply, ThreadsafeGateway
 from despina.base.records import Request, Response
@@ -33,6 +34,7 @@ class ThreadHost(Host):
         self._name = name
         self._inline_below = inline_below_us * 1000
         self._inline: InlinePolicy | None = None
+        self._on_gpu = False
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._gateway = ThreadsafeGateway(gateway)
@@ -48,10 +50,19 @@ class ThreadHost(Host):
                 work()
                 continue
             try:
-                post(done, *(run(work) if self._inline is None else self._timed(work, self._inline)))
+                if self._on_gpu:
+                    post(done, *self._run_on_gpu(work))
+                else:
+                    post(done, *(run(work) if self._inline is None else self._timed(work, self._inline)))
             except RuntimeError:
                 return  # The server stopped waiting for this batch, and has closed its loop.
             del work
+
+    def _run_on_gpu(self, batch: list[Request]) -> tuple[Sequence[Response | None], Times]:
+        responses, times = self._runner.run(batch)
+        if any(each and each.error for each in responses):
+            _look_for_fatal_error()
+        return responses, times
 
     def _timed(self, batch: list[Request], inline: InlinePolicy) -> tuple[Sequence[Response | None], Times]:
         """In its thread a batch also waits for the GIL, so there its CPU time counts."""
@@ -81,7 +92,8 @@ class ThreadHost(Host):
         started = await self._call(self._runner.start, spec)
         if self._inline_below and started.runs_on_any_thread and spec.kind == "CPU" and has_steady_cost(spec.config):
             self._inline = InlinePolicy(self._inline_below)
-        return started
+        self._on_gpu = spec.kind != "CPU"
+        return started._replace(has_readiness_check=started.has_readiness_check or spec.kind == "GPU")
 
     async def probe_rows(self) -> RowFinding | None:
         return await self._call(self._runner.probe_rows)
@@ -101,7 +113,7 @@ class ThreadHost(Host):
         self._runner.confirm(request, cost)
 
     async def ready(self) -> bool:
-        return await self._call(self._runner.ready, own_thread=True)
+        return not (self._on_gpu and gpus.fault) and await self._call(self._runner.ready, own_thread=True)
 
     async def stop(self, timeout: float) -> None:
         try:
@@ -114,6 +126,8 @@ class ThreadHost(Host):
             self._work.put(None)
 
     def respond(self, request: Request, response: Response) -> None:
+        if self._on_gpu and response.error is not None:
+            _look_for_fatal_error()
         self._gateway.post(self._listener.responded, request, response)
 
     def stage(self, responses: Sequence[Response | None]) -> None:
@@ -121,3 +135,9 @@ class ThreadHost(Host):
 
     def reschedule(self, request: Request) -> None:
         self._gateway.post(self._listener.rescheduled, request)
+
+
+def _look_for_fatal_error() -> None:
+    """No worker can be replaced here, so every instance on a GPU reports from now on that it is not ready."""
+    if not gpus.fault and (fault := gpus.fatal_error()):
+        log.error("CUDA is unusable until the server restarts; the hosting 'shared' recovers by itself: %s", fault)

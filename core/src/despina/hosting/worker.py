@@ -10,13 +10,16 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, NoReturn
 
 from despina.backend.context import SharedObjects
+from despina.base.cuda.device import fatal_error
 from despina.base.errors import Cancelled, Error, as_error
 from despina.base.records import Request, Response
 from despina.base.tensors import DeviceTensor, on_host
-from despina.hosting.runner import InstanceSpec, Runner, Times, guarded
+from despina.hosting.overlap import Overlap
+from despina.hosting.runner import InstanceSpec, Runner, Times, guarded, may_overlap
 from despina.ipc import columns
 from despina.ipc.channel import BlockingChannel
 from despina.ipc.devices import DeviceImporter
@@ -43,6 +46,7 @@ class Worker:
         self._codec.devices = self._importer = importer
         gateway = RemoteGateway(channel, importer)
         self._runner = Runner(self, gateway, shared or SharedObjects(), isolated=shared is None)
+        self._overlap: Overlap | None = None
         self._on_gpu = False
         self._open: dict[int, Request] = {}
         self._newest = 0
@@ -65,20 +69,40 @@ class Worker:
     def _on_describe(self, number: int, spec: dict[str, Any]) -> None:
         self._answer(number, self._runner.describe, InstanceSpec(**spec))
 
-    def _on_start(self, number: int, spec: dict[str, Any]) -> None:
-        self._on_gpu = spec["kind"] == "GPU"
-        self._answer(number, self._runner.start, InstanceSpec(**spec))
+    def _on_start(self, number: int, fields: dict[str, Any]) -> None:
+        spec = InstanceSpec(**fields)
+        self._on_gpu = spec.kind != "CPU"
+        if may_overlap(spec):
+            self._overlap = overlap = Overlap(self._runner, self._finish, _exit_on_fault)
+            self._channel.on_close.append(lambda _: overlap.close())
+        started, error = self._call(self._runner.start, spec)
+        if self._overlap is not None and self._runner.overlapping is not None:
+            started = started._replace(overlaps=True)
+        self._reply(number, started, error)
 
     def _on_probe_rows(self, number: int) -> None:
-        finding, error = guarded(self._runner.probe_rows)
+        finding, error = self._call(self._runner.probe_rows)
+        if self._on_gpu:
+            _exit_if_cuda_is_lost(error or Error("a model failed on the made-up rows of its probe"))
         self._channel.reply(number, None if finding is None else dataclasses.asdict(finding), error)
 
     def _on_close(self, number: int) -> None:
-        self._answer(number, self._runner.close)
+        self._reply(number, *self._call(self._runner.close))
         sys.exit(0)
 
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Error | None]:
+        """Call the backend on the thread that its model belongs to."""
+        if self._overlap is None:
+            return guarded(function, *arguments)
+        outcome: tuple[Any, Error | None] = self._overlap.call(guarded, function, *arguments)
+        return outcome
+
     def _answer(self, number: int, function: Callable[..., Any], *arguments: Any) -> None:
-        result, error = guarded(function, *arguments)
+        self._reply(number, *guarded(function, *arguments))
+
+    def _reply(self, number: int, result: Any, error: Error | None) -> None:
+        if error is not None:
+            _exit_if_cuda_is_lost(error)
         try:
             result = json_data(result)
         except TypeError as fault:
@@ -111,21 +135,33 @@ class Worker:
             try:
                 self._importer.open(request.inputs for request in batch)
             except Error as error:
-                self._report(batch, [Response(error=error) for _ in batch], (0, 0, 0))
+                failures = [Response(error=error) for _ in batch]
+                if self._overlap is None:
+                    self._report(batch, failures, (0, 0, 0))
+                else:
+                    self._overlap.refuse(batch, failures)
                 return
-        responses, times = self._runner.run(batch)
-        if DeviceTensor._ever:
-            self.stage(responses)
-        if self._on_gpu:
-            self._exit_if_gpu_is_lost(responses)
+        if self._overlap is None:
+            responses, times = self._runner.run(batch)
+        elif self._runner.overlapping is None:
+            responses, times = self._overlap.call(self._runner.run, batch)
+        else:
+            self._overlap.execute(self._runner.overlapping, batch)
+            return
+        if DeviceTensor._ever or self._on_gpu:
+            self._finish(batch, responses, times)
+            return
+        # A model that is placed on the CPU may use a GPU all the same. If that fails, the whole batch does.
+        if responses[0] is not None and responses[0].error is not None:
+            _exit_if_cuda_is_lost(responses[0].error)
         self._report(batch, responses, times)
 
-    def _exit_if_gpu_is_lost(self, responses: Sequence[Response | None]) -> None:
-        """Only a new process can use the GPU again. The batch is not reported: another model may be the cause."""
-        failure = next((each.error for each in responses if each and each.error), None)
-        if failure is not None and (fault := self._runner.fatal_gpu_error()):
-            logging.getLogger("despina").error("%s; CUDA is now unusable in its worker: %s", failure.message, fault)
-            os._exit(FATAL_CUDA_ERROR)
+    def _finish(self, batch: list[Request], responses: Sequence[Response | None], times: Times) -> None:
+        """Report a batch that may have used a GPU."""
+        self.stage(responses)
+        if (failure := next((each.error for each in responses if each and each.error), None)) is not None:
+            _exit_if_cuda_is_lost(failure)
+        self._report(batch, responses, times)
 
     def _report(self, batch: list[Request], responses: Sequence[Response | None], times: Times) -> None:
         if len(batch) > 1 and (in_columns := columns.pack_responses(responses)) is not None:
@@ -182,6 +218,8 @@ class Worker:
     # The runner's `Responder`, on any thread.
 
     def respond(self, request: Request, response: Response) -> None:
+        if response.error is not None:
+            _exit_if_cuda_is_lost(response.error)
         body = bytearray()
         with self._channel.lock:
             self._channel.write([("streamed", request.ticket, self._codec.pack_response(response, body))], body)
@@ -202,6 +240,20 @@ class Worker:
 
     def reschedule(self, request: Request) -> None:
         self._channel.send("reschedule", request.ticket)
+
+
+def _exit_if_cuda_is_lost(failure: Error) -> None:
+    """Only a new process can use the GPU again. The failure is not reported: another model may be its cause."""
+    if fault := fatal_error():
+        logging.getLogger("despina").error("%s; CUDA is now unusable in its worker: %s", failure.message, fault)
+        os._exit(FATAL_CUDA_ERROR)
+
+
+def _exit_on_fault(report: Future[None]) -> None:
+    """A batch that cannot be reported would leave the server waiting, and the next report would be taken for it."""
+    if isinstance(fault := report.exception(), Exception):
+        logging.getLogger("despina").error("a batch could not be reported", exc_info=fault)
+        os._exit(1)
 
 
 def _any_on_device(tensors: dict[str, Any]) -> bool:

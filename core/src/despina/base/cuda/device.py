@@ -1,12 +1,21 @@
 """A GPU as this process sees it: its context, and copies that have ended when they return."""
 
 import contextlib
+import ctypes
 import functools
 import threading
 import uuid
 from collections.abc import Iterable, Iterator
 
-from despina.base.cuda.libcuda import LAZY_ENABLE_PEER_ACCESS, STREAM_LEGACY, STREAM_NON_BLOCKING, IpcHandle, driver
+from despina.base.cuda.libcuda import (
+    LAZY_ENABLE_PEER_ACCESS,
+    STREAM_LEGACY,
+    STREAM_NON_BLOCKING,
+    DriverError,
+    IpcHandle,
+    driver,
+    is_started,
+)
 from despina.base.cuda.pool import Pool
 from despina.base.errors import Unsupported
 
@@ -93,6 +102,34 @@ def gpu_named(name: str) -> CudaDevice:
 def in_use() -> list[CudaDevice]:
     """The GPUs on which this process has a context already."""
     return list(_gpus.values())
+
+
+fault = ""
+"""What `fatal_error` has found, for code that must not call the driver."""
+
+
+def fatal_error() -> str:
+    """The error that has left CUDA unusable in this process, whichever library met it, or nothing.
+
+    It makes no context, and waits for no model's kernels.
+    """
+    global fault
+    if fault or not is_started():
+        return fault
+    try:
+        cuda = driver()
+        for index in range(len(uuids())):
+            flags, active = ctypes.c_uint(), ctypes.c_int()
+            device = cuda.get("cuDeviceGet", index)
+            cuda.call("cuDevicePrimaryCtxGetState", device, ctypes.byref(flags), ctypes.byref(active))
+            if active.value:
+                gpu(index).copy(())
+    except DriverError as error:
+        if error.fatal:
+            fault = error.message
+    except Unsupported:
+        pass  # The driver has no GPU to show.
+    return fault
 
 
 def trim() -> None:

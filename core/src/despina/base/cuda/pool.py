@@ -11,7 +11,7 @@ import itertools
 import threading
 from typing import Protocol
 
-from despina.base.cuda.libcuda import Driver, DriverError
+from despina.base.cuda.libcuda import Driver, DriverError, capture_lock
 
 ALIGNMENT = 256
 """What `cuMemAlloc` gives, and so what kernels may assume."""
@@ -148,6 +148,14 @@ class Pool:
         return self._grow(least, size, limit)
 
     def trim(self) -> None:
+        """Freeing waits for the whole GPU, so nothing is freed while another thread captures a graph."""
+        if capture_lock.acquire(blocking=False):
+            try:
+                self._free_idle_segments()
+            finally:
+                capture_lock.release()
+
+    def _free_idle_segments(self) -> None:
         if self.unsettled:
             self._settle()
         with self._lock:
@@ -182,7 +190,12 @@ class Pool:
             segment.restore(start, end)
 
     def _settle(self) -> None:
-        """Wait for every stream of the GPU, after which the `unsettled` pieces are safe to reuse."""
+        """Wait for every stream of the GPU, after which the `unsettled` pieces are safe to reuse.
+
+        While another thread captures a graph they stay as they are, and the pool grows instead.
+        """
+        if not capture_lock.acquire(blocking=False):
+            return
         with self._lock:
             pieces = [self.unsettled.popleft() for _ in range(len(self.unsettled))]
         try:
@@ -192,6 +205,8 @@ class Pool:
             self.unsettled.extend(pieces)
         else:
             self.returned.extend(pieces)
+        finally:
+            capture_lock.release()
 
 
 def _round_up(size: int, step: int) -> int:

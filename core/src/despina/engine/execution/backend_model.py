@@ -61,6 +61,16 @@ class BackendModel(ModelVersion):
         batching = self.config.get("dynamic_batching") or self.config.get("sequence_batching", {}).get("oldest", {})
         self._ordering = Ordering() if batching.get("preserve_ordering") else None
         self._runs_in_arrival_order = scheduler.first_in_first_out and limiter is None
+        self._is_eager = self.config.get("optimization", {}).get("eager_batching", False)
+        # These would lose their say over what runs next, or count on one batch at a time.
+        self._may_overlap = (
+            (scheduler.first_in_first_out or scheduler.joins_what_waits)
+            and not scheduler.observes_results
+            and limiter is None
+            and (self._is_eager or batching.get("priority_levels", 0) < 2)
+        )
+        self._overlaps = False
+        """Whether a busy instance may be sent its next batch."""
         self._shares_core = scheduler.joins_what_waits and _has_one_core()
         self._reads_first = False
         """Whether the next batch waits for the loop to read its sockets. See `_dispatch_when_quiet`."""
@@ -142,9 +152,29 @@ class BackendModel(ModelVersion):
                         self._run_next_batch(instance, now)
             if self._runs_in_arrival_order and len(self.instances) == 1 and len(scheduler):
                 self.instances[0].send_ahead()
+            if self._overlaps and not self._idle:
+                self._send_next_batches(now)
             self._follow_scheduler()
         except Exception as exception:
             self._fail_waiting(exception)
+
+    def _send_next_batches(self, now: int) -> None:
+        """Let busy GPU instances upload their next batches. Without `eager_batching`, only ones that cannot grow."""
+        for instance in self.instances:
+            if not len(self.scheduler) or not instance.takes_next_batch or instance in self._leaving:
+                continue
+            if not (self._is_eager or self.scheduler.first_in_first_out or self._full_batch_waits()):
+                return
+            if batch := self.scheduler.next_batch(instance.index, now):
+                for request in batch:
+                    self.keep_in_order(request)
+                instance.execute_next(batch)
+
+    def _full_batch_waits(self) -> bool:
+        room = self.config["max_batch_size"]
+        if len(self.scheduler) >= room:
+            return True
+        return bool(sum(request.rows for request in self.scheduler.waiting()) >= room)
 
     def take_turn(self, instance: Instance) -> bool:
         """The limiter lets this free instance take a batch. Returns whether there was one."""
@@ -347,6 +377,10 @@ class BackendModel(ModelVersion):
         """An instance has started or restarted, and is warm."""
         for listener in self.instance_listeners:
             listener(instance.name)
+        self._overlaps |= instance.overlaps and self._may_overlap
+        if self._is_eager and self.takes_device_tensors and not self._overlaps and instance.index == 0:
+            message = "model '%s': 'eager_batching' has no effect with its hosting, its scheduler or the rate limiter"
+            log.warning(message, self.name)
         if instance in self.instances:
             self._outage = ""
             self._idle.append(instance)

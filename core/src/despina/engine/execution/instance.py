@@ -92,7 +92,9 @@ class Instance:
         """The number by which the scheduler knows it."""
         self.batch: list[Request] = []
         self.ahead: collections.deque[Request] = collections.deque()
-        """Requests that wait in the worker, to run one by one after `batch`."""
+        """Requests that wait in the worker, to run one by one after `batch`. If it `overlaps`, they are one batch."""
+        self.overlaps = False
+        """Whether its worker uploads the next batch to a GPU while one runs."""
         self.open: set[Request] = set()
         """Requests that have outlived their batch."""
         self.working = False
@@ -114,6 +116,7 @@ class Instance:
         self._warming_up: asyncio.Future[Error | None] | None = None
         self._probe: asyncio.Task[str] | None = None
         self._death = ""
+        self._killed = False
         self.calls = setup.make_calls(self)
         self.host = setup.make_host(self)
 
@@ -145,7 +148,7 @@ class Instance:
     async def start(self) -> dict[str, Any]:
         """Build the model in the host and warm it up. Returns its metadata."""
         started = await self.host.start(self.spec)
-        self.has_readiness_check = started.has_readiness_check
+        self.has_readiness_check, self.overlaps = started.has_readiness_check, started.overlaps
         self.model.takes_device_tensors |= started.takes_device_tensors
         for name, batch in await asyncio.to_thread(self._warm_up_batches):
             self._check_alive()
@@ -199,7 +202,7 @@ class Instance:
         except Exception as error:
             # Such as a device tensor that could not be copied out for a worker.
             log.exception("a batch could not be passed to instance '%s'", self.name)
-            failure = Error(f"a batch could not be passed to instance '{self.name}'; the server's log has the details")
+            failure = self._not_passed()
             failures = [Response(error=as_error(error) if len(batch) == 1 else failure) for _ in batch]
             asyncio.get_running_loop().call_soon(self.batch_done, failures, (0, 0, 0))
 
@@ -208,12 +211,39 @@ class Instance:
 
         Only for the sole instance of a model that runs its requests one by one, in the order of their arrival.
         """
-        if self._last_was_quick and self.batch and not self.ahead and self.host.queues:
+        if self._last_was_quick and self.batch and not self.ahead and self.host.queues and not self.overlaps:
             try:
                 self.host.execute_ahead(self._next_batches())
             except Exception as error:
                 log.exception("a request could not be passed to instance '%s'", self.name)
                 self.model.fail(self.ahead.pop(), as_error(error))
+
+    @property
+    def takes_next_batch(self) -> bool:
+        """Whether `execute_next` may be called. A batch that may have crashed a worker runs with none behind it."""
+        return (
+            self.overlaps
+            and self.working
+            and bool(self.batch)
+            and not self.ahead
+            and not any(request.repeated for request in self.batch)
+        )
+
+    def execute_next(self, batch: list[Request]) -> None:
+        """Send the batch that is to follow the running one."""
+        try:
+            self.host.execute(batch)
+        except Exception:
+            log.exception("a batch could not be passed to instance '%s'", self.name)
+            for request in batch:
+                self.model.fail(request, self._not_passed())
+            return
+        for request in batch:
+            request.instance = self
+        self.ahead.extend(batch)
+
+    def _not_passed(self) -> Error:
+        return Error(f"a batch could not be passed to instance '{self.name}'; the server's log has the details")
 
     def _next_batches(self) -> Iterator[list[Request]]:
         next_batch = self.model.scheduler.next_batch
@@ -232,6 +262,7 @@ class Instance:
         if left > 0:
             self._deadline_timer.start(max(left, 0.001))
         else:
+            self._killed = True
             self.host.kill(f"passed its execution deadline of {self._deadline * 1000:g} ms and was killed")
 
     def done_already(self, responses: Sequence[Response | None], times: Times) -> None:
@@ -256,7 +287,9 @@ class Instance:
             if busy > self._history.batch:
                 self._remember_batch(responses, busy)
             if self._batch_was_sent_ahead or self.ahead:
-                started = self._advance_ahead(batch[0], busy)
+                started = self._advance_ahead(
+                    max(request.arrived for request in batch) if self.overlaps else batch[0].arrived, busy
+                )
             self.model.batch_done(self, batch, responses, started, times)
         elif self.set_aside:
             self._return_to_service()
@@ -266,14 +299,16 @@ class Instance:
         if succeeded and self.watch.paused_at < self.batch_started:
             self._history.batch = busy
 
-    def _advance_ahead(self, finished: Request, busy: int) -> int:
+    def _advance_ahead(self, last_arrival: int, busy: int) -> int:
         """Make the next request that was sent ahead the running one. Returns when the finished one began."""
         now = monotonic_ns()
         # It may have begun before the server heard that its turn had come.
-        started = max(min(self.batch_started, now - busy), finished.arrived)
+        started = max(min(self.batch_started, now - busy), last_arrival)
         self._batch_was_sent_ahead = bool(self.ahead)
         if self.ahead:
             self.batch = [self.ahead.popleft()]
+            while self.overlaps and self.ahead:
+                self.batch.append(self.ahead.popleft())
             self.batch_started = self._deadline_from = now
         return started
 
@@ -345,6 +380,7 @@ class Instance:
         if self.host.killable and (self.batch or not self.model.scheduler.open_sequences):
             self._history.kills += 1
             self.watch.stop()
+            self._killed = True
             self.host.kill(f"{reason}, and was killed")
             return True
         if self.batch:
@@ -399,9 +435,13 @@ class Instance:
         if not self.working:
             return  # `start` raises for it.
         log.error("model '%s': %s; restarting it", self.model_name, reason)
-        if self.ahead:
+        error = Error(f"model '{self.model_name}' failed: {reason}")
+        if self.ahead and self.overlaps:
+            self._requeue_suspects(error)
+        elif self.ahead:
             self._requeue_ahead()
-        self._fail_held(Error(f"model '{self.model_name}' failed: {reason}"))
+        self._killed = False
+        self._fail_held(error)
         self.calls.reset()
         self.watch.clear()
         self._supervisor.died(reason)
@@ -416,6 +456,24 @@ class Instance:
         for request in waiting:
             request.instance, request.ticket = None, 0
             scheduler.append(request, now)
+
+    def _requeue_suspects(self, error: Error) -> None:
+        """Either of the worker's two batches may have crashed it, so both get one more try. A hang is the first's."""
+        suspects = list(self.ahead) if self._killed else [*self.batch, *self.ahead]
+        self.ahead.clear()
+        if not self._killed:
+            self.batch = []
+        for request in suspects:
+            if request.owner is None:
+                continue
+            if request.cancelled or (request.repeated and not self._killed):
+                self.model.fail(request, error)
+                continue
+            request.instance, request.ticket, request.repeated = None, 0, not self._killed
+            try:
+                self.model.scheduler.append(request, monotonic_ns())
+            except Exception as refusal:
+                self.model.fail(request, as_error(refusal))
 
     def _fail_held(self, error: Error) -> None:
         self.working = False
