@@ -1,45 +1,16 @@
-import contextlib
-
 import numpy as np
 import pytest
 import torch
-from support.loader import floats, instance_context, normal, tensors
+from support.loader import floats, normal, tensors
 from support.torch_models import Mixer, exported, mixer_package, scripted
-
-from despina.backend import Device, DeviceTensor, from_bfloat16, on_host, to_bfloat16
-from despina_pytorch.model import TorchModel
 
 GPU = "instance_group { kind: KIND_GPU count: 2 }"
 X_TO_Y = "max_batch_size: 4" + tensors("input", "x") + tensors("output", "y__0")
 
 
-class Double(torch.nn.Module):
-    def forward(self, x):
-        return x.mul_(2)
-
-
 class WhereAmI(torch.nn.Module):
     def forward(self, x):
         return x.cuda() * (1 if x.is_cuda else -1)
-
-
-def check_round_trips(model):
-    first = model.run({"x": floats([1, 2], [3, 4])}, ["y__0"])["y__0"]
-    second = model.run({"x": first}, ["y__0"])["y__0"]
-    assert on_host(first).tolist() == [[2, 4], [6, 8]] and on_host(second).tolist() == [[4, 8], [12, 16]]
-    assert on_host(second[1:].reshape((2, 1))).tolist() == [[12], [16]]
-    assert on_host(first[:1].concatenate([second[1:]])).tolist() == [[2, 4], [12, 16]]
-    assert first[:1].concatenate([floats([0, 0])]).tolist() == [[2, 4], [0, 0]]
-    halves = model.run({"x": to_bfloat16([[1.5, -2]])}, ["y__0"])["y__0"]
-    assert from_bfloat16(on_host(halves)).tolist() == [[3, -4]]
-    assert isinstance(first, DeviceTensor) and model.ready()
-
-
-@pytest.mark.gpu
-def test_tensors_stay_on_the_device(tmp_path):
-    context = instance_context(TorchModel, tmp_path, scripted(Double()), X_TO_Y, device=Device("GPU"))
-    with contextlib.closing(TorchModel(context)) as model:
-        check_round_trips(model)
 
 
 @pytest.mark.gpu

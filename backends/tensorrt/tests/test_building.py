@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from support import onnx_models
 from support.gpu_doubles.install import VERSIONS
-from support.tensorrt_models import ADD_SUB, DOUBLE, SPREAD, build_options, infer, rows, shapes
+from support.tensorrt_models import ADD_SUB, DOUBLE, SPREAD, build_options, graph, infer, rows, shapes
 
 from despina.backend import ConfigError, Device, Error, InvalidArgument
 from despina_tensorrt.model import TensorRTModel
@@ -38,7 +38,7 @@ def test_the_cache_tells_gpus_versions_options_and_weights_apart(simulated):
     load(simulated, DOUBLE)
     load(simulated, DOUBLE, device=Device("GPU", 1))
     folders = [str(plan.parent.relative_to(simulated.folder / "cache")) for plan in plans(simulated)]
-    assert folders == [f"tensorrt/v1/{gpu}/{VERSIONS[-1]}" for gpu in ("NVIDIA-H100-sm9.0", "Tesla-T4-sm7.5")]
+    assert folders == [f"tensorrt/v2/{gpu}/{VERSIONS[-1]}" for gpu in ("NVIDIA-H100-sm9.0", "Tesla-T4-sm7.5")]
     load(simulated, DOUBLE, "max_batch_size: 5")
     load(simulated, DOUBLE, optimization=build_options(precision_mode="FP32"))
     assert len(plans(simulated)) == 4
@@ -89,7 +89,7 @@ def test_options_reach_the_builder(simulated, precision, flags):
     [
         (ADD_SUB, "", "input 'a' has sizes that vary"),
         (SPREAD, "", "input 'shape' has sizes that vary"),
-        (DOUBLE, build_options(precision_mode="FP16"), "convert the model to FP16"),
+        (DOUBLE, build_options(precision_mode="BF16"), "convert the model to BF16"),
         (DOUBLE, build_options(precision_mode="INT8"), "quantize the model"),
         (DOUBLE, build_options(precison_mode="FP32"), "did you mean 'precision_mode'"),
         (DOUBLE, build_options(max_workspace_size_bytes="1G"), "must be a whole number"),
@@ -104,6 +104,39 @@ def test_options_reach_the_builder(simulated, precision, flags):
 def test_mistakes_in_the_options(simulated, content, options, message):
     with pytest.raises(ConfigError, match=message):
         load(simulated, content, optimization=options)
+
+
+def test_a_cached_plan_needs_no_builder_and_a_new_one_reuses_its_timings(simulated):
+    calls = simulated.machine.calls
+    load(simulated, DOUBLE)
+    assert_array_equal(infer(load(simulated, DOUBLE), x=rows(1))["y"], 2 * rows(1))
+    assert (calls["builder"], calls["timings taken"]) == (1, 1)
+    load(simulated, DOUBLE, "max_batch_size: 5")
+    assert (calls["builder"], calls["timings found"]) == (2, 1)
+    folder = plans(simulated)[0].parent
+    for damaged in (folder / "timings", *folder.glob("*.json")):
+        damaged.write_bytes(b"[1")
+    assert_array_equal(infer(load(simulated, DOUBLE, "max_batch_size: 6"), x=rows(6))["y"], 2 * rows(6))
+    assert calls["timings taken"] == 2
+
+
+def test_fp16_keeps_the_types_of_the_inputs_and_outputs(bench):
+    weights, x = np.float32([[1, 2, 3], [4, 5, 6], [7, 8, 9]]) / 7, rows(2) / 3
+    model = load(bench, onnx_models.gemm(weights, np.zeros(3)), optimization=build_options(precision_mode="FP16"))
+    np.testing.assert_allclose(answer := infer(model, x=x)["y"], x @ weights, rtol=5e-3, strict=True)
+    if bench.machine and model.metadata()["tensorrt_version"] == VERSIONS[1]:
+        assert not np.allclose(answer, x @ weights, rtol=1e-6), "it computed in FP32"
+
+
+QUANTIZED = graph("""g (float[N, 3] x) => (float[N, 3] y) <float scale = {0.5}, int8 zero = {0}> {
+    small = QuantizeLinear(x, scale, zero) y = DequantizeLinear(small, scale, zero) }""")
+
+
+@pytest.mark.parametrize("simulated", VERSIONS[:1], indirect=True)
+@pytest.mark.parametrize(("options", "typing"), [("", "strongly"), (build_options(precision_mode="FP16"), "weakly")])
+def test_version_10_builds_a_quantized_file_in_its_own_types(simulated, options, typing):
+    assert_array_equal(infer(load(simulated, QUANTIZED, optimization=options), x=rows(2))["y"], rows(2))
+    assert simulated.machine.calls[f"build {typing} typed"] == 1
 
 
 def test_a_file_that_is_not_onnx(bench):

@@ -13,6 +13,7 @@ from support.gpu_doubles.install import installed, tensorrt_module, two_gpus
 from support.tensorrt_models import DOUBLE, UP_TO_8, infer, rows
 
 from despina.backend import Error
+from despina.backend.cuda import Event
 from despina_tensorrt import cuda, executor, lane
 
 # The lean runtime has no builder, and leaves out the enum of formats.
@@ -93,6 +94,9 @@ def test_the_cuda_doubles_have_the_real_parameters_and_statuses():
 def test_the_cores_driver_calls_have_the_real_parameter_counts():
     from despina.base.cuda.libcuda import (
         _PROTOTYPES,
+        EVENT_BLOCKING_SYNC,
+        EVENT_DISABLE_TIMING,
+        FATAL_STATUSES,
         LAZY_ENABLE_PEER_ACCESS,
         STREAM_LEGACY,
         STREAM_NON_BLOCKING,
@@ -102,6 +106,9 @@ def test_the_cores_driver_calls_have_the_real_parameter_counts():
     assert int(bindings.driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) == LAZY_ENABLE_PEER_ACCESS
     assert int(bindings.driver.CUstream_flags.CU_STREAM_NON_BLOCKING) == STREAM_NON_BLOCKING
     assert int(bindings.driver.CU_STREAM_LEGACY) == STREAM_LEGACY
+    assert int(bindings.driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC) == EVENT_BLOCKING_SYNC
+    assert int(bindings.driver.CUevent_flags.CU_EVENT_DISABLE_TIMING) == EVENT_DISABLE_TIMING
+    assert {name: int(bindings.Driver.status(name)) for name in FATAL_STATUSES} == FATAL_STATUSES
     assert ctypes.sizeof(IpcHandle) == bindings.driver.CU_IPC_HANDLE_SIZE
     for name, types in _PROTOTYPES.items():
         text = getattr(bindings.driver, name.removesuffix("_v2")).__doc__
@@ -119,7 +126,7 @@ def test_the_doubles_leave_nothing_behind():
 def test_reading_before_the_wait_gives_noise(simulated, monkeypatch):
     model = simulated.load(simulated.plan(DOUBLE, UP_TO_8))
     with monkeypatch.context() as patch:
-        patch.setattr(cuda.Stream, "wait", lambda self: None)
+        patch.setattr(Event, "wait", lambda self: None)
         assert not np.array_equal(infer(model, x=rows(2))["y"], 2 * rows(2))
     infer(model, x=rows(2))
 
@@ -127,10 +134,10 @@ def test_reading_before_the_wait_gives_noise(simulated, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "name", "mutant", "misuse"),
     [
-        (lane.Lane, "_point", lambda self, slot, shape: slot.bound.reserve(256), "without addresses"),
+        (lane.Lane, "_point", lambda self, slot, shape, lent=None: slot.bound.reserve(256), "without addresses"),
         (executor.Executor, "_scratch_size", lambda self, options: 1, "scratch memory is too small"),
         (cuda.DeviceBuffer, "_allocate", lambda self, size: int(cuda.call("cuMemAlloc", 8)), "are not allocated"),
-        (lane.Lane, "enqueue", lambda self: self.slots["x"].bound.close(), "are not allocated"),
+        (lane.Lane, "enqueue", lambda self: self.slots["y"].bound.close(), "are not allocated"),
     ],
 )
 def test_misuse_is_caught(simulated, monkeypatch, owner, name, mutant, misuse):

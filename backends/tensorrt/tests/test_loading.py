@@ -92,8 +92,8 @@ def test_what_has_no_effect_is_warned_about(simulated, caplog):
     config = parameters(enable_multidevice="true") + " optimization { cuda { output_copy_stream: true } }"
     settings = {"execution-policy": "BLOCKING", "plugin": "x.so", "default-max-batch-size": "4"}
     simulated.load(simulated.plan(DOUBLE, UP_TO_8), config, settings=settings)
-    expected = ["mean 'enable_multi_device'", "execution-policy has no", "mean 'plugins'", "output_copy_stream has no"]
-    assert [part in message for part, message in zip(expected, caplog.messages, strict=True)] == [True] * 4
+    expected = ["mean 'enable_multi_device'", "execution-policy has no", "mean 'plugins'"]
+    assert [part in message for part, message in zip(expected, caplog.messages, strict=True)] == [True] * 3
 
 
 def test_tensors_that_the_protocol_cannot_carry(simulated):

@@ -22,6 +22,7 @@ from support.tensorrt_models import (
 )
 
 from despina.backend import Code, ConfigError, Device, Error, InvalidArgument, Unavailable
+from despina.base.cuda.device import fatal_error
 
 BOTH = 'instance_group { profile: ["0", "1"] }'
 
@@ -54,7 +55,7 @@ def test_a_warm_batch_allocates_nothing_copies_only_what_is_wanted_and_waits_onc
     simulated.machine.calls.clear()
     responses = model.execute([request(model, {"a": rows(n), "b": rows(n)}, ("sum",)) for n in (1, 3)])
     assert_array_equal(responses[1]["sum"], 2 * rows(3))
-    expected = {"copy host to device": 2, "run on GPU 0 profile 0": 1, "copy device to host": 1, "sleep": 1}
+    expected = {"copy host to device": 1, "run on GPU 0 profile 0": 1, "copy device to host": 1, "sleep": 1}
     assert simulated.machine.calls == expected
 
 
@@ -65,7 +66,7 @@ def test_a_shape_outside_the_profile_is_the_callers_fault(bench):
     with pytest.raises(InvalidArgument, match="shapes do not agree"):
         infer(model, a=rows(1, 3), b=rows(1, 4))
     assert_array_equal(infer(model, a=rows(1), b=rows(1))["sum"], 2 * rows(1))
-    assert model.ready()
+    assert not fatal_error()
 
 
 def test_profiles_cover_their_union_and_only_the_first_is_used_by_default(bench):
@@ -89,7 +90,7 @@ def test_the_profile_tuned_closest_is_chosen(simulated):
 def test_the_allocation_strategy_sizes_the_scratch_memory(simulated, strategy, size):
     plan = simulated.plan(DOUBLE, UP_TO_8, UP_TO_64)
     model = simulated.load(plan, parameters(execution_context_allocation_strategy=strategy))
-    assert simulated.machine.used(0) == size
+    assert simulated.machine.used(0) // 4096 * 4096 == size
     assert_array_equal(infer(model, x=rows(1))["y"], 2 * rows(1))
 
 
@@ -140,7 +141,7 @@ def test_instances_share_one_engine_for_each_gpu_and_run_at_once(simulated):
 def test_priority_and_busy_waiting(simulated):
     config = "optimization { priority: PRIORITY_MAX cuda { busy_wait_events: true } }"
     infer(simulated.load(simulated.plan(DOUBLE, UP_TO_8), config), x=rows(1))
-    assert [value.priority for value in simulated.machine.objects.values() if isinstance(value, Stream)] == [-5]
+    assert [value.priority for value in simulated.machine.objects.values() if isinstance(value, Stream)] == [-5] * 3
     assert (simulated.machine.calls["spin"], simulated.machine.calls["sleep"]) == (1, 0)
 
 
@@ -149,13 +150,13 @@ def test_running_out_of_memory_fails_one_request(simulated):
     pairs = simulated.load(simulated.plan(ADD_SUB, PAIRS))
     sparse = simulated.load(simulated.plan(NONZERO, {"x": [(1,), (4,), (4000,)]}), 'input { name: "x" dims: -1 }')
     board.memory = simulated.machine.used(0) + 30_000
-    with pytest.raises(Error, match="no memory for an output: cuMemAlloc gave CUDA_ERROR_OUT_OF_MEMORY"):
+    with pytest.raises(Error, match="no memory for an output: cuMemAlloc_v2 gave CUDA_ERROR_OUT_OF_MEMORY"):
         infer(sparse, x=np.ones(4000, np.float32))
     with pytest.raises(Error, match="CUDA_ERROR_OUT_OF_MEMORY"):
         infer(pairs, a=rows(8, 5000), b=rows(8, 5000))
     assert_array_equal(infer(pairs, a=rows(1), b=rows(1))["sum"], 2 * rows(1))
     assert infer(sparse, x=np.ones(2, np.float32))["found"].tolist() == [[0, 1]]
-    assert pairs.ready() and sparse.ready()
+    assert not fatal_error()
 
 
 def test_a_failed_load_releases_what_it_took(simulated):
@@ -164,13 +165,13 @@ def test_a_failed_load_releases_what_it_took(simulated):
         simulated.load(simulated.plan(DOUBLE, UP_TO_8))
 
 
-def test_a_kernel_fault_makes_the_instance_unready(simulated):
+def test_a_kernel_fault_is_fatal(simulated):
     content = graph("g (int64[1] x) => (float[1] y) <float[2] table = {1, 2}> { y = Gather(table, x) }")
     model = simulated.load(simulated.plan(content))
     with pytest.raises(Error, match="CUDA_ERROR_ILLEGAL_ADDRESS") as caught:
         infer(model, x=np.array([9]))
     assert caught.value.code is Code.INTERNAL
-    assert not model.ready()
+    assert "CUDA_ERROR_ILLEGAL_ADDRESS" in fatal_error()
 
 
 MULTI = parameters(enable_multi_device="true", multi_device_gpus="1, 0")

@@ -65,7 +65,7 @@ def models(tmp_path_factory):
         ("pipeline", f'platform: "ensemble"\nensemble_scheduling {{ {step} }}', {}),
         ("decoder", 'backend: "dali"', {"1/model.dali": "x"}),
         ("custom", 'backend: "mine"', {"1/libtriton_mine.so": "x"}),
-        ("unbatched", f"{tiny.signature(8)}{WARM}optimization {{ eager_batching: true }}", ONNX),
+        ("unbatched", f"{tiny.signature(8)}{WARM}optimization {{ gather_kernel_buffer_threshold: 1 }}", ONNX),
         ("rowless", tensor("input", "x", [-1, 16]) + tensor("output", "y", [-1, 16]), ONNX),
         ("patient", f"{WARM}dynamic_batching {{ max_queue_delay_microseconds: 60000000 }}\n{threads}", ONNX),
     ):
@@ -111,7 +111,7 @@ def test_the_usual_mistakes(report):
     assert starts(
         report["unbatched"]["warnings"],
         "unbatched/config.pbtxt:1: max_batch_size is 8 but requests are never joined",
-        "unbatched/config.pbtxt:5: 'optimization.eager_batching' is ignored",
+        "unbatched/config.pbtxt:5: 'optimization.gather_kernel_buffer_threshold' is ignored",
     )
     assert starts(
         report["rowless"]["warnings"], "rowless/config.pbtxt: batching is off", "rowless/config.pbtxt: there is no warm"

@@ -126,10 +126,10 @@ def test_a_warning_that_many_models_have_is_printed_once_and_before_the_faults(t
     for size in range(2, 12):
         write_model(tmp_path, f"m{size:02}", "\n" * size + tiny.signature(size), ONNX)
     write_model(tmp_path, "broken", "max_bach_size: 1", ONNX)
-    write_model(tmp_path, "own", "optimization { eager_batching: true }", ONNX)
+    write_model(tmp_path, "own", "optimization { gather_kernel_buffer_threshold: 1 }", ONNX)
     text = check(tmp_path)
     assert text.count("requests are never joined") == text.count("there is no warm-up") == 1
     assert "10 models have a warning like this one: m02, m03, m04, m05, m06, m07, m08, m09 and 2 more\n" in text
-    assert re.search(r"own: ok.*\n  warning: .*eager_batching", text)
+    assert re.search(r"own: ok.*\n  warning: .*gather_kernel_buffer_threshold", text)
     assert text.rindex("  warning: ") < text.index("broken: FAILED")
     assert text.endswith("12 models, 1 fault, 22 warnings\n")

@@ -84,11 +84,14 @@ REFUSED = {
 # The core neither warns about nor refuses what a backend claims in its spec, so the backend must account for it.
 CLAIMED = """
     onnxruntime:model_operations onnxruntime:optimization.execution_accelerators onnxruntime:optimization.graph
-    pytorch:model_operations pytorch:optimization.input_pinned_memory pytorch:optimization.output_pinned_memory
-    pytorch:optimization.priority pytorch:runtime tensorrt:input.is_shape_tensor tensorrt:instance_group.profile
-    tensorrt:instance_group.secondary_devices tensorrt:optimization.cuda tensorrt:optimization.execution_accelerators
-    tensorrt:optimization.priority tensorrt:output.is_shape_tensor
-"""
+    pytorch:model_operations pytorch:runtime tensorrt:input.is_shape_tensor tensorrt:instance_group.profile
+    tensorrt:instance_group.secondary_devices tensorrt:optimization.execution_accelerators
+    tensorrt:output.is_shape_tensor
+""" + " ".join(
+    f"{backend}:optimization.{name}"
+    for backend in ("onnxruntime", "pytorch", "tensorrt")
+    for name in ("cuda", "eager_batching", "input_pinned_memory", "output_pinned_memory", "priority")
+)
 _SCATTER = 'batch_output { target_name: "Y" source_input: "X" }'
 _COUNT = 'batch_input { target_name: "n" data_type: TYPE_INT32 source_input: "X" }'
 _START = 'control_input { name: "a" control { int32_false_true: [0, 1] data_type: TYPE_FP32 } }'

@@ -31,7 +31,7 @@ def require(forest: Forest, source: Source) -> None:
 
 
 def predictor(forest: Forest, source: Source, options: Options, index: int) -> Predictor:
-    """A function like `Forest.predictor`'s. nvforest uses the calling thread's stream, so instances overlap."""
+    """A function like `Forest.predictor`'s."""
     require(forest, source)
     import cupy
     import nvforest

@@ -20,6 +20,7 @@ from despina.backend import (
     complete_config,
     numpy_dtype,
 )
+from despina.backend.cuda import in_own_process
 from despina_fil import gpu
 from despina_fil.forest import Forest, Predictor
 from despina_fil.formats import choose_file, read_model
@@ -76,6 +77,9 @@ class ForestModel(TensorModel):
         settings = {"default-max-batch-size": _DEFAULT_BATCH_SIZE, **context.settings}
         inputs = [TensorSpec(INPUT, options.datatype, (-1, forest.features))]
         config = complete_config(dataclasses.replace(context, settings=settings), inputs, outputs.specs(explained))
+        if context.device.kind == "GPU":
+            # nvforest holds the GIL while it predicts, which would stop the other models of the GPU's worker.
+            config = in_own_process(config)
         return config | {"default_model_filename": str(choose_file(context.file, options).relative_to(context.path))}
 
     @classmethod

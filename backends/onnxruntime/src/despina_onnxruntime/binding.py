@@ -1,6 +1,6 @@
 """Runs a session through I/O binding, which alone can leave outputs on a GPU or return BF16."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,10 @@ from despina_onnxruntime.signature import datatype
 from despina_onnxruntime.values import ONNX_BFLOAT16, to_array, to_feed
 
 _HOST_ONLY = (None, "BYTES")
-# What `cudaMalloc` gives, and so what a kernel that loads several values at once may assume.
-_ALIGNMENT = 256
 
 
 class BoundRun:
-    """Takes no string inputs."""
+    """Takes no string inputs. On a GPU they are there already, since binding an array uploads it with the GIL held."""
 
     def __init__(self, session: Session, gpu: int | None) -> None:
         self._session = session
@@ -31,13 +29,12 @@ class BoundRun:
         # A binding of its own, so that the runtime allocates new outputs and no later run overwrites them.
         binding = self._session.runtime.io_binding()
         # The binding borrows memory, which this keeps alive.
-        feed = {name: self._input(name, tensor) for name, tensor in inputs.items()}
+        feed = {name: _feed(name, tensor) for name, tensor in inputs.items()}
         for name, value in feed.items():
             if isinstance(value, np.ndarray):
                 binding.bind_cpu_input(name, value)
             elif isinstance(value, CudaTensor):
-                element = ONNX_BFLOAT16 if value.dtype == BFLOAT16 else value.dtype.type
-                binding.bind_input(name, "cuda", value.gpu, element, value.shape, value.address)
+                bind_on_gpu(binding.bind_input, name, value)
             else:
                 binding.bind_ortvalue_input(name, value)
         for name in outputs:
@@ -57,8 +54,12 @@ class BoundRun:
             return to_array(value)
         return CudaTensor(value.data_ptr(), value.shape(), self._left_on_gpu[name], self._gpu, value)
 
-    def _input(self, name: str, tensor: Tensor) -> Any:
-        if self._gpu is None or (lent := CudaTensor.view(tensor)) is None or 0 in lent.shape:
-            return to_feed(name, on_host(tensor))
-        # A row of another model's batch can start anywhere.
-        return lent if lent.gpu == self._gpu and not lent.address % _ALIGNMENT else CudaTensor.copy(lent, self._gpu)
+
+def bind_on_gpu(bind: Callable[..., None], name: str, tensor: CudaTensor) -> None:
+    """`bind` is a binding's `bind_input` or `bind_output`."""
+    element = ONNX_BFLOAT16 if tensor.dtype == BFLOAT16 else tensor.dtype.type
+    bind(name, "cuda", tensor.gpu, element, tensor.shape, tensor.address)
+
+
+def _feed(name: str, tensor: Tensor) -> Any:
+    return tensor if isinstance(tensor, CudaTensor) else to_feed(name, on_host(tensor))

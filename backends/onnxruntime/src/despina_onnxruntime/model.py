@@ -3,25 +3,35 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from despina.backend import Context, InvalidArgument, Names, RowHints, TensorModel
+from despina.backend import ConfigError, Context, InvalidArgument, Names, RowHints, TensorModel
+from despina.backend.cuda import GpuPipeline, graph_specs, in_own_process, wants_graphs, warn_of_idle_settings
+from despina.backend.cuda import gpu as cuda_device
 from despina_onnxruntime import signature
 from despina_onnxruntime.binding import BoundRun
 from despina_onnxruntime.failures import blames_input, plain
+from despina_onnxruntime.graphs import Graph
 from despina_onnxruntime.rows import Flow, time_limited
 from despina_onnxruntime.runtime import CUDA, has_provider
 from despina_onnxruntime.safety import objection
 from despina_onnxruntime.session import shared_session
 from despina_onnxruntime.values import to_feed, to_scores
 
+# A graph would replay the sizes that these gave at its capture.
+_SIZED_BY_VALUES = frozenset(("NonZero", "Compress", "Unique", "NonMaxSuppression"))
+
 
 class OnnxModel(TensorModel):
+    pipelines_on_gpu = True
+
     @classmethod
     def can_use_gpu(cls) -> bool:
         return has_provider(CUDA)
 
     @classmethod
     def describe(cls, context: Context) -> dict[str, Any]:
-        return signature.describe(context, shared_session(context))
+        config = signature.describe(context, shared_session(context))
+        # While the provider captures a graph, no other thread of the process may allocate or wait.
+        return in_own_process(config) if wants_graphs(context) else config
 
     @classmethod
     def describe_names(cls, context: Context) -> Names:
@@ -42,6 +52,36 @@ class OnnxModel(TensorModel):
         self._converts = not takes.isdisjoint(("BYTES", "BF16"))
         self.accepts_device_tensors = bound and gpu is not None
         self.runs_on_any_thread = context.shared("safe", lambda: not objection(session.file, context.config))
+        self._graphs: list[Graph] = []
+        if self.accepts_device_tensors:
+            self.gpu_pipeline = GpuPipeline(context, self._launch)
+            try:
+                self._capture(self.gpu_pipeline)
+            except BaseException:
+                self.close()
+                raise
+        else:
+            warn_of_idle_settings(context)
+
+    def _capture(self, pipeline: GpuPipeline) -> None:
+        context, session = self.context, self._session
+        if not (specs := graph_specs(context)):
+            return
+        if not context.isolated:
+            context.logger.warning("no CUDA graph is captured: that needs the hosting 'process'")
+        elif session.graph is not None and (
+            sized := _SIZED_BY_VALUES.intersection(node.operator for node in session.graph.all_nodes())
+        ):
+            context.logger.warning("no CUDA graph is captured for a model with the operator %s", min(sized))
+        elif session.captures:
+            with cuda_device(context.device.index).current():
+                for number, spec in enumerate(specs, 1):
+                    try:
+                        self._graphs.append(Graph(context, session, number, spec, pipeline.stream))
+                    except Exception as error:
+                        # The provider's stream may be left capturing, so the session is of no further use.
+                        message = f"a CUDA graph cannot be captured: {plain(error)}; remove 'graphs'"
+                        raise ConfigError(message, "optimization.cuda.graphs") from None
 
     def row_hints(self) -> RowHints:
         session, config = self._session, self.context.config
@@ -54,13 +94,37 @@ class OnnxModel(TensorModel):
         return RowHints(first_axes=axes, objection=flow.objection, hazard=flow.hazard, run=self._run_briefly)
 
     def _run_briefly(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Mapping[str, Any]:
+        if self._session.captures:
+            return self.run(inputs, outputs)  # Other options would start a capture.
         try:
             with time_limited() as self._options:
                 return self.run(inputs, outputs)
         finally:
             self._options = self._session.run_options
 
+    def _launch(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Mapping[str, Any]:
+        assert self.gpu_pipeline is not None
+        assert self._bound is not None
+        shapes = {name: tensor.shape for name, tensor in inputs.items()}
+        if graph := next((graph for graph in self._graphs if graph.spec.serves(shapes)), None):
+            return graph.replay(inputs, outputs)
+        # The provider computes on streams of its own, and returns when they have finished.
+        self.gpu_pipeline.stream.wait()
+        try:
+            return self._bound(inputs, outputs, self._options)
+        except Exception as error:
+            if blames_input(error):
+                raise InvalidArgument(plain(error)) from None
+            raise
+
+    def close(self) -> None:
+        if self.gpu_pipeline is not None:
+            self.gpu_pipeline.close()
+            self._graphs.clear()
+
     def run(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Mapping[str, Any]:
+        if self.gpu_pipeline is not None:
+            return self.gpu_pipeline.run(inputs, outputs)
         try:
             if self._bound is not None:
                 return self._bound(inputs, outputs, self._options)

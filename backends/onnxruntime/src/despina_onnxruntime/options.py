@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from despina.backend import ConfigError, Context, InvalidArgument, suggest
+from despina.backend.cuda import wants_graphs
 from despina_onnxruntime.failures import plain
 from despina_onnxruntime.providers import CUDA_PARAMETERS, SWITCHES, choice
 from despina_onnxruntime.runtime import ort
@@ -57,11 +58,17 @@ def session_options(context: Context) -> Any:
     return options
 
 
-def run_options(context: Context) -> Any:
+def run_options(context: Context, *, graph: int = -1) -> Any:
+    """`graph` is the number of the CUDA graph that a run captures or replays, and -1 is none."""
     options = ort.RunOptions()
+    if wants_graphs(context):
+        options.add_run_config_entry("gpu_graph_id", str(graph))
     # A refused request is answered with the error, and must not also write to stderr.
     options.log_severity_level = _FATAL_ONLY
     if arenas := _arenas_to_shrink(context):
+        if wants_graphs(context):
+            message = f"parameter '{_SHRINKAGE}' would free the memory that CUDA graphs use"
+            raise ConfigError(message, f"parameters[{_SHRINKAGE}]")
         options.add_run_config_entry(_SHRINKAGE, ";".join(arenas))
     return options
 

@@ -1,5 +1,6 @@
 """Registers the backend, without importing ONNX Runtime."""
 
+from despina.backend.cuda import GPU_FIELDS
 from despina.plugins import BackendSpec, hookimpl
 
 
@@ -13,6 +14,6 @@ def despina_backends() -> list[BackendSpec]:
             filenames=("model.onnx",),
             hosting="despina_onnxruntime.safety:hosting",
             cpu_instances=2,
-            fields=("optimization.graph", "optimization.execution_accelerators", "model_operations"),
+            fields=("optimization.graph", "optimization.execution_accelerators", "model_operations", *GPU_FIELDS),
         )
     ]

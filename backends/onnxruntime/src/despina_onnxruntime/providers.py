@@ -116,5 +116,5 @@ def _on_device(context: Context, options: Options) -> Options:
     for key in ("enable_cuda_graph", "trt_cuda_graph_enable"):
         if SWITCHES.get(options.get(key, "0").lower()):
             # A replayed graph reads and writes the buffers of the first batch, and would return its results.
-            raise ConfigError(f"'{key}' is not supported, because each batch has its own buffers", _FIELD)
+            raise ConfigError(f"'{key}' is not supported; set optimization.cuda.graphs instead", _FIELD)
     return options | {"device_id": str(context.device.index)}

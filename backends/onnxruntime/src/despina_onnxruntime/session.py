@@ -1,18 +1,22 @@
 """Opens a model file on a device, or says why it cannot."""
 
+import contextlib
 import ctypes
 import functools
+import importlib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from despina.backend import Context, InvalidArgument, Unavailable
+from despina.backend.cuda import wants_graphs
 from despina_onnxruntime import locales
 from despina_onnxruntime.failures import plain
 from despina_onnxruntime.graph import Graph, read_graph
 from despina_onnxruntime.options import TRAINING, run_options, session_options
-from despina_onnxruntime.providers import choose_providers
+from despina_onnxruntime.providers import TENSORRT, choose_providers
 from despina_onnxruntime.runtime import CUDA, conflict, has_provider, ort
 from despina_onnxruntime.scanning import weight_files
 
@@ -26,6 +30,8 @@ class Session:
     file: Path
     graph: Graph | None
     """None if the file is in the runtime's own format."""
+    captures: bool = False
+    """Whether it can capture CUDA graphs."""
 
 
 def shared_session(context: Context) -> Session:
@@ -39,8 +45,9 @@ def _open(context: Context) -> Session:
     options, per_run, providers = session_options(context), run_options(context), choose_providers(context)
     if CUDA in providers:
         _prepare_gpu(providers)
+    capturing = _create_capturing(context, file, options, providers) if wants_graphs(context) else None
     try:
-        runtime = _create(file, options, list(providers.items()))
+        runtime = capturing or _create(file, options, list(providers.items()))
     except Exception as error:
         place = f" on GPU {context.device.index}" if CUDA in providers else ""
         unknown = "is not a registered function/op" in str(error)
@@ -58,7 +65,23 @@ def _open(context: Context) -> Session:
         raise Unavailable(f"ONNX Runtime could not start {dropped[0]}: {_why_dropped(dropped[0])}")
     graph = read_graph(file)
     _check_mode(context, file, graph)
-    return Session(runtime, per_run, file, graph)
+    return Session(runtime, per_run, file, graph, capturing is not None)
+
+
+def _create_capturing(context: Context, file: Path, options: Any, providers: dict[str, dict[str, str]]) -> Any:
+    """A session that can capture CUDA graphs, or None."""
+    if not context.isolated:
+        # `describe` asks for that, and comes here again in the new process.
+        return None
+    if TENSORRT in providers:
+        context.logger.warning("no CUDA graph is captured with the tensorrt accelerator; the tensorrt backend can")
+        return None
+    try:
+        return _create(file, options, list((providers | {CUDA: providers[CUDA] | {"enable_cuda_graph": "1"}}).items()))
+    except Exception as error:
+        # Such as for control flow, or an operator that has no CUDA kernel.
+        context.logger.warning("no CUDA graph is captured: %s", plain(error))
+        return None
 
 
 def _create(file: Path, options: Any, providers: list[Any]) -> Any:
@@ -101,6 +124,10 @@ def _prepare_gpu(providers: Iterable[str]) -> None:
     if missing := [name for name in providers if not has_provider(name)]:
         raise Unavailable(f"this build of ONNX Runtime has no {missing[0]}; remove that accelerator from the config")
     _load_cuda_libraries()
+    if TENSORRT in providers:
+        # The provider finds libraries that are loaded already, and importing this package loads pip's.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("tensorrt_libs")
 
 
 def _why_dropped(provider: str) -> str:
@@ -109,6 +136,9 @@ def _why_dropped(provider: str) -> str:
     try:
         ctypes.CDLL(str(Path(ort.__file__).parent / "capi" / f"libonnxruntime_providers_{name}.so"))
     except OSError as error:
+        if needed := re.search(r"lib(?:nvinfer|nvonnxparser)\w*\.so\.(\d+)", str(error)):
+            cuda = str(getattr(ort, "cuda_version", "") or "12").partition(".")[0]
+            return f"{error}; this build needs TensorRT {needed[1]}: pip install 'tensorrt-cu{cuda}=={needed[1]}.*'"
         return f"{error}; pip install 'onnxruntime-gpu[cuda,cudnn]' adds CUDA" if provider == CUDA else str(error)
     return "its reason is in the log"
 

@@ -1,5 +1,6 @@
 """Registers the backend, without importing PyTorch."""
 
+from despina.backend.cuda import GPU_FIELDS
 from despina.plugins import BackendSpec, hookimpl
 
 
@@ -13,13 +14,7 @@ def despina_backends() -> list[BackendSpec]:
             # With model.py last, a version that holds nothing else belongs to the Python backend.
             filenames=("model.pt", "model.pt2", "model.py"),
             hosting="despina_pytorch.hosting:hosting",
-            fields=(
-                "runtime",
-                "model_operations",
-                "optimization.priority",
-                "optimization.input_pinned_memory",
-                "optimization.output_pinned_memory",
-            ),
+            fields=("runtime", "model_operations", *GPU_FIELDS),
             settings=(),
         )
     ]

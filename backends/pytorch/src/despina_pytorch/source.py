@@ -1,5 +1,6 @@
 """`model.py` files that define a `torch.nn.Module`."""
 
+import collections
 import contextlib
 import copy
 import importlib
@@ -18,11 +19,14 @@ from typing import Any
 import torch
 
 from despina.backend import ConfigError, Context, InvalidArgument
+from despina.backend.cuda import capture_lock
 from despina_pytorch import training
 from despina_pytorch.forward import Forward, python_arguments
 from despina_pytorch.untrained import build_trained
 
 COMPILE_OPTIONS = "TORCH_COMPILE_OPTIONAL_PARAMETERS"
+
+_GRAPHS_ON_ANY_THREAD = torch.__version__ >= "2.13"
 
 _importing = threading.Lock()
 _numbers = itertools.count()
@@ -65,6 +69,12 @@ class _Compiled:
     def __init__(self, context: Context, module: torch.nn.Module, options: dict[str, Any]) -> None:
         self._logger = context.logger
         self._module = module
+        tuning = options.get("options")
+        self._captures = (
+            options.get("mode") in ("reduce-overhead", "max-autotune") or options.get("backend") == "cudagraphs"
+        )
+        self._captures |= isinstance(tuning, dict) and bool(tuning.get("triton.cudagraphs"))
+        self._captures &= context.device.kind != "CPU"
         try:
             self._call: Any = module if options.get("disable") else torch.compile(module, **options)
         except (TypeError, RuntimeError) as error:
@@ -73,9 +83,14 @@ class _Compiled:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         try:
-            return self._call(*arguments, **keywords)
+            if not self._captures:
+                return self._call(*arguments, **keywords)
+            _prepare_thread_for_graphs()
+            # Any call may capture a graph, and waits for the whole GPU first.
+            with capture_lock:
+                return self._call(*arguments, **keywords)
         except Exception as error:
-            if not type(error).__module__.startswith(("torch._dynamo.", "torch._inductor.")):
+            if not _is_the_compilers(error):
                 raise
             reason = str(error).strip().partition("\n")[0]
         # Bad input also stops the compiler. Then this raises the plain error, and the next request is compiled.
@@ -83,6 +98,23 @@ class _Compiled:
         self._logger.warning("torch.compile failed, so the model runs uncompiled from now on: %s", reason)
         self._call = self._module
         return result
+
+
+def _is_the_compilers(error: Exception) -> bool:
+    """It also fails on assertions of its own, which must not be taken for the model's refusal of an input."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    origin = frame.f_globals.get("__name__", "") if type(error) is AssertionError else type(error).__module__
+    return bool(origin.startswith(("torch._dynamo.", "torch._inductor.")))
+
+
+def _prepare_thread_for_graphs() -> None:
+    """Before 2.13, PyTorch sets up its CUDA graphs only for the thread that imports them."""
+    if not _GRAPHS_ON_ANY_THREAD:
+        from torch._inductor.cudagraph_trees import local
+
+        if not hasattr(local, "tree_manager_containers"):
+            local.tree_manager_containers = {}
+            local.tree_manager_locks = collections.defaultdict(threading.Lock)
 
 
 def _compile_options(context: Context) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """Builds a plan from an ONNX file. The options have the names that ONNX Runtime's `tensorrt` accelerator uses."""
 
+import functools
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from despina.backend import ConfigError, Context, Error, InvalidArgument, suggest
+from despina.backend import ConfigError, Context, Error, suggest
 from despina_tensorrt.engine import Range, Shape
 from despina_tensorrt.library import library
+from despina_tensorrt.network import Input, Network
 
 _FIELD = "optimization.execution_accelerators"
 _PROFILE_KEYS = ("trt_profile_min_shapes", "trt_profile_opt_shapes", "trt_profile_max_shapes")
@@ -19,9 +22,10 @@ def accelerators(context: Context) -> list[dict[str, Any]]:
 
 
 class Recipe:
-    """A parsed network, and all that decides the plan that is built from it."""
+    """All that decides the plan that is built from a file, apart from the file itself."""
 
-    def __init__(self, context: Context, file: Path) -> None:
+    def __init__(self, context: Context, file: Path, inputs: Mapping[str, Input] | None) -> None:
+        """`inputs` are the file's, if an earlier load has noted them. Then only a build parses it."""
         self._context = context
         self._file = file
         self._library = library()
@@ -29,52 +33,54 @@ class Recipe:
         self._precision = self._choose_precision()
         self._workspace = self._number("max_workspace_size_bytes")
         self._level = self._number("trt_builder_optimization_level")
-        trt = self._library.trt
-        self._builder = trt.Builder(self._library.logger)
-        typed = self._library.release >= (11,)
-        self._network = self._builder.create_network(typed << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-        # The parser owns the weights, so it must outlive the build.
-        self._parser = parser = trt.OnnxParser(self._network, self._library.logger)
-        if not parser.parse_from_file(str(file)):
-            logged = self._library.reason()
-            reasons = " ".join(parser.get_error(index).desc() for index in range(parser.num_errors))
-            raise InvalidArgument(f"TensorRT cannot read {file}: {' '.join(reasons.split()) or logged}")
-        self._inputs = {tensor.name: tensor for tensor in map(self._network.get_input, range(self._network.num_inputs))}
+        self.inputs = self._network.inputs if inputs is None else inputs
         self._profiles = self._choose_profiles()
         self.key = repr((self._precision, self._workspace, self._level, self._profiles))
 
-    def build(self) -> Any:
-        trt = self._library.trt
-        config = self._builder.create_builder_config()
+    @functools.cached_property
+    def _network(self) -> Network:
+        return Network(self._file, self._precision)
+
+    def build(self, timings: bytes) -> tuple[Any, Any]:
+        """The plan, and the builder's timing cache. `timings` is that of earlier builds, or empty."""
+        trt, network = self._library.trt, self._network
+        config = network.builder.create_builder_config()
+        timing_cache = config.create_timing_cache(timings)
+        if timing_cache is None or not config.set_timing_cache(timing_cache, False):
+            self._context.logger.info("TensorRT's timing cache is started afresh: %s", self._library.reason())
+            timing_cache = config.create_timing_cache(b"")
+            config.set_timing_cache(timing_cache, False)
         if self._precision == "FP32":
             config.clear_flag(trt.BuilderFlag.TF32)
-        elif self._precision:
+        if not network.strongly_typed:
             config.set_flag(getattr(trt.BuilderFlag, self._precision))
+            if network.quantized:
+                config.set_flag(trt.BuilderFlag.INT8)
         if self._workspace is not None:
             config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, self._workspace)
         if self._level is not None:
             config.builder_optimization_level = self._level
         for ranges in filter(None, self._profiles):
-            profile = self._builder.create_optimization_profile()
+            profile = network.builder.create_optimization_profile()
             for name, limits in ranges.items():
-                setter = profile.set_shape_input if self._inputs[name].is_shape_tensor else profile.set_shape
+                setter = profile.set_shape_input if self.inputs[name].is_shape_tensor else profile.set_shape
                 setter(name, limits.least, limits.best, limits.most)
             if config.add_optimization_profile(profile) < 0:
                 raise ConfigError(f"TensorRT refuses the profile shapes: {self._library.reason()}", _FIELD)
-        plan = self._builder.build_serialized_network(self._network, config)
+        plan = network.builder.build_serialized_network(network.native, config)
         if plan is None:
             raise Error(f"TensorRT could not build an engine from {self._file}: {self._library.reason()}")
-        return plan
+        return plan, timing_cache.serialize()
 
     def _choose_precision(self) -> str:
         precision = self._options.get("precision_mode", "").upper()
         if precision not in ("", "FP32", "FP16", "BF16"):
             message = f"precision_mode is '{precision}' but must be FP32, FP16 or BF16; for INT8, quantize the model"
             raise ConfigError(message, _FIELD)
-        if precision in ("FP16", "BF16") and self._library.release >= (11,):
+        if precision == "BF16" and self._library.release >= (11,):
             raise ConfigError(
                 f"TensorRT {self._library.version} computes in the types that the ONNX file has; "
-                f"convert the model to {precision} and remove precision_mode",
+                "convert the model to BF16, as with ModelOpt's AutoCast, and remove precision_mode",
                 _FIELD,
             )
         return precision
@@ -95,7 +101,7 @@ class Recipe:
                 name: self._checked(name, Range(least[name][index], best[name][index], most[name][index]))
                 if name in least
                 else self._default_range(name)
-                for name, tensor in self._inputs.items()
+                for name, tensor in self.inputs.items()
                 if name in least or tensor.is_shape_tensor or -1 in tuple(tensor.shape)
             }
             for index in range(max(counts, default=1))
@@ -108,13 +114,13 @@ class Recipe:
             name, _, sizes = item.rpartition(":")
             if not name or not re.fullmatch(r"\d+(x\d+)*", sizes):
                 raise ConfigError(f"{key} has '{item}' where it needs a name and a shape, as in 'ids:1x128'", _FIELD)
-            if name not in self._inputs:
-                raise ConfigError(f"{key} names '{name}', which is not an input{suggest(name, self._inputs)}", _FIELD)
+            if name not in self.inputs:
+                raise ConfigError(f"{key} names '{name}', which is not an input{suggest(name, self.inputs)}", _FIELD)
             shapes.setdefault(name, []).append(tuple(map(int, sizes.split("x"))))
         return shapes
 
     def _checked(self, name: str, limits: Range) -> Range:
-        tensor = self._inputs[name]
+        tensor = self.inputs[name]
         shape = tuple(tensor.shape)
         pattern = (-1,) * (shape[0] if shape else 1) if tensor.is_shape_tensor else shape
         columns = (limits.least, limits.best, limits.most)
@@ -128,7 +134,7 @@ class Recipe:
 
     def _default_range(self, name: str) -> Range:
         """From one row to a full batch, where the file or the config fixes every other dimension."""
-        config, tensor = self._context.config, self._inputs[name]
+        config, tensor = self._context.config, self.inputs[name]
         shape = list(tensor.shape)
         entry: Any = next((entry for entry in config["input"] if entry["name"] == name), {"dims": []})
         dims = entry["reshape"]["shape"] if "reshape" in entry else entry["dims"]

@@ -1,17 +1,17 @@
-"""GPUs, streams and memory, on the CUDA driver API.
+"""GPUs and graphs, on the CUDA driver API. Streams and memory are the core's.
 
 The runtime API would take memory on GPU 0 whenever a new thread, such as the server's loop, touched a tensor.
 """
 
 import contextlib
-import ctypes
 import functools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
+from despina.backend import Error, Unavailable
+from despina.backend.cuda import DeviceBuffer, PinnedBuffer, Stream
 
-from despina.backend import Array, Error, Unavailable
+__all__ = ["INSTALL", "DeviceBuffer", "Gpu", "PinnedBuffer", "Stream", "call", "driver", "gpu"]
 
 INSTALL = "install it with: pip install './backends/tensorrt[runtime]'"
 
@@ -73,80 +73,3 @@ class Gpu:
 
 
 gpu = functools.cache(Gpu)
-
-
-class Stream:
-    def __init__(self, *, urgent: bool = False, spin: bool = False) -> None:
-        cuda = driver()
-        # Lower numbers go first, and the default is already the last.
-        least, greatest = call("cuCtxGetStreamPriorityRange")
-        flags = int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self.handle = int(call("cuStreamCreateWithPriority", flags, greatest if urgent else least))
-        sleep = 0 if spin else int(cuda.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
-        self._event = call("cuEventCreate", sleep | int(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-
-    def copy(self, target: int, source: int, size: int) -> None:
-        if size:
-            call("cuMemcpyAsync", target, source, size, self.handle)
-
-    def wait(self) -> None:
-        call("cuEventRecord", self._event, self.handle)
-        call("cuEventSynchronize", self._event)
-
-    def broken(self) -> bool:
-        """After a fault in a kernel, every call fails until the process ends. Other errors pass."""
-        (status,) = driver().cuStreamSynchronize(self.handle)
-        return bool(status)
-
-    def close(self) -> None:
-        driver().cuEventDestroy(self._event)
-        driver().cuStreamDestroy(self.handle)
-
-
-def size_class(size: int) -> int:
-    """The size to allocate: at most a quarter more, so that nearby sizes reuse one block."""
-    step = max(256, 1 << max(size.bit_length() - 3, 0))
-    return max(-(-size // step), 1) * step
-
-
-class DeviceBuffer:
-    """Memory that grows on demand and is then kept. It must be idle when it grows, and loses its content."""
-
-    def __init__(self) -> None:
-        self.address = 0
-        self.capacity = 0
-
-    def reserve(self, size: int) -> int:
-        # Even an empty tensor needs an address.
-        if size > self.capacity or not self.address:
-            self.close()
-            capacity = size_class(size)
-            self.address = self._allocate(capacity)
-            self.capacity = capacity
-        return self.address
-
-    def close(self) -> None:
-        if self.address:
-            self._free(self.address)
-            self.address = self.capacity = 0
-
-    def _allocate(self, size: int) -> int:
-        return int(call("cuMemAlloc", size))
-
-    def _free(self, address: int) -> None:
-        driver().cuMemFree(address)
-
-
-class PinnedBuffer(DeviceBuffer):
-    """Page-locked host memory, which the GPU copies to and from while the host goes on."""
-
-    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        return np.ndarray(shape, dtype, self._memory)
-
-    def _allocate(self, size: int) -> int:
-        address = int(call("cuMemHostAlloc", size, 0))
-        self._memory = memoryview((ctypes.c_ubyte * size).from_address(address))
-        return address
-
-    def _free(self, address: int) -> None:
-        driver().cuMemFreeHost(address)

@@ -4,26 +4,31 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from despina.backend import Error, InvalidArgument
-from despina_tensorrt.cuda import CudaError, DeviceBuffer, PinnedBuffer, Stream
+from despina.backend import Array, Error, InvalidArgument
+from despina.backend.cuda import DriverError
+from despina_tensorrt.cuda import DeviceBuffer, PinnedBuffer, Stream
 from despina_tensorrt.engine import Binding, Engine, Profile, Shape
 
 
 class Slot:
-    """Where one tensor lies on the device, and where it passes through the host."""
+    """The memory that an instance keeps for one tensor. It is on the device, unless TensorRT wants it on the host."""
 
     def __init__(self, binding: Binding) -> None:
         self.binding = binding
-        self.host = PinnedBuffer()
-        self.bound = self.host if binding.on_host else DeviceBuffer()
+        self.bound = PinnedBuffer() if binding.on_host else DeviceBuffer()
         self.start = 0
         """How far into `bound` the tensor begins, where TensorRT has asked for a stricter alignment."""
 
     def size(self, shape: Shape) -> int:
         return math.prod(shape) * self.binding.dtype.itemsize
 
+    def array(self, shape: Shape) -> Array:
+        """A view of a tensor that is on the host."""
+        assert isinstance(self.bound, PinnedBuffer)
+        self.bound.reserve(self.size(shape))
+        return self.bound.array(shape, self.binding.dtype)
+
     def close(self) -> None:
-        self.host.close()
         self.bound.close()
 
 
@@ -59,21 +64,23 @@ class Lane:
             stream.wait()
         self.context.set_device_memory(scratch.address, scratch.capacity)
 
-    def bind(self, extents: Mapping[str, Shape]) -> None:
-        """Make room for inputs of these shapes (values, for shape tensors) and for the outputs that follow."""
+    def bind(self, extents: Mapping[str, Shape], lent: Mapping[str, int]) -> None:
+        """Prepare for inputs of these shapes (values, for shape tensors) and for the outputs that follow.
+
+        `lent` has the addresses of the inputs that are read where they lie. The others get room in their slots.
+        """
         changed = extents != self._extents
         if changed:
             self._extents = None
         for name, binding in self._engine.inputs.items():
             slot = self.slots[name]
             if binding.holds_shape:
-                slot.host.reserve(slot.size(binding.shape))
-                slot.host.array(binding.shape, binding.dtype).flat[:] = extents[name]
+                slot.array(binding.shape).flat[:] = extents[name]
                 # The address is set again, in case TensorRT has kept the values that it last read there.
                 self._addresses.pop(name, None)
                 self._point(slot, binding.shape)
                 continue
-            self._point(slot, extents[name])
+            self._point(slot, extents[name], lent.get(name))
             if changed and -1 in binding.shape and not self.context.set_input_shape(name, extents[name]):
                 raise InvalidArgument(f"TensorRT refuses the shape of '{name}': {self._engine.library.reason()}")
         if changed:
@@ -81,7 +88,12 @@ class Lane:
             self._extents = extents
         for name, shape in self.shapes.items():
             if name not in self.data_dependent:
-                self._point(self.slots[name], shape)
+                slot = self.slots[name]
+                self._point(slot, shape, lent.get(slot.binding.alias or ""))
+
+    def address_of(self, name: str) -> int:
+        slot = self.slots[name]
+        return slot.bound.address + slot.start if name in self.data_dependent else self._addresses[name]
 
     def enqueue(self) -> None:
         self._allocator.failure = None
@@ -105,8 +117,8 @@ class Lane:
                 self._require(self.context.set_output_allocator(name, self._allocator), "set an output allocator")
                 self.data_dependent.add(name)
 
-    def _point(self, slot: Slot, shape: Shape) -> None:
-        name, address = slot.binding.name, slot.bound.reserve(slot.size(shape))
+    def _point(self, slot: Slot, shape: Shape, lent: int | None = None) -> None:
+        name, address = slot.binding.name, lent or slot.bound.reserve(slot.size(shape))
         slot.start = 0
         if self._addresses.get(name) != address:
             self._require(self.context.set_tensor_address(name, address), f"bind '{name}'")
@@ -129,7 +141,7 @@ def _allocator(trt: Any, slots: Mapping[str, Slot], shapes: dict[str, Shape]) ->
             slot, alignment = slots[name], max(alignment, 1)
             try:
                 address = slot.bound.reserve(size + alignment - 1)
-            except CudaError as error:
+            except DriverError as error:
                 self.failure = error.message
                 return 0
             slot.start = -address % alignment

@@ -3,19 +3,23 @@
 import contextlib
 import fcntl
 import hashlib
+import json
 import os
 import re
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from despina.backend import ConfigError, Context, InvalidArgument, NotFound
 from despina_tensorrt import cuda
 from despina_tensorrt.building import Recipe, accelerators
 from despina_tensorrt.engine import BadPlan, Engine
 from despina_tensorrt.library import library
+from despina_tensorrt.network import Input
 from despina_tensorrt.options import Options
 
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
 
 
 def load_engine(context: Context, options: Options, rank: int = 0) -> Engine:
@@ -49,10 +53,15 @@ def _from_onnx(context: Context, file: Path, gpu: cuda.Gpu, options: Options) ->
     if options.multi_device or options.dla_core is not None:
         raise ConfigError("an engine for several GPUs or for a DLA core must be supplied as a plan", "instance_group")
     file = file / "model.onnx" if file.is_dir() else file
-    recipe = Recipe(context, file)
     device = re.sub(r"[^\w.]+", "-", f"{gpu.name} sm{gpu.compute_capability}")
     folder = context.cache / "tensorrt" / f"v{CACHE_FORMAT}" / device / library().version
-    cached = folder / f"{_fingerprint(file, recipe, options)}.plan"
+    files = _fingerprint(file, options)
+    noted = _read_inputs(folder / f"{files}.json")
+    recipe = Recipe(context, file, noted)
+    if noted is None:
+        with contextlib.suppress(OSError):
+            _write(folder / f"{files}.json", json.dumps(recipe.inputs).encode())
+    cached = folder / f"{files}-{hashlib.sha256(recipe.key.encode()).hexdigest()[:16]}.plan"
     with _exclusive(cached.with_suffix(".lock")):
         try:
             return Engine(cached.read_bytes(), gpu, options)
@@ -60,18 +69,43 @@ def _from_onnx(context: Context, file: Path, gpu: cuda.Gpu, options: Options) ->
             context.logger.info("building a TensorRT engine from %s for %s, which can take minutes", file, gpu.name)
         except BadPlan as error:
             context.logger.warning("building %s again, because its cached plan did not load: %s", file, error)
-        plan = recipe.build()
+        plan, timings = recipe.build(_read_or_nothing(folder / "timings"))
         try:
-            partial = cached.with_suffix(".partial")
-            partial.write_bytes(plan)
-            os.replace(partial, cached)
+            _write(cached, plan)
+            _write(folder / "timings", timings)
         except OSError as error:
             context.logger.warning("the engine will be built at every start, because it cannot be cached: %s", error)
     return Engine(plan, gpu, options)
 
 
-def _fingerprint(file: Path, recipe: Recipe, options: Options) -> str:
-    digest = hashlib.sha256(f"{file.name} {recipe.key}".encode())
+def _read_or_nothing(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def _read_inputs(path: Path) -> dict[str, Input] | None:
+    try:
+        noted = json.loads(_read_or_nothing(path))
+        return {name: Input(tuple(shape), holds_shape) for name, (shape, holds_shape) in noted.items()}
+    except (ValueError, TypeError, AttributeError):
+        return None
+
+
+def _write(path: Path, content: Any) -> None:
+    """A reader, or another writer, sees the whole file or none of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _fingerprint(file: Path, options: Options) -> str:
+    digest = hashlib.sha256(os.fsencode(file.name))
     # External weights can be any file beside the model.
     beside = sorted(Path(root, name) for root, _, names in os.walk(file.parent, followlinks=True) for name in names)
     for path in filter(Path.is_file, [*beside, *map(Path, options.plugins)]):

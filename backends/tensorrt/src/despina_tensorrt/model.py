@@ -1,12 +1,16 @@
 """The backend's model class."""
 
+import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from despina.backend import Context, Error, Response, RowHints, Tensor, TensorModel, on_host
+from despina.backend import Context, Error, RowHints, Tensor, TensorModel, on_host
+from despina.backend.cuda import GpuPipeline, Stream
 from despina_tensorrt import signature
+from despina_tensorrt.engine import Engine, Shape
 from despina_tensorrt.executor import Executor
 from despina_tensorrt.library import library
 from despina_tensorrt.loading import load_engine
@@ -15,7 +19,7 @@ from despina_tensorrt.ranks import Ranks
 
 
 class TensorRTModel(TensorModel):
-    accepts_device_tensors = True
+    accepts_device_tensors = pipelines_on_gpu = True
 
     @classmethod
     def describe(cls, context: Context) -> dict[str, Any]:
@@ -30,17 +34,23 @@ class TensorRTModel(TensorModel):
         options = Options.read(context)
         self._executors: list[Executor] = []
         self._ranks: Ranks | None = None
-        self._keep_on_device = self._broken = False
-        self._states = {state["output_name"] for state in context.config.get("sequence_batching", {}).get("state", ())}
-        self._rows = 0
         engines = [load_engine(context, options, rank) for rank in range(len(options.gpus))]
         bindings = (engines[0].inputs | engines[0].outputs).values()
         batched = context.config["max_batch_size"] > 0
         self._counts_rows = {binding.name for binding in bindings if binding.holds_shape and batched}
+        self.gpu_pipeline = self._pipeline = pipeline = GpuPipeline(
+            context,
+            self._launch,
+            gpu=options.gpus[0],
+            host_inputs={name for name, binding in engines[0].inputs.items() if binding.on_host},
+            largest=_largest_inputs(context, engines[0]),
+        )
         try:
-            for engine in engines:
-                with engine.gpu.current():
-                    self._executors.append(Executor(context, engine, options))
+            for rank, engine in enumerate(engines):
+                with engine.gpu.current(), contextlib.ExitStack() as undo:
+                    stream = undo.enter_context(contextlib.closing(Stream())) if rank else pipeline.stream
+                    self._executors.append(Executor(context, engine, options, stream, pipeline.wait_for_earlier))
+                    undo.pop_all()
             if options.multi_device:
                 self._ranks = Ranks(self._executors)
                 self._ranks.connect()
@@ -56,56 +66,68 @@ class TensorRTModel(TensorModel):
         return RowHints(shapes=shapes, run=self._probe)
 
     def _probe(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Mapping[str, Any]:
-        self._rows = len(next(iter(inputs.values())))
         results = self.run(inputs, outputs)
         for lane in self._executors[0].lanes.values():
             if sized := lane.data_dependent.intersection(outputs):
                 raise Error(f"the size of output '{min(sized)}' depends on the inputs' values")
         return results
 
-    def execute(self, requests: Sequence[Any]) -> list[Response]:
-        self._keep_on_device = all(request.keep_on_device for request in requests)
-        self._rows = sum(request.rows for request in requests)
-        return super().execute(requests)
-
     def run(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Mapping[str, Any]:
-        for name in self._counts_rows.intersection(inputs):
-            # In a batched model, a shape tensor starts with the batch size, which clients neither send nor receive.
-            inputs[name] = np.insert(on_host(inputs[name]), 0, self._rows)
-        try:
-            results = self._run(inputs, outputs)
-        except BaseException:
-            # Copies may be under way, and the next batch is about to use their buffers.
-            for executor in self._executors:
-                with executor.gpu.current():
-                    self._broken |= executor.stream.broken()
-            raise
-        for name in self._counts_rows.intersection(results):
-            results[name] = np.tile(on_host(results[name])[1:], (self._rows, 1))
-        return results
-
-    def ready(self) -> bool:
-        return not self._broken
+        return self._pipeline.run(inputs, outputs)
 
     def metadata(self) -> dict[str, Any]:
         return {"tensorrt_version": library().version}
 
     def close(self) -> None:
-        for executor in self._executors:
+        for rank, executor in enumerate(self._executors):
             with executor.gpu.current():
                 executor.close()
+                if rank:
+                    executor.stream.close()
         if self._ranks is not None:
             self._ranks.close()
+        self._pipeline.close()
 
-    def _run(self, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> dict[str, Tensor]:
-        kept = outputs if self._keep_on_device else self._states
+    def _launch(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Mapping[str, Any]:
+        rows = self._pipeline.rows
+        for name in self._counts_rows.intersection(inputs):
+            # In a batched model, a shape tensor starts with the batch size, which clients neither send nor receive.
+            inputs[name] = np.insert(inputs[name], 0, rows)
         if self._ranks is None:
             (executor,) = self._executors
-            with executor.gpu.current():
-                return executor.finish(executor.stage(inputs), outputs, kept)
-        # Whatever can fail does so now: once one rank has started, it waits for all the others.
+            results = executor.launch(executor.stage(inputs), outputs)
+        else:
+            results = self._launch_on_all(self._ranks, inputs, outputs)
+        for name in self._counts_rows.intersection(results):
+            results[name] = np.tile(on_host(results[name])[1:], (rows, 1))
+        return results
+
+    def _launch_on_all(self, ranks: Ranks, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> dict[str, Tensor]:
+        def launch(rank: int, executor: Executor) -> dict[str, Tensor]:
+            results = executor.launch(staged[rank], () if rank else outputs)
+            if rank:
+                executor.stream.wait()
+            return results
+
+        self._pipeline.stream.wait()  # The other ranks copy the inputs from the first.
         staged = []
-        for executor in self._executors:
-            with executor.gpu.current():
-                staged.append(executor.stage(inputs))
-        return self._ranks.together(lambda rank, executor: executor.finish(staged[rank], () if rank else outputs, kept))
+        try:
+            # Whatever can fail does so now: once one rank has started, it waits for all the others.
+            for executor in self._executors:
+                with executor.gpu.current():
+                    staged.append(executor.stage(inputs))
+            return ranks.together(launch)
+        except BaseException:
+            for executor in self._executors[1:]:
+                with executor.gpu.current():
+                    executor.stream.drain()
+            raise
+
+
+def _largest_inputs(context: Context, engine: Engine) -> dict[str, Shape]:
+    profiles = engine.profiles(context.group.get("profile", ()))
+    return {
+        name: max((profile.ranges[name].most for profile in profiles), key=math.prod)
+        for name, binding in engine.inputs.items()
+        if not binding.on_host
+    }

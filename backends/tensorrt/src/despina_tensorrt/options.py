@@ -78,8 +78,3 @@ def warn_of_unused(context: Context) -> None:
             warn("--backend-config %s has no effect: %s", name, _IDLE_SETTINGS[name])
         elif name not in _SETTINGS:
             warn("--backend-config %s means nothing to the tensorrt backend%s", name, suggest(name, _SETTINGS))
-    graphs = context.config.get("optimization", {}).get("cuda", {})
-    if graphs.get("output_copy_stream"):
-        warn("optimization.cuda.output_copy_stream has no effect; a second instance overlaps copies with compute")
-    if graphs.get("graph_spec") and not graphs.get("graphs"):
-        warn("optimization.cuda.graph_spec has no effect without graphs: true")

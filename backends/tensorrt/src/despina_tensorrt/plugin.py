@@ -1,3 +1,4 @@
+from despina.backend.cuda import GPU_FIELDS
 from despina.plugins import BackendSpec, hookimpl
 
 
@@ -13,9 +14,8 @@ def despina_backends() -> list[BackendSpec]:
                 "input.is_shape_tensor",
                 "instance_group.profile",
                 "instance_group.secondary_devices",
-                "optimization.cuda",
                 "optimization.execution_accelerators",
-                "optimization.priority",
+                *GPU_FIELDS,
                 "output.is_shape_tensor",
             ),
         )
