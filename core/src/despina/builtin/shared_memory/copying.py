@@ -1,4 +1,4 @@
-"""Moves a request's tensors from and to its client's regions: small ones on the loop, and large ones in threads."""
+"""Moves a request's tensors from and to its client's regions: in threads if they are large or on a GPU."""
 
 import asyncio
 import collections
@@ -6,7 +6,9 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from despina.builtin.shared_memory.placement import keep_on_gpu
 from despina.builtin.shared_memory.regions import Regions, Transfer
+from despina.plugins.engine import ModelRegistry
 from despina.plugins.errors import Cancelled, explained
 from despina.plugins.gateway import Callback, Request, Response, Submit
 
@@ -16,6 +18,7 @@ _ON_LOOP = 256 << 10  # Bytes that take less time to copy than a thread takes to
 class _Waiting(NamedTuple):
     transfer: Transfer | None
     callback: Callback
+    on_device: frozenset[str]
 
 
 class Copier:
@@ -24,7 +27,8 @@ class Copier:
     A model's requests keep their order, which sequences need: those behind a large one wait for it.
     """
 
-    def __init__(self, regions: Regions, next: Submit) -> None:
+    def __init__(self, regions: Regions, models: ModelRegistry, next: Submit) -> None:
+        self._models = models
         self._regions = regions
         self._next = next
         self._threads = ThreadPoolExecutor(4, "shared-memory")
@@ -35,15 +39,16 @@ class Copier:
         if request.shared_memory is None and not self._lines:
             return self._next(request, callback)
         transfer = None if request.shared_memory is None else self._regions.locate(request)
+        on_device = frozenset() if transfer is None else keep_on_gpu(self._models, transfer)
         if transfer is not None and transfer.outputs:
-            callback = functools.partial(self._write, transfer, callback)
-        if request.model not in self._lines and not _is_large(transfer):
+            callback = functools.partial(self._write, transfer, callback, collections.deque())
+        if request.model not in self._lines and not _is_slow_to_read(transfer):
             if transfer is not None:
                 transfer.read()
             return self._next(request, callback)
         request.owner = self
         line = self._lines.setdefault(request.model, collections.OrderedDict())
-        line[request] = _Waiting(transfer, callback)
+        line[request] = _Waiting(transfer, callback, on_device)
         if len(line) == 1:
             self._advance(request.model)
         return None
@@ -59,9 +64,9 @@ class Copier:
     def _advance(self, model: str) -> None:
         line = self._lines[model]
         while line:
-            transfer = next(iter(line.values())).transfer
+            transfer, _, on_device = next(iter(line.values()))
             if transfer is not None and transfer.inputs:
-                reading = asyncio.get_running_loop().run_in_executor(self._threads, transfer.read)
+                reading = asyncio.get_running_loop().run_in_executor(self._threads, transfer.read, on_device)
                 reading.add_done_callback(functools.partial(self._was_read, model))
                 return
             self._pass_first_on(model, None)
@@ -74,7 +79,7 @@ class Copier:
     def _pass_first_on(self, model: str, failure: BaseException | None) -> None:
         """It stays in line meanwhile, so that a request which its callback submits goes behind it."""
         line = self._lines[model]
-        request, (_, callback) = next(iter(line.items()))
+        request, (_, callback, _) = next(iter(line.items()))
         request.owner = None
         if request.cancelled:
             failure = Cancelled("the request was cancelled")
@@ -87,18 +92,39 @@ class Copier:
             _refuse(request, callback, failure)
         del line[request]
 
-    def _write(self, transfer: Transfer, callback: Callback, response: Response) -> None:
-        # Only a last response may be late, or the next could overtake it.
-        if response.final and sum(tensor.nbytes for tensor in transfer.placed(response).values()) > _ON_LOOP:
-            writing = asyncio.get_running_loop().run_in_executor(self._threads, transfer.write, response)
-            writing.add_done_callback(lambda _: callback(response))
+    def _write(
+        self, transfer: Transfer, callback: Callback, unwritten: collections.deque[Response], response: Response
+    ) -> None:
+        """`unwritten` keeps a stream's responses in order. A thread is writing the first of them."""
+        if unwritten or _is_slow_to_write(transfer, response):
+            unwritten.append(response)
+            if len(unwritten) == 1:
+                self._write_first(transfer, callback, unwritten)
         else:
             transfer.write(response)
             callback(response)
 
+    def _write_first(self, transfer: Transfer, callback: Callback, unwritten: collections.deque[Response]) -> None:
+        def written(_: object) -> None:
+            response = unwritten.popleft()
+            if unwritten:
+                self._write_first(transfer, callback, unwritten)
+            callback(response)
 
-def _is_large(transfer: Transfer | None) -> bool:
-    return transfer is not None and sum(place.size for _, _, place in transfer.inputs.values()) > _ON_LOOP
+        writing = asyncio.get_running_loop().run_in_executor(self._threads, transfer.write, unwritten[0])
+        writing.add_done_callback(written)
+
+
+def _is_slow_to_read(transfer: Transfer | None) -> bool:
+    places = [] if transfer is None else [place for _, _, place in transfer.inputs.values()]
+    return any(place.region.cuda for place in places) or sum(place.size for place in places) > _ON_LOOP
+
+
+def _is_slow_to_write(transfer: Transfer, response: Response) -> bool:
+    placed = transfer.placed(response)
+    if any(transfer.outputs[name].region.cuda for name in placed):
+        return True
+    return response.final and sum(tensor.nbytes for tensor in placed.values()) > _ON_LOOP
 
 
 def _refuse(request: Request, callback: Callback, error: BaseException) -> None:

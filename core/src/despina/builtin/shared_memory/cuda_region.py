@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import threading
+from typing import Any
 
 import numpy as np
 
+from despina.backend import CudaTensor
 from despina.backend.cuda import STREAM_NON_BLOCKING, DriverError, IpcHandle, driver, gpu
 from despina.plugins.errors import InvalidArgument, Unsupported
 
@@ -51,6 +53,20 @@ class CudaRegion:
         source = np.frombuffer(data, np.uint8)
         self._check(offset, source.size)
         self._copy("cuMemcpyHtoDAsync_v2", self._address + offset, source.ctypes.data, source.size)
+
+    def read_tensor(self, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> CudaTensor | None:
+        """A copy on the same GPU, or None if there is no room. A worker can map only the server's own memory."""
+        try:
+            tensor = CudaTensor.empty(shape, dtype, self.device_id)
+        except DriverError:
+            return None
+        self._check(offset, tensor.nbytes)
+        self._copy("cuMemcpyAsync", tensor.address, self._address + offset, tensor.nbytes)
+        return tensor
+
+    def write_tensor(self, offset: int, tensor: CudaTensor) -> None:
+        self._check(offset, tensor.nbytes)
+        self._copy("cuMemcpyAsync", self._address + offset, tensor.address, tensor.nbytes)
 
     def close(self) -> None:
         """Waits for a copy in progress. Safe to call twice."""

@@ -10,7 +10,7 @@ from despina.builtin.shared_memory.copying import Copier
 from despina.builtin.shared_memory.regions import Regions
 from despina.plugins import hookimpl
 from despina.plugins.endpoints import Endpoint, GrpcMethod, HttpRoute, from_base64
-from despina.plugins.engine import Engine
+from despina.plugins.engine import Engine, ModelRegistry
 from despina.plugins.gateway import ControlCall, Submit
 from despina.plugins.settings import Options, setting
 
@@ -153,14 +153,15 @@ def despina_configure(engine: Engine, options: Options) -> object:
     engine.handle(RegisterCudaRegion, lambda call: regions.register_cuda(**vars(call)))
     engine.handle(UnregisterRegions, lambda call: regions.unregister(call.kind, call.name))
     engine.handle(RegionStatus, lambda call: regions.status(call.kind, call.name))
-    return _Route(regions) if allowed else None
+    return _Route(regions, engine.registry) if allowed else None
 
 
 class _Route:
-    def __init__(self, regions: Regions) -> None:
+    def __init__(self, regions: Regions, models: ModelRegistry) -> None:
+        self._models = models
         self._regions = regions
 
     # First, so that a request's inputs are read as it arrives, even if it then waits for its model to load.
     @hookimpl(tryfirst=True)
     def despina_route(self, next: Submit) -> Submit:
-        return Copier(self._regions, next).submit
+        return Copier(self._regions, self._models, next).submit

@@ -1,15 +1,18 @@
 """Shared-memory regions that clients have registered."""
 
+import asyncio
 import math
 import mmap
 import os
 import stat
 import sys
 import weakref
+from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from despina.backend import CudaTensor, DeviceTensor, on_host
 from despina.builtin.shared_memory.cuda_region import CudaRegion
 from despina.plugins.errors import Code, Error, InvalidArgument, NotFound, Unsupported, explained, quote, refusal
 from despina.plugins.gateway import Request, Response
@@ -92,6 +95,7 @@ class Region:
         self.kind = kind
         self.status = status
         self.size: int = status["byte_size"]
+        self.cuda = memory if isinstance(memory, CudaRegion) else None
         self.read, self.write = memory.read, memory.write
         weakref.finalize(self, memory.close)
 
@@ -110,15 +114,17 @@ class Transfer(NamedTuple):
     """Each with its datatype and shape."""
     outputs: dict[str, Place]
 
-    def read(self) -> None:
-        """Give the request its inputs."""
+    def read(self, on_device: Collection[str] = ()) -> None:
+        """Give the request its inputs. Those in `on_device` stay on their GPU."""
         for name, (datatype, shape, (region, offset, size)) in self.inputs.items():
             dtype = BY_NAME[datatype].dtype
             needed = size if dtype.hasobject else math.prod(shape) * dtype.itemsize
             try:
                 if needed != size:
                     raise InvalidArgument(f"shape {show_shape(shape)} of {datatype} needs {needed} bytes, got {size}")
-                self.request.inputs[name] = from_raw(region.read(offset, size), dtype, shape)
+                stays = name in on_device and not dtype.hasobject
+                tensor = region.cuda.read_tensor(offset, shape, dtype) if stays and region.cuda else None
+                self.request.inputs[name] = tensor or from_raw(region.read(offset, size), dtype, shape)
             except InvalidArgument as error:
                 fault = f"input byte size mismatch for input {quote(name)}: {error.message}"
                 raise refusal(self.request, fault) from None
@@ -131,16 +137,24 @@ class Transfer(NamedTuple):
         try:
             for name, tensor in self.placed(response).items():
                 region, offset, size = self.outputs[name]
-                raw = to_raw(tensor)
+                lent = None
+                if isinstance(tensor, DeviceTensor):
+                    # The response tells only its type and shape.
+                    response.outputs[name] = np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape)
+                    lent = CudaTensor.view(tensor) if region.cuda else None
+                raw = b"" if lent else to_raw(on_host(tensor))
                 # A caller that has gone may be using the memory for something else.
                 if self.request.cancelled:
-                    return
-                if len(raw) > size:
+                    continue
+                if (needed := lent.nbytes if lent else len(raw)) > size:
                     raise InvalidArgument(
                         f"shared memory size specified with the request for output '{name}' ({size} bytes) "
-                        f"should be at least {len(raw)} bytes to hold the results"
+                        f"should be at least {needed} bytes to hold the results"
                     )
-                region.write(offset, raw)
+                if lent and region.cuda:
+                    region.cuda.write_tensor(offset, lent)
+                else:
+                    region.write(offset, raw)
         except Exception as error:
             response.outputs, response.error = {}, explained(error)
 
@@ -185,16 +199,19 @@ class Regions:
         status = {"name": name, "key": key, "offset": offset, "byte_size": size}
         self._regions[name] = Region("system", status, _SystemMemory(key, offset, size))
 
-    def register_cuda(self, name: str, handle: bytes, device: int, size: int) -> None:
+    async def register_cuda(self, name: str, handle: bytes, device: int, size: int) -> None:
         self._check_new(name, device, size)
         status = {"name": name, "device_id": device, "byte_size": size}
-        self._regions[name] = Region("cuda", status, CudaRegion(handle, device, size))
+        # The first on a GPU makes a context there, which takes up to a second.
+        region = await asyncio.to_thread(lambda: Region("cuda", status, CudaRegion(handle, device, size)))
+        self._check_new(name, device, size)
+        self._regions[name] = region
 
-    def unregister(self, kind: str, name: str = "") -> None:
+    async def unregister(self, kind: str, name: str = "") -> None:
         self._check_allowed()
-        for status in self.status(kind):
-            if name in ("", status["name"]):
-                del self._regions[status["name"]]
+        gone = [self._regions.pop(status["name"]) for status in self.status(kind) if name in ("", status["name"])]
+        if kind == "cuda":
+            await asyncio.to_thread(gone.clear)  # Closing one can wait for its GPU.
 
     def status(self, kind: str, name: str = "") -> list[dict[str, Any]]:
         found = [region.status for key, region in self._regions.items() if region.kind == kind and name in ("", key)]
