@@ -27,7 +27,7 @@ WARNED = """
     vertex-ai-thread-count=1
 """
 REFUSED = """
-    allow-sagemaker=true allow-vertex-ai=true min-supported-compute-capability=6.0 model-load-gpu-limit=0:0.5
+    allow-sagemaker=true allow-vertex-ai=true
     sagemaker-address=a sagemaker-port=1 sagemaker-safe-port-range=1-2 vertex-ai-default-model=a vertex-ai-port=1
 """
 # These do nothing without another flag, or without a backend that reads them.
@@ -38,6 +38,7 @@ IDLE = {
     "--backend-config=pyhton,a=1": "names backend 'pyhton', which is not installed; did you mean 'python'?",
     "--backend-config=python,shm-default-byte-size=1": "key 'shm-default-byte-size' has no effect on model 'one'",
     "--backend-config=colour=red": "key 'colour' has no effect on model 'one'",
+    "--model-load-gpu-limit=99:0.5": "--model-load-gpu-limit names GPU 99, which this server does not use",
     "--hosting=two=thread": "--hosting names model 'two', which no repository has",
 }
 

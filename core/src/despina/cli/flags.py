@@ -35,8 +35,6 @@ REFUSED = {
         ("allow_sagemaker", "sagemaker_address", "sagemaker_port", "sagemaker_safe_port_range"), _OTHER_PORTS
     ),
     **dict.fromkeys(("allow_vertex_ai", "vertex_ai_port", "vertex_ai_default_model"), _OTHER_PORTS),
-    "min_supported_compute_capability": "choose GPUs with CUDA_VISIBLE_DEVICES or an instance group's 'gpus'",
-    "model_load_gpu_limit": "a model that does not fit on its GPU fails to load",
 }
 
 # Older names, each with the setting that it stands for and the form of its value there.

@@ -119,6 +119,17 @@ def _ask_cuda(gpus: list[NvidiaGpu]) -> list[NvidiaGpu]:
     return ordered
 
 
+def memory_in_use(gpu: Gpu) -> float:
+    """The share of its memory that all processes have taken. Call this off the event loop."""
+    import pynvml as nvml
+
+    try:
+        memory = nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(gpu.uuid))
+    except nvml.NVMLError as error:
+        raise Error(f"the memory in use on GPU {gpu.index} cannot be read: {error}") from None
+    return float(memory.used / memory.total)
+
+
 _METRICS = (
     ("nv_gpu_utilization", "gauge", "Share of the last sample period in which the GPU ran a kernel, from 0 to 1"),
     ("nv_gpu_memory_total_bytes", "gauge", "GPU memory in all, in bytes"),

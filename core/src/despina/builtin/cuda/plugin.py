@@ -1,18 +1,23 @@
 """The flags and hooks of the CUDA plugin."""
 
 import asyncio
+import logging
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from despina.builtin.cuda.exporter import IPC, CudaIpcExporter
 from despina.builtin.cuda.fallback import FALLBACKS
+from despina.builtin.cuda.load_limit import LoadLimit
 from despina.builtin.cuda.nvml import NvidiaGpu, discover_gpus, gpu_metrics
 from despina.plugins import hookimpl
 from despina.plugins.engine import Engine, Gpu, ModelVersion, Sample
 from despina.plugins.errors import InvalidArgument, quote
 from despina.plugins.settings import Options, setting
+
+log = logging.getLogger("despina")
 
 _SHARED = ("despina_cuda_ipc_tensors_total", "counter", "Device tensors that passed to or from a worker by IPC")
 _COPIED = ("despina_cuda_ipc_fallbacks_total", "counter", "Device tensors that went through host memory instead")
@@ -28,9 +33,23 @@ class CudaSettings:
         "how much of a GPU may hold tensors between processes, 1 GiB unless set; 0 sends them through host memory",
         value="GPU:BYTES",
     )
+    min_supported_compute_capability: float = setting(0.0, "leave out the GPUs whose compute capability is lower")
+    model_load_gpu_limit: tuple[str, ...] = setting(
+        (), "refuse a load after which more than this share of a GPU's memory is in use", value="GPU:FRACTION"
+    )
 
     def __post_init__(self) -> None:
         self.pool_limits()
+        self.load_limits()
+
+    def load_limits(self) -> dict[int, float]:
+        limits = {}
+        for item in self.model_load_gpu_limit:
+            match = re.fullmatch(r"([0-9]+):([0-9]+\.?[0-9]*|\.[0-9]+)", item)
+            if match is None or float(match[2]) > 1:
+                raise InvalidArgument(f"--model-load-gpu-limit is {quote(item)} but takes GPU:FRACTION, from 0 to 1")
+            limits[int(match[1])] = float(match[2])
+        return limits
 
     def pool_limits(self) -> dict[int, int]:
         pools = {}
@@ -54,7 +73,13 @@ def despina_gpus() -> Sequence[Gpu]:
 
 @hookimpl
 def despina_configure(engine: Engine, options: Options) -> object:
-    return Cuda(engine, options[CudaSettings])
+    settings = options[CudaSettings]
+    for gpu in list(engine.gpus):
+        if isinstance(gpu, NvidiaGpu) and float(gpu.compute_capability) < settings.min_supported_compute_capability:
+            message = "GPU %d, %s, is not used: its compute capability, %s, is below --min-supported-compute-capability"
+            log.warning(message, gpu.index, gpu.name, gpu.compute_capability)
+            engine.gpus.remove(gpu)
+    return Cuda(engine, settings)
 
 
 class Cuda:
@@ -66,6 +91,14 @@ class Cuda:
         self._watched = [gpu for gpu in engine.gpus if isinstance(gpu, NvidiaGpu) and settings.allow_gpu_metrics]
         self._samples: list[Sample] = []
         self._read_at = -math.inf
+        shares = settings.load_limits()
+        self._load_limits = {gpu: shares.pop(gpu.index) for gpu in engine.gpus if gpu.index in shares}
+        for index in shares:
+            log.warning("--model-load-gpu-limit names GPU %d, which this server does not use", index)
+
+    @hookimpl
+    def despina_load(self) -> LoadLimit | None:
+        return LoadLimit(self._load_limits) if self._load_limits else None
 
     @hookimpl
     def despina_device_exporter(self, instance: str, count: Callable[[str], None]) -> CudaIpcExporter:
