@@ -142,6 +142,7 @@ def test_cuda_shared_memory_stays_on_the_gpu_for_a_model_that_is_there(server, m
         client.unregister_cuda_shared_memory("region")
         content = cuda_shared_memory.get_contents_as_numpy(region, np.float32, [2, *x.shape])
         # Both free their resources as they die, which must be while the doubles are there.
+        cuda_shared_memory.destroy_shared_memory_region(region)
         del region
         cuda_shared_memory._dlpack_stream.clear()
         gc.collect()

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import functools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -66,11 +67,16 @@ class Copier:
         while line:
             transfer, _, on_device = next(iter(line.values()))
             if transfer is not None and transfer.inputs:
-                reading = asyncio.get_running_loop().run_in_executor(self._threads, transfer.read, on_device)
+                reading = self._in_thread(functools.partial(transfer.read, on_device))
                 reading.add_done_callback(functools.partial(self._was_read, model))
                 return
             self._pass_first_on(model, None)
         del self._lines[model]
+
+    def _in_thread(self, job: Callable[[], None]) -> asyncio.Future[None]:
+        """The thread lets go of the job before its end is known, so a client that then unregisters may free at once."""
+        jobs = [job]
+        return asyncio.get_running_loop().run_in_executor(self._threads, lambda: jobs.pop()())
 
     def _was_read(self, model: str, reading: asyncio.Future[None]) -> None:
         self._pass_first_on(model, reading.exception())
@@ -111,7 +117,7 @@ class Copier:
                 self._write_first(transfer, callback, unwritten)
             callback(response)
 
-        writing = asyncio.get_running_loop().run_in_executor(self._threads, transfer.write, unwritten[0])
+        writing = self._in_thread(functools.partial(transfer.write, unwritten[0]))
         writing.add_done_callback(written)
 
 

@@ -156,7 +156,8 @@ class Transfer(NamedTuple):
                 else:
                     region.write(offset, raw)
         except Exception as error:
-            response.outputs, response.error = {}, explained(error)
+            # The traceback would refer to the response, and that cycle would keep the regions open.
+            response.outputs, response.error = {}, explained(error).with_traceback(None)
 
 
 class Regions:
