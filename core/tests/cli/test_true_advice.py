@@ -117,9 +117,9 @@ def test_a_backend_that_is_not_installed(tmp_path, config, file, advice):
 def test_every_install_command_names_a_folder_and_an_extra_that_exist():
     assert {path.parent.name for path in ROOT.glob("backends/*/pyproject.toml")} == FIRST_PARTY.keys()
     for name in FIRST_PARTY:
-        folder, extra = re.search(r"pip install '?([\w./]+)(?:\[(\w+)\]')?$", how_to_install(name)).groups()
+        folder, extras = re.search(r"pip install '?([\w./]+)(?:\[([\w,]+)\]')?$", how_to_install(name)).groups()
         manifest = (ROOT / folder / "pyproject.toml").read_text()
-        assert extra is None or f"\n{extra} = [" in manifest
+        assert extras is None or all(f"\n{extra} = [" in manifest for extra in extras.split(","))
 
 
 def test_a_warning_that_many_models_have_is_printed_once_and_before_the_faults(tmp_path):
