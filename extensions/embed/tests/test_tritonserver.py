@@ -20,7 +20,15 @@ import tritonserver
 from support import embedded_models
 from support.triton import wait_until
 from tritonfrontend import KServeGrpc, KServeHttp, Metrics
-from tritonserver import DataType, InvalidArgumentError, MemoryType, ModelControlMode, Tensor
+from tritonserver import (
+    DataType,
+    InstanceGroupKind,
+    InvalidArgumentError,
+    MemoryType,
+    ModelControlMode,
+    ModelLoadDeviceLimit,
+    Tensor,
+)
 
 from despina.backend import BFLOAT16, DLTensor, to_bfloat16
 
@@ -227,6 +235,7 @@ def test_start_stop_and_start_again(repository, tmp_path):
     [
         ({"model_repository": []}, InvalidArgumentError),
         ({"model_repository": "/no/such/folder"}, tritonserver.InternalError),
+        ({"model_load_device_limits": [ModelLoadDeviceLimit(InstanceGroupKind.GPU, 0, 2.0)]}, InvalidArgumentError),
         ({"model_repository": 3}, TypeError),
         ({"exit_timeout": "3"}, TypeError),
         ({"model_control_mode": "explicit"}, TypeError),

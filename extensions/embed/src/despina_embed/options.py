@@ -74,7 +74,6 @@ _WITHOUT_EFFECT = (
     "pinned_memory_pool_size",
     "buffer_manager_thread_count",
     "enable_peer_access",
-    "model_load_device_limits",
     "host_policies",
 )
 """These tune only Triton's own pools, threads and limits."""
@@ -106,8 +105,8 @@ def without_effect(options: Options) -> list[str]:
     """The options that have been changed, and that Despina has no use for."""
     defaults = Options()
     names = [name for name in _WITHOUT_EFFECT if getattr(options, name) != getattr(defaults, name)]
-    if options.min_supported_compute_capability > defaults.min_supported_compute_capability:
-        names.append("min_supported_compute_capability")
+    if any(limit.kind is not InstanceGroupKind.GPU for limit in options.model_load_device_limits):
+        names.append("model_load_device_limits")
     # Programs name these folders whether or not they have compiled caches and agents in them.
     for name in ("cache_directory", "repo_agent_directory"):
         if getattr(options, name) != getattr(defaults, name) and os.path.isdir(getattr(options, name)):
@@ -128,6 +127,12 @@ def server_settings(options: Options) -> dict[str, Any]:
             for each in options.rate_limiter_resources
         ],
         "cuda_memory_pool_byte_size": [f"{gpu}:{size}" for gpu, size in options.cuda_memory_pool_sizes.items()],
+        "min_supported_compute_capability": options.min_supported_compute_capability,
+        "model_load_gpu_limit": [
+            f"{limit.device}:{limit.fraction:f}"
+            for limit in options.model_load_device_limits
+            if limit.kind is InstanceGroupKind.GPU
+        ],
         "cache_config": _scoped(options.cache_config),
         "exit_on_error": bool(options.exit_on_error),
         "strict_readiness": bool(options.strict_readiness),
