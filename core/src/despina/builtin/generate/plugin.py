@@ -2,10 +2,17 @@
 
 from typing import TYPE_CHECKING
 
+from despina.builtin.generate.orca import KvCacheLoad, kv_cache_load
 from despina.plugins import hookimpl
+from despina.plugins.engine import Engine
 
 if TYPE_CHECKING:
     from despina.plugins.routes import Routes
+
+
+@hookimpl
+def despina_configure(engine: Engine) -> None:
+    engine.handle(KvCacheLoad, lambda call: kv_cache_load(engine, call.model))
 
 
 @hookimpl

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from despina.builtin.generate import bodies
+from despina.builtin.generate import bodies, orca
 from despina.plugins.endpoints import MODEL_PATHS
 from despina.plugins.errors import Code, InvalidArgument
 from despina.plugins.gateway import ModelMetadata
@@ -20,6 +20,12 @@ def add_routes(routes: Routes) -> None:
 
     async def encode(response: ModelResponse) -> bytes:
         return await routes.compute(text_weight(response, numbers=True), bodies.encode, response)
+
+    async def load_report(request: Request) -> dict[str, str]:
+        format = request.headers.get(orca.FORMAT_HEADER, "").lower()
+        if format in orca.FORMATS and (load := await routes.call(orca.KvCacheLoad(named_model(request)[0]))):
+            return {orca.REPORT_HEADER: orca.report(format, *load)}
+        return {}
 
     async def start_generating(request: Request) -> ModelResponses:
         model, version = named_model(request)
@@ -42,11 +48,13 @@ def add_routes(routes: Routes) -> None:
         if (surplus is not response and not surplus.empty) or (response.empty and answers.decoupled):
             sent = "none" if response.empty else "several; use generate_stream"
             raise InvalidArgument(f"generate expects model to produce exactly 1 response, but it sent {sent}")
-        return Response(await encode(response), media_type="application/json")
+        return Response(await encode(response), headers=await load_report(request), media_type="application/json")
 
     @routes.route("POST", MODEL_PATHS, "inference", suffix="/generate_stream", body=dict[str, Any])
     async def generate_stream(request: Request) -> Response:
         """The same for any number of responses, as server-sent events."""
+        # Read before the model is called, so that a failure here leaves no request running.
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **await load_report(request)}
         answers = await start_generating(request)
         first = await answers.next()
 
@@ -67,6 +75,4 @@ def add_routes(routes: Routes) -> None:
             answers.close()
             raise first.error
         status = 200 if first.error is None else STATUS_OF[first.error.code]
-        return StreamingResponse(
-            events(), status, {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, "text/event-stream"
-        )
+        return StreamingResponse(events(), status, headers, "text/event-stream")
