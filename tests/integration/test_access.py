@@ -27,8 +27,8 @@ GRPC_METHODS = [f"/{SERVICE.full_name}/{method.name}" for method in SERVICE.meth
 GROUPS = {
     "public": r"^/ui/?$|^/ui/(?!api/)",
     "health": r"/(ready|live)$|/(ServerLive|ServerReady|ModelReady|Check|Watch)$",
-    "inference": r"/(infer|predict|rerank|generate|generate_stream|ModelInfer|ModelStreamInfer)$|^/v1/",
-    "statistics": r"/stats$|Statistics$",
+    "inference": r"/(infer|predict|rerank|generate|generate_stream|ModelInfer|ModelStreamInfer)$|^/v1/(?!.*load$)",
+    "statistics": r"/stats$|Statistics$|^/metrics$",
     "model-config": r"/config$|ModelConfig$",
     "metadata": r"^/v2$|^/v2/models/probe(/versions/1)?$|Metadata$|Reflection",
     "shared-memory": r"sharedmemory|SharedMemory",

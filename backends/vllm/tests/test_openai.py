@@ -65,6 +65,33 @@ def test_seeds_n_and_stop_strings(api):
     assert (stopped.text, stopped.finish_reason) == (" 5, 6", "stop")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_token_ids_are_echoed_with_their_logprobs(api, stream):
+    from transformers import AutoTokenizer
+
+    text = "The capital of France is"
+    ids = AutoTokenizer.from_pretrained(SMOLLM["repo_id"], revision=SMOLLM["revision"]).encode(text + " Paris")
+    fields = {"model": "smollm", "temperature": 0, "logprobs": 2}
+    made = api.completions.create(prompt=text, max_tokens=1, **fields).choices[0]
+    reply = api.completions.create(prompt=ids, max_tokens=3 if stream else 0, echo=True, stream=stream, **fields)
+    first = (list(reply) if stream else [reply])[0].choices[0]
+    scored, last = first.logprobs, len(ids) - 1
+    assert first.text.startswith(text + " Paris") and "".join(scored.tokens) == first.text
+    assert scored.text_offset == [len("".join(scored.tokens[:at])) for at in range(len(scored.tokens))]
+    assert scored.token_logprobs[0] is None and all(it < 0 for it in scored.token_logprobs[1:])
+    assert (made.text, scored.tokens[last]) == (" Paris", " Paris")
+    assert scored.token_logprobs[last] == pytest.approx(made.logprobs.token_logprobs[0], abs=0.2)
+
+
+def test_token_ids_that_the_model_lacks_are_refused(api, server):
+    with pytest.raises(openai.BadRequestError, match="token id 1000000 is not in the vocabulary"):
+        api.completions.create(model="smollm", prompt=[1, 1_000_000], echo=True)
+    with pytest.raises(openai.BadRequestError, match="1024"):
+        api.completions.create(model="smollm", prompt=[100] * 2000)
+    assert "none below 0" in generate(server, "smollm", text_input="", prompt_token_ids=[-1]).text
+    assert "must be empty" in generate(server, "smollm", text_input="a", prompt_token_ids=[1]).text
+
+
 def test_output_follows_a_schema(api):
     reply = api.chat.completions.parse(model="smollm", messages=QUESTION, response_format=Place, temperature=0)
     assert reply.choices[0].message.parsed.city == "Paris"

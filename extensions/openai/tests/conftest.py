@@ -23,11 +23,14 @@ input [
   {{ name: "stream" data_type: TYPE_BOOL dims: 1 }},
   {{ name: "sampling_parameters" data_type: TYPE_STRING dims: 1 }},
   {{ name: "return_logprobs" data_type: TYPE_BOOL dims: 1 }},
+  {{ name: "prompt_token_ids" data_type: TYPE_INT32 dims: -1 optional: true }},
   {{ name: "image" data_type: TYPE_STRING dims: -1 optional: true }}
 ]
 output [
   {{ name: "finish_reason" data_type: TYPE_STRING dims: -1 }},
   {{ name: "logprobs" data_type: TYPE_STRING dims: -1 }},
+  {{ name: "prompt_logprobs" data_type: TYPE_STRING dims: 1 }},
+  {{ name: "prompt_text" data_type: TYPE_STRING dims: 1 }},
   {{ name: "num_input_tokens" data_type: TYPE_UINT32 dims: 1 }},
   {{ name: "num_output_tokens" data_type: TYPE_UINT32 dims: -1 }}
 ]

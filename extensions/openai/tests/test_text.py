@@ -13,7 +13,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionAssistantMessagePara
 from openai.types.chat import completion_create_params as chat_params
 
 from despina.testing import ServerProcess
-from despina_openai.logprobs import Candidate, for_completion
+from despina_openai.logprobs import Candidate, for_completion, for_prompt
 from despina_openai.schema import ChatRequest, CompletionRequest, EmbeddingRequest, Message
 
 # The client calls /v1/completions deprecated.
@@ -177,6 +177,41 @@ def test_logprobs(api):
     assert second.top_logprobs == [{"likelier": -1, "de": -2}]
 
 
+def test_a_prompt_may_be_token_ids(api):
+    one, two = (list(map(ord, f"SAY<{word}>SAID")) for word in ("one", "two"))
+    assert api.completions.create(model="parrot", prompt=one * 50).choices[0].text == "one"
+    reply = api.completions.create(model="parrot", prompt=[one, two], n=2, echo=True)
+    assert [choice.text for choice in reply.choices] == ["SAY<one>SAIDone"] * 2 + ["SAY<two>SAIDtwo"] * 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("prompt", ["a SAY<bcdef>SAID", list(b"a SAY<bcdef>SAID")])
+def test_echo_with_logprobs_scores_the_prompt_too(api, prompt, stream):
+    reply = api.completions.create(model="parrot", prompt=prompt, echo=True, logprobs=1, stream=stream)
+    choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
+
+    def column(name):
+        return [item for choice in choices for item in getattr(choice.logprobs, name)]
+
+    assert "".join(choice.text for choice in choices) == "a SAY<bcdef>SAIDbcdef"
+    assert column("tokens") == ["<s>", "a", " SAY<bcdef>SAID", "bcd", "ef"]
+    assert column("token_logprobs") == [None, -1, -2, -2, -2]
+    assert column("top_logprobs")[:2] == [None, {"a": -1}]
+    assert column("text_offset") == [0, 0, 1, 16, 19]
+
+
+def test_no_tokens_with_echo_is_the_prompt_alone(api):
+    reply = api.completions.create(model="parrot", prompt="SAY<abc>SAID", echo=True, logprobs=0, max_tokens=0)
+    (choice,) = reply.choices
+    assert (choice.text, choice.finish_reason, reply.usage.completion_tokens) == ("SAY<abc>SAID", "length", 0)
+    assert choice.logprobs.tokens == ["<s>", "SAY<abc>SAID"]
+
+
+def test_offsets_follow_a_prompt_whose_tokens_do_not_spell_it():
+    tokens = ["<s>", " Hi", " ", "\ufffd", "\ufffd", " you"]
+    assert for_prompt([[Candidate(-1, token)] for token in tokens], "Hi 世 you")["text_offset"] == [0, 0, 2, 3, 3, 4]
+
+
 def test_response_format_becomes_a_constraint(api):
     schema = {"type": "object", "properties": {"a": {"const": None}}}
     wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema, "strict": True}}
@@ -261,7 +296,11 @@ def test_a_chat_that_cannot_be_honoured_is_refused(api, refusal, fields, param, 
         ({"suffix": "end"}, "suffix"),
         ({"best_of": 2}, "best_of"),
         ({"echo": True, "logprobs": 1}, "echo"),
-        ({"prompt": [1, 2]}, "prompt[0]"),
+        ({"prompt": [1, 2]}, "prompt"),
+        ({"prompt": ["a", 2]}, "prompt"),
+        ({"prompt": [[1], []]}, "prompt[1]"),
+        ({"prompt": [-1]}, "prompt[0]"),
+        ({"max_tokens": 0}, "max_tokens"),
         ({"prompt": ["a", "b"], "n": 65}, "n"),
     ],
 )

@@ -140,7 +140,7 @@ def good_request(path, chance, memory):
     body = next((bodies[end] for end in reversed(bodies) if path.endswith(end)), {})
     if "/cuda" in path and body:
         body = {"raw_handle": {"b64": "A" * 86 + "=="}, "device_id": 0, "byte_size": 16}
-    name = "staged" if "/rollout" in path else "spare" if "/repository/" in path else model
+    name = "staged" if "/rollout" in path else "spare" if "/repository/" in path or "load" in path else model
     region = f"other{chance.randrange(100)}" if path.endswith("/register") else "kept"
     version = "2" if name == "adder" else "1"
     return {"model": name, "version": version, "region": region, "repository": "", "name": "talker"}, body

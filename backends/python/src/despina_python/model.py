@@ -26,6 +26,7 @@ from despina_python.program import Program
 from despina_python.request import ReceivedRequest
 from despina_python.response import InferenceResponse
 from despina_python.scope import running
+from despina_python.tensorrt_llm import chat_properties
 
 _CPU_ONLY = "FORCE_CPU_ONLY_INPUT_TENSORS"
 
@@ -170,6 +171,14 @@ class PythonModel(RequestModel):
         if not isinstance(answer, bool):
             self.context.logger.error("is_ready must return a bool, not %s", type(answer).__name__)
         return answer is True
+
+    def metadata(self) -> dict[str, Any]:
+        try:
+            return chat_properties(self.instance)
+        except Exception as error:
+            # A tokenizer of an unknown kind costs only the chat route.
+            self.context.logger.warning("the chat template could not be read from the model's tokenizer: %r", error)
+            return {}
 
     def close(self) -> None:
         self._loop.settle()

@@ -79,15 +79,20 @@ class Engine:
         exclude = inputs.switch(request, "exclude_input_in_output", default=stream)
         if stream and not exclude:
             raise InvalidArgument("When streaming, `exclude_input_in_output` = False is not allowed.")
-        text = inputs.text(request, "text_input")
-        prompt: dict[str, Any] = {"prompt": text}
+        prompt = inputs.prompt(request)
+        if (largest := max(prompt.get("prompt_token_ids", [0]))) >= self._llm.model_config.get_vocab_size():
+            raise InvalidArgument(f"token id {largest} is not in the vocabulary of model '{self._context.name}'")
+        start = "" if exclude else prompt["prompt"] if "prompt" in prompt else self._decode(prompt["prompt_token_ids"])
         if inputs.has_images(request):
             if not self._llm.model_config.supports_multimodal_inputs:
                 raise InvalidArgument(f"model '{self._context.name}' takes no images")
             prompt["multi_modal_data"] = {"image": await asyncio.to_thread(inputs.images, request)}
         with _translated():
             sampling = read_sampling(inputs.sampling_options(request), stream, self._warn)
-            completions = outputs.Completions(sampling.params.n, "" if exclude else text, extras)
+            if "prompt_logprobs" not in extras and sampling.params.prompt_logprobs is not None:
+                self._warn("sampling option 'prompt_logprobs' is ignored without the input 'return_prompt_logprobs'")
+                sampling.params.prompt_logprobs = None
+            completions = outputs.Completions(sampling.params.n, start, extras)
             adapter = self._adapter(sampling.adapter)
             results = self._llm.generate(
                 await self._render(prompt, sampling.tokenization, generating=True),
@@ -97,8 +102,17 @@ class Engine:
                 priority=self._priority(request),
             )
             async with contextlib.aclosing(results):
+                first = True
                 async for result in results:
-                    yield completions.tensors(result), result.finished
+                    tensors = completions.tensors(result)
+                    if first:
+                        first, tensors = False, tensors | outputs.about_prompt(result, extras, self._decode)
+                    yield tensors, result.finished
+
+    def _decode(self, ids: list[int]) -> str:
+        """A model that was loaded without its tokenizer has no text."""
+        tokenizer = self._llm.tokenizer
+        return "" if tokenizer is None else tokenizer.decode(ids, skip_special_tokens=False)
 
     async def _embed(self, request: Request, extras: set[str]) -> Answers:
         prompt, params = inputs.embedding_request(request)

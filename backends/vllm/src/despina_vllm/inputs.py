@@ -74,6 +74,18 @@ def embedding_request(request: Request) -> tuple[dict[str, Any], PoolingParams]:
     return {"prompt" if isinstance(asked.input, str) else "prompt_token_ids": asked.input}, params
 
 
+def prompt(request: Request) -> dict[str, Any]:
+    """Token ids, if the request has them, take the place of its text."""
+    if "prompt_token_ids" not in request.inputs:
+        return {"prompt": text(request, "text_input")}
+    if text(request, "text_input"):
+        raise InvalidArgument("'text_input' must be empty in a request that has 'prompt_token_ids'")
+    ids = request.inputs["prompt_token_ids"].ravel().tolist()
+    if not ids or min(ids) < 0:
+        raise InvalidArgument("input 'prompt_token_ids' must hold at least one id, and none below 0")
+    return {"prompt_token_ids": ids}
+
+
 def has_images(request: Request) -> bool:
     return "image" in request.inputs and request.inputs["image"].size > 0
 

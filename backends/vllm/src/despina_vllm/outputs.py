@@ -1,6 +1,6 @@
 """From vLLM's results to output tensors."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
@@ -42,6 +42,25 @@ class Completions:
         return outputs | _counts(len(result.prompt_token_ids or ()), tokens, self._extras)
 
 
+def about_prompt(
+    result: RequestOutput, extras: Collection[str], decode: Callable[[list[int]], str]
+) -> dict[str, Array]:
+    """The outputs that only a request's first response has."""
+    ids, outputs = list(result.prompt_token_ids or ()), {}
+    if "prompt_text" in extras:
+        outputs["prompt_text"] = _strings([decode(ids)])
+    if "prompt_logprobs" in extras:
+        positions = None
+        if result.prompt_logprobs:
+            # Nothing predicts the first token, so vLLM has no entry for it.
+            positions = [{ids[0]: {"logprob": None, "rank": None, "decoded_token": decode(ids[:1])}}]
+            for token, candidates in zip(ids[1:], list(result.prompt_logprobs)[1:], strict=True):
+                assert candidates is not None
+                positions.append(_position({token: candidates[token], **candidates}))
+        outputs["prompt_logprobs"] = np.array([msgspec.json.encode(positions)], object)
+    return outputs
+
+
 def embedding(result: PoolingRequestOutput[Any], extras: Collection[str]) -> dict[str, Array]:
     if result.error is not None:
         raise Error(f"vLLM failed to complete the request: {result.error}")
@@ -59,15 +78,12 @@ def _strings(texts: list[str]) -> Array:
 
 
 def _logprobs(positions: Any) -> bytes:
-    """At each position the chosen token comes first. JSON has no infinity, so -9999 stands for it, as at OpenAI."""
-    if positions is None:
-        return b"null"
-    return msgspec.json.encode(
-        [
-            {
-                token: {"logprob": max(-9999.0, it.logprob), "rank": it.rank, "decoded_token": it.decoded_token}
-                for token, it in candidates.items()
-            }
-            for candidates in positions
-        ]
-    )
+    return msgspec.json.encode(None if positions is None else list(map(_position, positions)))
+
+
+def _position(candidates: Any) -> dict[int, dict[str, Any]]:
+    """The chosen token comes first. JSON has no infinity, so -9999 stands for it, as at OpenAI."""
+    return {
+        token: {"logprob": max(-9999.0, it.logprob), "rank": it.rank, "decoded_token": it.decoded_token}
+        for token, it in candidates.items()
+    }

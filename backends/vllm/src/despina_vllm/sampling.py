@@ -30,7 +30,7 @@ class _Constraint(msgspec.Struct, forbid_unknown_fields=True):
 
 
 OPTIONS: dict[str, Any] = {
-    **dict.fromkeys(("n", "top_k", "max_tokens", "min_tokens", "logprobs"), Int),
+    **dict.fromkeys(("n", "top_k", "max_tokens", "min_tokens", "logprobs", "prompt_logprobs"), Int),
     **dict.fromkeys(("stream_interval", "thinking_token_budget", "truncate_prompt_tokens"), Int),
     **dict.fromkeys(("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"), float),
     **dict.fromkeys(("ignore_eos", "include_stop_str_in_output", "detokenize", "add_special_tokens"), bool),
@@ -94,8 +94,6 @@ def _modern(given: Mapping[str, Any], warn: Callable[[str], None]) -> dict[str, 
                     f"sampling option '{key}' is {json.dumps(value):.80}, but vLLM's engine no longer searches among "
                     f"completions; leave it out, or send {json.dumps(neutral)}"
                 )
-        elif key == "prompt_logprobs":
-            warn("sampling option 'prompt_logprobs' is ignored: no output would carry its result")
         elif key not in (*OPTIONS, *_GUIDED, "guided_decoding"):
             raise InvalidArgument(f"unknown sampling option {key!r:.80}{suggest(key, OPTIONS)}")
         elif value is not None:

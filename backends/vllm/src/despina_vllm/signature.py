@@ -12,12 +12,15 @@ EXTRAS = {
     "logprobs": ("STRING", -1),
     "num_input_tokens": ("UINT32", 1),
     "num_output_tokens": ("UINT32", -1),
+    "prompt_logprobs": ("STRING", 1),
+    "prompt_text": ("STRING", 1),
 }
 SWITCHES = ("stream", "exclude_input_in_output", *(f"return_{name}" for name in EXTRAS))
 
 _TENSORS = {
     "input": {
         "text_input": ("STRING", 1),
+        "prompt_token_ids": ("INT32", -1),
         "image": ("STRING", -1),
         "sampling_parameters": ("STRING", 1),
         "embedding_request": ("STRING", 1),

@@ -1,7 +1,6 @@
 """Runs a request's choices on a model. Each is a call of its own, so `n` works with any model."""
 
 import asyncio
-import codecs
 import contextlib
 import time
 import uuid
@@ -20,7 +19,10 @@ from despina_openai.schema import Generation, Object
 from despina_openai.target import Target
 
 _OUTPUTS = ("text_output", "finish_reason", "num_input_tokens", "num_output_tokens")
-_REASONS = {b"length": "length", b"content_filter": "content_filter", b"None": None, b"": None}
+_REASONS = {b"length": "length", b"timeout": "length", b"content_filter": "content_filter", b"None": None, b"": None}
+
+Prompt = str | list[int]
+"""A text, or its token ids."""
 
 
 @dataclass
@@ -33,6 +35,14 @@ class Piece:
     reason: str | None = None
 
 
+@dataclass
+class Echo:
+    """A choice's prompt, as its model read it."""
+
+    text: str
+    logprobs: list[Position]
+
+
 class GenerationJob:
     """Owns the model calls of one `Chat` or `Completion`, turns their responses into pieces, and counts tokens."""
 
@@ -41,21 +51,30 @@ class GenerationJob:
         target: Target,
         request: Generation,
         options: SamplingOptions,
-        prompts: Sequence[str],
+        prompts: Sequence[Prompt],
         prefix: str,
         images: Sequence[str] = (),
+        echo: bool = False,
     ) -> None:
+        """With `echo`, `echoes` has each choice's prompt by the time of its first piece."""
+        self.echoes: dict[int, Echo] = {}
+        self._echoed = prompts if echo else ()
         self._target = target
         self._options = options
         self._n = request.n
         self._id = f"{prefix}-{uuid.uuid4().hex}"
         self._envelope = {"id": self._id, "created": int(time.time()), "model": target.id}
         self._report_usage = bool(request.stream_options and request.stream_options.include_usage)
-        wanted = (*_OUTPUTS, "logprobs") if "logprobs" in options.values else _OUTPUTS
-        self._outputs = [name for name in wanted if name in target.outputs]
-        switches = {f"return_{name}": name in self._outputs for name in (*_OUTPUTS, "logprobs")}
+        # No model can be asked for no tokens, so it makes one, which is dropped.
+        self._prompt_only = options.values.get("max_tokens") == 0
+        wanted = dict.fromkeys(_OUTPUTS, True)
+        wanted |= {name: name in options.values for name in ("logprobs", "prompt_logprobs")}
+        wanted["prompt_text"] = any(isinstance(prompt, list) for prompt in self._echoed)
+        self._outputs = [name for name, on in wanted.items() if on and name in target.outputs]
+        switches = {f"return_{name}": name in self._outputs for name in wanted}
         switches["exclude_input_in_output"] = True
         switches["stream"] = target.decoupled and (request.stream or bool(options.stops))
+        switches = {target.dialect.input_for(name): on for name, on in switches.items()}
         common = {name: target.tensor(name, [on]) for name, on in switches.items() if name in target.inputs}
         if images:
             common["image"] = target.tensor("image", list(images))
@@ -64,14 +83,19 @@ class GenerationJob:
         self._prompt_tokens = [0] * len(prompts)
         self._completion_tokens = 0
 
-    def _own_inputs(self, prompt: str, turn: int) -> dict[str, Array]:
+    def _own_inputs(self, prompt: Prompt, turn: int) -> dict[str, Array]:
         target, values = self._target, dict(self._options.values)
         if turn and values.get("seed", -1) != -1:
             # Each choice gets its own seed, or all would be the same. To vLLM, -1 means no seed.
             values["seed"] = (values["seed"] + turn) % 2**63
-        inputs = {"text_input": target.tensor("text_input", [prompt])}
-        for name in [name for name in values if target.has_number_input(name)]:
-            if (value := values.pop(name)) is not None:
+        if self._prompt_only:
+            values["max_tokens"] = 1
+        inputs = {"text_input": target.tensor("text_input", [prompt if isinstance(prompt, str) else ""])}
+        if isinstance(prompt, list):
+            inputs["prompt_token_ids"] = target.tensor("prompt_token_ids", prompt)
+        for option in [option for option in values if target.has_number_input(option)]:
+            if (value := target.dialect.value_for(option, values.pop(option))) is not None:
+                name = target.dialect.input_for(option)
                 inputs[name] = target.tensor(name, [value])
         if "sampling_parameters" in target.inputs:
             inputs["sampling_parameters"] = target.tensor("sampling_parameters", [msgspec.json.encode(values)])
@@ -122,33 +146,46 @@ class GenerationJob:
         return wholes
 
     async def _follow(self, index: int, call: Call) -> AsyncGenerator[Piece, None]:
-        # A model may cut its text inside a character.
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        stops, reason = Scanner(self._options.stops), None
+        reader, stops, reason = self._target.dialect.reader(), Scanner(self._options.stops), None
         async for response in call:
             self._count(index, response)
-            if reason is not None:
+            if self._echoed and index not in self.echoes:
+                self.echoes[index] = self._echo(self._echoed[index // self._n], response)
+            if reason is not None or self._prompt_only:
                 continue
             reason = self._reason(response)
-            text = stops.feed(decoder.decode(_first(response, "text_output", b""), reason is not None))
-            logprobs = read_logprobs(_first(response, "logprobs", b"null"), self._target.name)
+            text = stops.feed(reader.feed(_first(response, "text_output", b""), reason is not None))
+            logprobs = self._logprobs(response, "logprobs")
             if stops.found:
                 call.cancel()
                 yield Piece(index, text, logprobs, "stop")
                 return
             if text or logprobs or reason:
                 yield Piece(index, text + stops.held if reason else text, logprobs, reason)
+        if self._echoed and index not in self.echoes:
+            self.echoes[index] = self._echo(self._echoed[index // self._n], Response())
         if reason is None:
-            yield Piece(index, stops.held + decoder.decode(b"", True), reason="stop")
+            yield Piece(index, stops.held + reader.feed(b"", True), reason="length" if self._prompt_only else "stop")
+
+    def _echo(self, prompt: Prompt, first: Response) -> Echo:
+        for name in ("prompt_text", "prompt_logprobs"):
+            if name in self._outputs and name not in first.outputs:
+                raise Error(f"model '{self._target.name}' did not send its output '{name}' with its first response")
+        text = prompt if isinstance(prompt, str) else _first(first, "prompt_text", b"").decode(errors="replace")
+        return Echo(text, self._logprobs(first, "prompt_logprobs"))
+
+    def _logprobs(self, response: Response, output: str) -> list[Position]:
+        return read_logprobs(_first(response, output, b"null"), output, self._target.name)
 
     def _count(self, index: int, response: Response) -> None:
         prompt = index // self._n
         self._prompt_tokens[prompt] = int(_first(response, "num_input_tokens", 0)) or self._prompt_tokens[prompt]
-        self._completion_tokens += int(_first(response, "num_output_tokens", 0))
+        if not self._prompt_only:
+            self._completion_tokens += int(_first(response, "num_output_tokens", 0))
 
     def _reason(self, response: Response) -> str | None:
         reason = _first(response, "finish_reason", b"")
-        if reason in (b"abort", b"error"):
+        if reason in (b"abort", b"cancelled", b"error"):
             raise Error(f"model '{self._target.name}' ended its answer with '{reason.decode()}'")
         return _REASONS.get(reason, "stop")
 

@@ -15,6 +15,7 @@ from despina.plugins.routes import Routes
 from despina_openai.reply import Answer, Object, Reply
 from despina_openai.target import Target
 
+_STARTED = int(time.time())
 _RERANK = "despina_openai.rerank:Rerank"
 # Each path's class, summary and example. Classes are given by name, so that they are imported only at first use.
 _JOBS = {
@@ -80,11 +81,12 @@ def add_second_rerank(routes: Routes) -> None:
         return await runner.reply(_RERANK, request)
 
 
-def router(client: Client) -> APIRouter:
-    routes, runner, started = APIRouter(), _Runner(client), int(time.time())
+def model_card(name: str) -> Object:
+    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "despina"}
 
-    def card(name: str) -> Object:
-        return {"id": name, "object": "model", "created": started, "owned_by": "despina"}
+
+def router(client: Client) -> APIRouter:
+    routes, runner = APIRouter(), _Runner(client)
 
     def cards() -> Object:
         names = []
@@ -92,11 +94,11 @@ def router(client: Client) -> APIRouter:
             with contextlib.suppress(NotFound):  # Unloaded meanwhile.
                 if (target := Target(client, name)).usable:
                     names += [name, *(f"{name}:{adapter}" for adapter in target.adapters)]
-        return {"object": "list", "data": list(map(card, names))}
+        return {"object": "list", "data": list(map(model_card, names))}
 
     def one_card(name: str) -> Object:
         # KServe v1 asks at the same path whether a model of any kind is ready.
-        return card(name) | {"name": name, "ready": client.ready(Target(client, name).name)}
+        return model_card(name) | {"name": name, "ready": client.ready(Target(client, name).name)}
 
     @routes.get("/models", summary="List the models that these routes can use")
     async def list_models() -> Response:

@@ -33,6 +33,7 @@ class SamplingOptions:
         self.stops: list[str] = []
         if "sampling_parameters" in target.inputs and target.takes("max_tokens"):
             self.values["max_tokens"] = default_length
+        self.values |= {name: it for name, it in target.dialect.defaults(default_length).items() if target.takes(name)}
         for name, value in target.properties.get("sampling_defaults", {}).items():
             if name != "max_tokens" or default_length is None:
                 self.hint(name, value)
@@ -67,6 +68,10 @@ class SamplingOptions:
     def ask_logprobs(self, alternatives: int) -> None:
         self._target.need_output("logprobs", "logprobs")
         self.demand("logprobs", alternatives, "logprobs")
+
+    def ask_prompt_logprobs(self, alternatives: int) -> None:
+        self._target.need_output("prompt_logprobs", "echo")
+        self.demand("prompt_logprobs", alternatives, "echo")
 
     def _stop(self, stops: list[str] | None) -> None:
         if stops and self._target.takes("stop"):

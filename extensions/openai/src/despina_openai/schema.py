@@ -172,7 +172,8 @@ class ChatRequest(Generation, kw_only=True):
 
 
 class CompletionRequest(Generation, kw_only=True):
-    prompt: str | Annotated[list[str], Meta(min_length=1, max_length=MAX_CHOICES)]
+    prompt: str | Annotated[list[str | Token | Annotated[list[Token], Meta(min_length=1)]], Meta(min_length=1)]
+    max_tokens: Token | None = None  # With `echo`, 0 asks for the prompt alone.
     logprobs: Alternatives | None = None
     echo: bool = False
     best_of: Count | None = None

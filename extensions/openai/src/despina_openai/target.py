@@ -8,6 +8,7 @@ import numpy as np
 from despina import Call, Client, Error, Response
 from despina.backend import Array, numpy_dtype
 from despina.plugins.errors import NotFound, quote, suggest
+from despina_openai.dialects import dialect_of
 from despina_openai.errors import Refusal
 
 _FLOATS = ("FP16", "BF16", "FP32", "FP64")
@@ -37,6 +38,7 @@ class Target:
         config = client.config(self.name)
         self.inputs = {tensor["name"]: tensor for tensor in metadata["inputs"]}
         self.outputs = {tensor["name"]: tensor for tensor in metadata["outputs"]}
+        self.dialect = dialect_of(self.inputs)
         self.required = [entry["name"] for entry in config["input"] if not entry.get("optional")]
         self.max_rows: int = config["max_batch_size"]
         self.decoupled: bool = config.get("model_transaction_policy", {}).get("decoupled", False)
@@ -121,7 +123,8 @@ class Target:
         unlisted = "sampling_parameters" in self.inputs and self._listed is None
         return unlisted or self.lists(option) or self.has_number_input(option)
 
-    def has_number_input(self, name: str) -> bool:
+    def has_number_input(self, option: str) -> bool:
+        name = self.dialect.input_for(option)
         return name in self.inputs and not _is_text(self.inputs[name])
 
     def need_output(self, name: str, field: str) -> None:

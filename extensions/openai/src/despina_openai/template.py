@@ -58,10 +58,12 @@ class Template:
             self._need("reasoning_effort" in self.variables, "reasoning_effort")
             extras["reasoning_effort"] = request.reasoning_effort
         try:
-            return self._template.render(extras | variables), images
+            prompt = self._template.render(extras | variables)
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, OverflowError, RecursionError) as error:
             message = f"the chat template of model '{self._target.name}' refused the messages: {error!s:.300}"
             raise Refusal(message, "messages") from None
+        # A model whose tokenizer always adds this token would otherwise read it twice.
+        return prompt.removeprefix(self._target.properties.get("added_bos_token", "")), images
 
     def _need(self, condition: bool, field: str) -> None:
         if not condition:

@@ -20,6 +20,11 @@ async def answer(request):
     sender = request.get_response_sender()
     inputs = {tensor.name(): tensor.as_numpy().ravel().tolist() for tensor in request.inputs()}
     prompt, options = inputs["text_input"][0].decode(), json.loads(inputs["sampling_parameters"][0])
+    prompt += "".join(map(chr, inputs.get("prompt_token_ids", ())))
+    # Its tokenizer adds a token at the start, and cuts the rest at spaces.
+    words = ["<s>", *re.findall(r" ?[^ ]+", prompt)]
+    read = [{"1": {"logprob": -at or None, "decoded_token": word}} for at, word in enumerate(words)]
+    about_prompt = {"prompt_text": prompt, "prompt_logprobs": json.dumps(read)}
     report = {"prompt": prompt, "options": options, "images": [image.decode() for image in inputs.get("image", ())]}
     script = re.findall(r"SAY<(.*?)>SAID", prompt, re.DOTALL)
     text = script[-1].encode() if script else json.dumps(report).encode()
@@ -38,6 +43,9 @@ async def answer(request):
             "num_input_tokens": np.array([len(prompt.split())], np.uint32),
             "num_output_tokens": np.array([len(said)], np.uint32),
         }
+        while about_prompt:
+            name, value = about_prompt.popitem()
+            outputs[name] = np.array([value.encode()], object)
         sender.send(pb_utils.InferenceResponse([pb_utils.Tensor(*pair) for pair in outputs.items()]))
 
     def end(message=None, code=pb_utils.TritonError.INTERNAL):
