@@ -22,7 +22,10 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
+        from support.gpu_requirements import require, runtimes_of
+
         from despina.builtin.cuda.nvml import discover_gpus
 
         if not discover_gpus():
             pytest.skip("needs an NVIDIA GPU")
+        require(runtimes_of(item))

@@ -1,87 +1,130 @@
-"""Each GPU backend's served rate, as a share of what its bare runtime computes on the same device."""
+"""How busy the server keeps a GPU: each backend's served rate, against its bare runtime's on the same device."""
 
 import argparse
-import itertools
+import collections
+import contextlib
 import os
+import re
 import statistics
 import sys
 import tempfile
-import time
 import traceback
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import psutil
 
-from benchmarks import report, traffic, wire
-from benchmarks.generator import Clients
-from benchmarks.gpu_runtimes import MAX_ROWS, RUNTIMES, Direct, Subject
-from benchmarks.method import BenchmarkError, Options, alternate, ratios
-from benchmarks.servers import DESPINA, Server, serve
+from benchmarks import gpu_traffic, report, wire
+from benchmarks.gpu_monitor import Monitor
+from benchmarks.gpu_runtimes import MAX_ROWS, RUNTIMES, Subject
+from benchmarks.gpu_traffic import ENSEMBLE, SETTINGS, Rate, Traffic, model_name
+from benchmarks.method import BenchmarkError, alternate, ratios
+from benchmarks.report import Figure
+from benchmarks.servers import DESPINA, Server
 from despina.builtin.cuda.nvml import discover_gpus
-from despina.testing import write_model
+from despina.testing import ServerProcess
 
-# (rows in a batch, instances)
-SETTINGS = tuple(itertools.product((1, MAX_ROWS), (1, 2)))
-DISTINCT_ROWS = 16
-# GPUs multiply FP32 matrices with a 10-bit mantissa, in an order that differs between kernels.
-TOLERANCE = 0.02
+SHARED_MEMORY = "shared memory"
+_BATCHED = (MAX_ROWS, 1)
 _NOTE = (
-    "Rows a second from single-row requests over binary HTTP, as a share of the bare runtime's. That is called from "
-    "host memory to host memory, on full batches, by one thread for each instance."
+    "Rates are rows a second, from single-row requests over binary HTTP. The bare runtime is called from host memory "
+    "to host memory, on full batches, by one thread for each instance. A load generator that is near 100% busy sets "
+    "the pace itself."
 )
 
 
-def measure(backend: str, subject: Subject, gpu: bool, options: Options) -> list[report.Figure]:
-    repository = options.folder / backend
-    for rows, instances in SETTINGS:
-        place = "kind: KIND_GPU gpus: 0" if gpu else "kind: KIND_CPU"
-        # TensorRT models batch unless max_batch_size forbids it.
-        config = f'backend: "{backend}"\nmax_batch_size: {rows}\n{subject.config}'
-        config += f"instance_group {{ {place} count: {instances} }}\n" + "dynamic_batching {}\n" * (rows > 1)
-        write_model(repository, f"rows{rows}_instances{instances}", config, subject.files)
+class Measurement:
+    """One model's contenders: each setting served and bare, the ensemble, and CUDA shared memory."""
+
+    def __init__(self, uuid: str | None, traffic: Traffic, contenders: Mapping[Hashable, Rate]) -> None:
+        self._traffic, self._contenders = traffic, contenders
+        self._monitors = {key: Monitor(uuid) for key in contenders}
+        self._rates: Mapping[Hashable, Sequence[float]] = {}
+
+    def run(self, rounds: int, seconds: float) -> None:
+        def measure(key: Hashable) -> float:
+            with self._monitors[key].watching(seconds):
+                return self._contenders[key](seconds)
+
+        # A runtime chooses its kernels when it first meets a batch's size.
+        for rate in self._contenders.values():
+            rate(seconds)
+        self._rates = alternate(self._contenders, measure, rounds)
+
+    def figures(self) -> Iterator[Figure]:
+        for rows, instances in SETTINGS:
+            label = f"Share of bare, {_batching(rows)}, {instances} instance{'s' * (instances > 1)}"
+            yield self._share(label, (rows, instances), ("bare", rows, instances), 90 if rows > 1 else None)
+        yield Figure("Gain from batching", ratios(self._rates[_BATCHED], self._rates[1, 1]), "x", at_least=5)
+        for rows in (1, MAX_ROWS):
+            gains = ratios(self._rates[rows, 2], self._rates[rows, 1])
+            yield Figure(f"Gain from a second instance, {_batching(rows)}", gains, "x")
+        if ENSEMBLE in self._rates:
+            yield self._share("Three-step ensemble, as a share of the same work in one model", ENSEMBLE, _BATCHED)
+        if SHARED_MEMORY in self._rates:
+            yield self._share("Share of bare, CUDA shared memory", SHARED_MEMORY, ("bare", *_BATCHED))
+
+    def _share(self, label: str, ours: Hashable, theirs: Hashable, target: float | None = None) -> Figure:
+        rate, monitor = statistics.median(self._rates[ours]), self._monitors[ours]
+        details: dict[str, float | str] = {"Served": rate, "Against": statistics.median(self._rates[theirs])}
+        if (utilization := monitor.mean("utilization")) is not None:
+            details["GPU utilization"] = f"{utilization:.0f}%"
+        if (sent := monitor.mean("sent")) is not None:
+            details["PCIe KB from the GPU, a row"] = sent / rate
+        details["Generator busy"] = f"{self._traffic.busy[self._contenders[ours]]:.0%}"
+        shares = [100 * share for share in ratios(self._rates[ours], self._rates[theirs])]
+        return Figure(label, shares, "%", at_least=target, details=details)
+
+
+def _batching(rows: int) -> str:
+    return "batching" if rows > 1 else "no batching"
+
+
+def _port(address: str) -> int:
+    return int(address.rpartition(":")[2])
+
+
+def _host_copies(process: ServerProcess, requests: int) -> Figure:
+    """From the server's own counts of the tensors that its workers handed on."""
+    with wire.Connection(_port(process.metrics)) as connection:
+        page = connection.exchange(b"GET /metrics HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n").checked().body.decode()
+    counts: dict[str, float] = collections.defaultdict(float)
+    for kind, value in re.findall(r'^despina_cuda_ipc_(\w+)_total\{.*model="step.*\} (\S+)$', page, re.MULTILINE):
+        counts[kind] += float(value) / requests
+    details = {"By CUDA IPC": counts["tensors"]}
+    return Figure("Tensors through the host between steps, a request", [counts["fallbacks"]], "", None, 0, details)
+
+
+def measure(
+    backend: str, subject: Subject, uuid: str | None, folder: Path, rounds: int, seconds: float
+) -> list[Figure]:
+    gpu_traffic.write_repository(folder / "models", backend, subject, uuid is not None)
     directs = [subject.open(), subject.open()]
-    with serve(DESPINA, repository, options.server_core) as server:
-        # Threads that wait for a GPU spin, so one core would measure their contention.
-        for thread in psutil.Process(server.pid).threads():
-            os.sched_setaffinity(thread.id, os.sched_getaffinity(0))
-        return [_share(backend, subject, server, rows, directs[:instances], options) for rows, instances in SETTINGS]
-
-
-def _share(
-    backend: str, subject: Subject, server: Server, rows: int, directs: Sequence[Direct], options: Options
-) -> report.Figure:
-    model = f"rows{rows}_instances{len(directs)}"
-    batch = np.random.default_rng(0).standard_normal((rows, *subject.dims), np.float32)
-    rows_sent = np.random.default_rng(1).standard_normal((DISTINCT_ROWS, 1, *subject.dims), np.float32)
-    # Only the served answer knows the output's name and shape.
-    ((output, shaped),) = server.post(wire.binary_call(model, {subject.input: batch[:1]})).tensors().items()
-    samples = [(model, {subject.input: x}, {output: np.array(directs[0](x)).reshape(shaped.shape)}) for x in rows_sent]
-    requests = traffic.pool(wire.binary_call, samples)
-
-    def bare(direct: Direct, seconds: float) -> float:
-        calls, started = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - started) < seconds:
-            direct(batch)
-            calls += 1
-        return calls * rows / elapsed
-
-    def rate(served: bool, seconds: float = options.seconds) -> float:
-        if served:
-            # Enough for a full batch to wait while another runs.
-            clients = Clients(max(4, 2 * rows * len(directs)))
-            return traffic.run(server, requests, clients, seconds, tolerance=TOLERANCE).load().rate
-        return sum(threads.map(bare, directs, itertools.repeat(seconds)))
-
-    with ThreadPoolExecutor(len(directs)) as threads:
-        for served in (True, False):
-            rate(served, options.warm_up)
-        rates = alternate((True, False), rate, options.rounds)
-    label = f"{backend}, {'batching' if rows > 1 else 'no batching'}, {len(directs)} instance{'s' * (len(directs) > 1)}"
-    details = {"Served": statistics.median(rates[True]), "Bare": statistics.median(rates[False])}
-    return report.Figure(label, [100 * share for share in ratios(rates[True], rates[False])], "%", details=details)
+    with contextlib.ExitStack() as stack:
+        process = stack.enter_context(ServerProcess(folder / "models", "--allow-client-shm=true"))
+        server = Server(DESPINA, process.process.pid, _port(process.http), _port(process.grpc), 0)
+        try:
+            traffic = Traffic(server, subject, directs[0])
+            contenders: dict[Hashable, Rate] = {}
+            for rows, instances in SETTINGS:
+                batch = np.resize(subject.rows, (rows, *subject.rows.shape[1:]))
+                contenders[rows, instances] = traffic.over_http(model_name(rows, instances), rows, instances)
+                contenders["bare", rows, instances] = gpu_traffic.bare(directs[:instances], batch)
+            if subject.steps:
+                contenders[ENSEMBLE] = traffic.over_http(ENSEMBLE, MAX_ROWS, len(subject.steps) - 1)
+            if uuid is not None:
+                contenders[SHARED_MEMORY] = stack.enter_context(
+                    traffic.in_cuda_memory(model_name(*_BATCHED), *_BATCHED)
+                )
+            measurement = Measurement(uuid, traffic, contenders)
+            measurement.run(rounds, seconds)
+        except Exception:
+            print(f"The end of the server's log:\n{process.log[-4000:]}", file=sys.stderr)
+            raise
+        figures = list(measurement.figures())
+        if subject.steps and uuid is not None:
+            figures.append(_host_copies(process, server.inferences(ENSEMBLE)))
+        return figures
 
 
 def main() -> int:
@@ -102,23 +145,24 @@ def main() -> int:
         print("No NVIDIA GPU was found, so there is nothing to measure.", file=sys.stderr)
         return 1
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    uuid = discover_gpus()[0].uuid if gpu else None
     device = discover_gpus()[0].name if gpu else "the CPU, which says nothing about a GPU"
-    print(f"- Device: {device}\n- Host: {report.machine()['Hardware']}\n", flush=True)
+    print(f"- Device: {device}\n- Host: {report.machine()['Hardware']}\n\n{_NOTE}\n", flush=True)
 
-    figures, failed = [], []
+    failed, small = False, arguments.small or not gpu
     for backend in arguments.backends or available:
-        with tempfile.TemporaryDirectory(prefix="despina-bench-") as folder:
-            options = Options(arguments.rounds, arguments.seconds, (), Path(folder), max(os.sched_getaffinity(0)))
-            try:
-                subject = RUNTIMES[backend](options.folder, gpu, arguments.small or not gpu)
-                figures += measure(backend, subject, gpu, options)
-            except Exception as error:
-                # The other backends' figures are still worth having.
-                failed.append(backend)
-                known = isinstance(error, (BenchmarkError, ImportError))
-                print(f"{backend} failed: {error if known else traceback.format_exc()}\n", file=sys.stderr)
-    if figures:
-        print(report.Table(_NOTE, figures).markdown())
+        for name, make in RUNTIMES[backend].items():
+            title = f"**{name}{', cut down,' if small else ''} on {backend}**"
+            with tempfile.TemporaryDirectory(prefix="despina-bench-") as folder:
+                try:
+                    subject = make(Path(folder), gpu, small)
+                    figures = measure(backend, subject, uuid, Path(folder), arguments.rounds, arguments.seconds)
+                except Exception as error:
+                    # The other models' figures are still worth having.
+                    failed, known = True, isinstance(error, (BenchmarkError, ImportError))
+                    print(f"{title} failed: {error if known else traceback.format_exc()}\n", file=sys.stderr)
+                else:
+                    print(report.Table(title, figures).markdown() + "\n", flush=True)
     return 1 if failed else 0
 
 

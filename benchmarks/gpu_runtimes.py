@@ -14,8 +14,17 @@ from benchmarks import workloads
 from benchmarks.method import BenchmarkError
 
 MAX_ROWS = 64
+DISTINCT_ROWS = 16
 
 Direct = Callable[[NDArray[Any]], NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A model from `x` to `y`."""
+
+    files: Mapping[str, bytes | Path]
+    config: str
 
 
 @dataclass(frozen=True)
@@ -23,9 +32,16 @@ class Subject:
     files: Mapping[str, bytes | Path]
     config: str
     input: str
-    dims: Sequence[int]
+    rows: NDArray[Any]
+    """The inputs that are sent, one in each request."""
     open: Callable[[], Direct]
     """Makes a function for one thread to call."""
+    steps: Sequence[Step] = ()
+    """The same work as the steps of an ensemble."""
+
+
+def _noise(dims: Sequence[int]) -> NDArray[np.float32]:
+    return np.random.default_rng(1).standard_normal((DISTINCT_ROWS, *dims), np.float32)
 
 
 class Network:
@@ -54,7 +70,7 @@ class Network:
 
     def subject(self, files: Mapping[str, bytes | Path], opener: Callable[[], Direct]) -> Subject:
         config = workloads.tensor("input", "x", self.dims) + workloads.tensor("output", "y", self.output_dims)
-        return Subject(files, config, "x", self.dims, opener)
+        return Subject(files, config, "x", _noise(self.dims), opener)
 
 
 def _onnxruntime(folder: Path, gpu: bool, small: bool) -> Subject:
@@ -76,23 +92,24 @@ def _onnxruntime(folder: Path, gpu: bool, small: bool) -> Subject:
     return network.subject({"1/model.onnx": model}, opener)
 
 
-def _pytorch(folder: Path, gpu: bool, small: bool) -> Subject:
+def _pytorch(folder: Path, gpu: bool, network: Any, rows: NDArray[Any], staged: bool = False) -> Subject:
+    """With `staged`, each of the network's children is also a step of an ensemble."""
     import torch
 
     if gpu and not torch.cuda.is_available():
         raise BenchmarkError("the installed PyTorch has no CUDA support")
-    network, file, device = Network(small), folder / "model.pt", "cuda:0" if gpu else "cpu"
-    stack = torch.nn.Sequential()
-    for weight, bias in network.layers:
-        linear = torch.nn.Linear(*weight.T.shape)
-        linear.weight.data, linear.bias.data = torch.from_numpy(weight), torch.from_numpy(bias)
-        stack.append(linear).append(torch.nn.ReLU())
-    with warnings.catch_warnings(action="ignore"):
-        torch.jit.save(torch.jit.script(stack[:-1].eval()), file)
+    device = "cuda:0" if gpu else "cpu"
+
+    def save(module: Any, x: torch.Tensor, file: Path) -> tuple[Step, torch.Tensor]:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            torch.jit.save(torch.jit.script(module.eval()), file)
+            y = module(x)
+        config = workloads.tensor("input", "x", x.shape[1:], "FP32" if x.is_floating_point() else "INT64")
+        return Step({"1/model.pt": file}, config + workloads.tensor("output", "y", y.shape[1:])), y
 
     def opener() -> Direct:
         with warnings.catch_warnings(action="ignore"):
-            module = torch.jit.load(file, device)  # type: ignore[no-untyped-call]
+            module = torch.jit.load(folder / "model.pt", device)  # type: ignore[no-untyped-call]
         stream = torch.cuda.Stream() if gpu else None  # type: ignore[no-untyped-call]
 
         def direct(x: NDArray[Any]) -> Any:
@@ -101,7 +118,36 @@ def _pytorch(folder: Path, gpu: bool, small: bool) -> Subject:
 
         return direct
 
-    return network.subject({"1/model.pt": file}, opener)
+    x, steps = torch.from_numpy(rows[:1]), []
+    whole, _ = save(network, x, folder / "model.pt")
+    for number, stage in enumerate(network.children() if staged else ()):
+        step, x = save(stage, x, folder / f"step{number}.pt")
+        steps.append(step)
+    return Subject(whole.files, whole.config, "x", rows, opener, steps)
+
+
+def _resnet(folder: Path, gpu: bool, small: bool) -> Subject:
+    import torch
+
+    from benchmarks.gpu_networks import resnet
+
+    torch.manual_seed(0)
+    network, side = (resnet(4, (1, 1)), 32) if small else (resnet(64, (3, 4, 6, 3)), 224)
+    # Each picture has a colour of its own, since a network averages noise away.
+    random = np.random.default_rng(0)
+    colours, noise = (random.random((DISTINCT_ROWS, 3, size, size), np.float32) for size in (1, side))
+    return _pytorch(folder, gpu, network, 0.8 * colours + 0.2 * noise, staged=True)
+
+
+def _bert(folder: Path, gpu: bool, small: bool) -> Subject:
+    import torch
+
+    from benchmarks.gpu_networks import VOCABULARY, Bert
+
+    torch.manual_seed(0)
+    tokens, *size = (8, 16, 2, 1) if small else (128, 768, 12, 12)
+    rows = np.random.default_rng(0).integers(VOCABULARY, size=(DISTINCT_ROWS, tokens))
+    return _pytorch(folder, gpu, Bert(tokens, *size), rows)
 
 
 def _tensorrt(folder: Path, gpu: bool, small: bool) -> Subject:
@@ -156,7 +202,8 @@ def _fil(folder: Path, gpu: bool, small: bool) -> Subject:
     random = np.random.default_rng(0)
     # Labels of pure noise keep every tree at its full depth.
     data = xgboost.DMatrix(random.standard_normal((8192, 100), np.float32), random.integers(2, size=8192))
-    booster = xgboost.train({"objective": "binary:logistic", "max_depth": 8, "eta": 0.01}, data, 5 if small else 500)
+    settings = {"objective": "binary:logistic", "max_depth": 8, "eta": 0.5 if small else 0.01}
+    booster = xgboost.train(settings, data, 5 if small else 500)
     booster.save_model(file := folder / "xgboost.ubj")
 
     def opener() -> Direct:
@@ -170,7 +217,13 @@ def _fil(folder: Path, gpu: bool, small: bool) -> Subject:
         return lambda x: cupy.asnumpy(model.predict_proba(x))[:, -1]
 
     config = workloads.tensor("input", "input__0", [100]) + workloads.tensor("output", "output__0", [1])
-    return Subject({"1/xgboost.ubj": file}, config, "input__0", [100], opener)
+    return Subject({"1/xgboost.ubj": file}, config, "input__0", _noise([100]), opener)
 
 
-RUNTIMES = {"onnxruntime": _onnxruntime, "pytorch": _pytorch, "tensorrt": _tensorrt, "fil": _fil}
+# For each backend, what makes its models from a folder, whether there is a GPU, and whether they are to be small.
+RUNTIMES: Mapping[str, Mapping[str, Callable[[Path, bool, bool], Subject]]] = {
+    "pytorch": {"ResNet-50": _resnet, "BERT-base": _bert},
+    "onnxruntime": {"MLP": _onnxruntime},
+    "tensorrt": {"MLP": _tensorrt},
+    "fil": {"Forest": _fil},
+}

@@ -92,7 +92,7 @@ def test_another_runtimes_strided_tensor_goes_through_the_host(simulated):
     assert_array_equal(infer(simulated.load(simulated.plan(DOUBLE, UP_TO_8)), x=Transposed())["y"], 2 * rows(3).T)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("pytorch")
 def test_pytorch_takes_a_result_without_a_copy():
     import torch
 

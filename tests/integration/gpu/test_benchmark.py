@@ -1,4 +1,4 @@
-"""The GPU benchmark's logic. Its figures mean nothing here."""
+"""The GPU benchmark's logic. Its figures mean nothing here. `make test-gpu-kit` runs its PyTorch models."""
 
 import os
 import re
@@ -6,13 +6,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from support.gpu_doubles.install import environment
 from support.gpu_doubles.machine import MISUSE
 
+BATCHING = ("no batching", "batching")
+ROWS = [
+    *(f"Share of bare, {batching}, {count}" for batching in BATCHING for count in ("1 instance", "2 instances")),
+    "Gain from batching",
+    *(f"Gain from a second instance, {batching}" for batching in BATCHING),
+]
+
 
 def run(*arguments, **variables):
-    command = [sys.executable, "-m", "benchmarks.gpu", "--rounds=1", "--seconds=0.2", *arguments]
+    command = [sys.executable, "-m", "benchmarks.gpu", "--rounds=1", "--seconds=0.3", *arguments]
     root = Path(__file__).parents[3]
     return subprocess.run(command, cwd=root, env=os.environ | variables, capture_output=True, text=True)
 
@@ -23,16 +29,15 @@ def test_without_a_gpu_it_says_so_and_fails():
     assert "No NVIDIA GPU was found" in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("arguments", "variables"),
-    [(["onnxruntime", "--device=cpu"], {}), (["tensorrt", "--small"], environment() | {"GPU_DOUBLES_TRACE": ""})],
-    ids=["cpu", "doubles"],
-)
-def test_it_gives_a_share_for_each_setting(arguments, variables):
+def figures(*arguments, **variables):
+    """Each row of each table, by the table's title."""
     result = run(*arguments, **variables)
     assert result.returncode == 0 and MISUSE not in result.stderr, result.stderr
-    shares = re.findall(rf"\| {arguments[0]}, (.*?) \| ([\d.,e-]+)%", result.stdout)
-    settings = [
-        f"{batching}, {count}" for batching in ("no batching", "batching") for count in ("1 instance", "2 instances")
-    ]
-    assert [setting for setting, _ in shares] == settings
+    tables = re.findall(r"\*\*(\S+), cut down, on \w+\*\*\n\n((?:\|.*\n)+)", result.stdout)
+    return {title: dict(re.findall(r"\| (.*?) \| ([\d.,e-]+[%x] .*)", table)) for title, table in tables}
+
+
+def test_it_gives_shares_gains_and_the_gpus_utilization():
+    rows = figures("tensorrt", "--small", **environment() | {"GPU_DOUBLES_TRACE": ""})["MLP"]
+    assert list(rows) == [*ROWS, "Share of bare, CUDA shared memory"]
+    assert any("| 25% |" in row for row in rows.values())

@@ -17,16 +17,15 @@ import tritonclient.http
 from numpy.testing import assert_array_equal
 from prometheus_client.parser import text_string_to_metric_families
 from support.gpu_doubles.fixtures import HARDWARE, GpuServer
-from support.tensorrt_models import DOUBLE, graph, parameters, rows
+from support.gpu_models import backend_for, write_gpu_model
+from support.gpu_requirements import require
+from support.tensorrt_models import parameters, rows
 from tritonclient.utils import InferenceServerException
 
 from despina.testing import write_model
 from despina.testing.protocols import http_client
 
 SCRIPTED = Path(support.gpu_doubles.__path__[0], "scripted_model.py").read_text()
-ADD_UP = graph(
-    "g (float[N, 3] x, float[N, 3] old) => (float[N, 3] y, float[N, 3] new) { new = Add(x, old) y = Neg(new) }"
-)
 POOL = 32 << 20
 X = rows(2)
 
@@ -61,6 +60,8 @@ def chain(*models):
 
 @pytest.fixture(scope="module", params=HARDWARE)
 def server(request, tmp_path_factory):
+    if request.param == "real":
+        require(["pytorch"])  # The scripted models compute with it.
     repository = tmp_path_factory.mktemp("models")
     for name, extra in {
         "a": TAKES,
@@ -72,13 +73,14 @@ def server(request, tmp_path_factory):
         "counter": TAKES + STATE % "" + 'output { name: "new" data_type: TYPE_FP32 dims: 3 }',
     }.items():
         write_model(repository, name, f'backend: "python" {tensors()} {ON_GPU} {extra}', {"1/model.py": SCRIPTED})
-    for name, content, extra in [
-        ("double", DOUBLE, hosted("thread")),
-        ("isolated", DOUBLE, hosted("process")),
-        ("cached", DOUBLE, "response_cache { enable: true }"),
-        ("add_up", ADD_UP, STATE % "preferred_batch_size: 2 max_queue_delay_microseconds: 60000000" + hosted("thread")),
+    in_pairs = STATE % "preferred_batch_size: 2 max_queue_delay_microseconds: 60000000"
+    for name, kind, extra in [
+        ("double", "double", hosted("thread")),
+        ("isolated", "double", hosted("process")),
+        ("cached", "double", "response_cache { enable: true }"),
+        ("add_up", "add_up", in_pairs + hosted("thread")),
     ]:
-        write_model(repository, name, f'backend: "tensorrt" {tensors(3)} {ON_GPU} {extra}', {"1/model.onnx": content})
+        write_gpu_model(backend_for(request.param), repository, name, f"{tensors(3)} {ON_GPU} {extra}", kind)
     for models in ["a b", "a plain", "double isolated double", "isolated a", "double near double", "a elsewhere"]:
         write_model(repository, models.replace(" ", "_"), chain(*models.split()), {})
     flags = (f"--cuda-memory-pool-byte-size=0:{POOL}", "--cache-config=local,size=1000000", "--frontends=2")
@@ -304,7 +306,7 @@ def test_a_tensor_outlives_the_worker_that_made_it_and_a_dead_worker_keeps_no_me
 @pytest.mark.parametrize("hardware", HARDWARE)
 def test_models_of_one_worker_hand_over_on_the_device_and_one_can_leave(tmp_path, hardware):
     for name in ("first", "second", "third"):
-        write_model(tmp_path, name, f'backend: "tensorrt" {tensors(3)} {ON_GPU}', {"1/model.onnx": DOUBLE})
+        write_gpu_model(backend_for(hardware), tmp_path, name, f"{tensors(3)} {ON_GPU}")
     for name in ("first", "third"):
         write_model(tmp_path, f"{name}_second", chain(name, "second"), {})
     with GpuServer(hardware, tmp_path, "--model-control-mode=explicit", "--load-model=*") as server:

@@ -13,6 +13,8 @@ import tritonclient.http
 from numpy.testing import assert_array_equal
 from prometheus_client.parser import text_string_to_metric_families
 from support.gpu_doubles.fixtures import HARDWARE, GpuServer, on
+from support.gpu_models import backend_for, write_gpu_model
+from support.gpu_requirements import require
 from support.tensorrt_models import DOUBLE, SPREAD, graph, rows, shapes
 from tritonclient.utils import InferenceServerException, cuda_shared_memory
 
@@ -22,6 +24,9 @@ from despina.testing.protocols import PROTOCOLS, ask, http_client
 TENSORS = """max_batch_size: 8
     input { name: "x" data_type: TYPE_FP32 dims: 3 }
     output { name: "y" data_type: TYPE_FP32 dims: 3 }"""
+OLD_AND_NEW = """
+    input { name: "old" data_type: TYPE_FP32 dims: 3 }
+    output { name: "new" data_type: TYPE_FP32 dims: 3 }"""
 FIRST_GPU = "instance_group { kind: KIND_GPU gpus: 0 }"
 PAIRED = "dynamic_batching { preferred_batch_size: 3 max_queue_delay_microseconds: 20000000 }"
 WHERE = """
@@ -51,17 +56,18 @@ def chain(first, second):
     return f'platform: "ensemble" {TENSORS} ensemble_scheduling {{ {steps} }}'
 
 
-def lay_out(repository):
+def lay_out(repository, backend):
     for name, extra in {
         "everywhere": "",
         "double": FIRST_GPU,
         "twice": "instance_group { kind: KIND_GPU gpus: 0 count: 2 }",
         "paired": FIRST_GPU + PAIRED,
     }.items():
-        write_model(repository, name, f'backend: "tensorrt" {TENSORS} {extra}', {"1/model.onnx": DOUBLE})
-    limits = shapes("shape:1x1", "shape:8x2", "shape:8x9")
-    config = f'backend: "tensorrt" max_batch_size: 8 {FIRST_GPU} optimization {{ {limits} }}'
-    write_model(repository, "spread", config, {"1/model.onnx": SPREAD})
+        write_gpu_model(backend, repository, name, f"{TENSORS} {extra}")
+    if backend == "tensorrt":
+        limits = shapes("shape:1x1", "shape:8x2", "shape:8x9")
+        config = f'backend: "tensorrt" max_batch_size: 8 {FIRST_GPU} optimization {{ {limits} }}'
+        write_model(repository, "spread", config, {"1/model.onnx": SPREAD})
     config = f'backend: "python" {TENSORS} instance_group {{ kind: KIND_CPU }}'
     write_model(repository, "negate", config, {"1/model.py": NEGATE})
     tensors = (
@@ -75,7 +81,7 @@ def lay_out(repository):
 @pytest.fixture(scope="module", params=HARDWARE)
 def server(request, tmp_path_factory):
     repository = tmp_path_factory.mktemp("models")
-    lay_out(repository)
+    lay_out(repository, backend_for(request.param))
     with GpuServer(request.param, repository, "--allow-client-shm=true") as server:
         yield server
 
@@ -147,6 +153,8 @@ def test_a_step_on_the_cpu_gets_a_copy(server):
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_requests_with_different_shape_tensors_each_get_their_own_shape(server, protocol):
+    if server.hardware == "real":
+        require(["tensorrt"])
     cases = [(1, 2), (3, 2), (2, 5), (1, 9), (2, 2)]
     questions = [({"x": rows(count, 1), "shape": np.array([width])}, ()) for count, width in cases]
     for (count, width), answer in zip(cases, ask(server, protocol, "spread", questions), strict=True):
@@ -199,6 +207,17 @@ def test_cuda_shared_memory(server, region, protocol, model, factor):
     assert_array_equal(
         cuda_shared_memory.get_contents_as_numpy(region, np.float32, [2, 2, 3]), [rows(2), factor * rows(2)]
     )
+
+
+def test_pytorch_can_take_the_place_of_tensorrt_in_these_tests(tmp_path):
+    """As it does on a real GPU that has no TensorRT."""
+    lay_out(tmp_path, "pytorch")
+    write_gpu_model("pytorch", tmp_path, "add_up", f"{TENSORS} {OLD_AND_NEW}", "add_up")
+    flags = ("--device=cpu", "--hosting=thread")
+    with ServerProcess(tmp_path, *flags) as server:
+        assert_array_equal(answers(server, "double_twice", rows(2))[0], 4 * rows(2))
+        (answer,) = ask(server, "http", "add_up", [({"x": rows(1), "old": 2 * rows(1)}, ())])
+    assert_array_equal([answer["y"], answer["new"]], [-3 * rows(1), 3 * rows(1)])
 
 
 def test_instances_go_to_the_gpus_that_they_name(tmp_path):

@@ -6,6 +6,7 @@ import os
 import pytest
 from support.gpu_doubles.install import VERSIONS, environment, installed, two_gpus
 from support.gpu_doubles.machine import MISUSE
+from support.gpu_requirements import backends_in, require
 
 from despina.builtin.cuda.nvml import discover_gpus
 from despina.testing import ServerProcess
@@ -32,6 +33,8 @@ class GpuServer(ServerProcess):
     """A server with GPUs. On the doubles, any misuse of them fails the test when it stops."""
 
     def __init__(self, hardware, repository, *flags):
+        if hardware == "real":
+            require(backends_in(repository))
         cache = {"DESPINA_CACHE": str(repository.with_name(f"{repository.name}-cache"))}
         super().__init__(repository, *flags, env=child_environment(hardware) | cache)
         self.hardware = hardware
