@@ -218,7 +218,7 @@ class Machine:
         if block is None or block.imported or block.device != self.device():
             raise self.misuse("only the start of this context's own allocation can be exported")
         if block.file is None:
-            block.file = os.memfd_create("gpu-double")
+            block.file = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR)  # Not every Python has memfd_create.
             os.write(block.file, block.data)
             block.data = np.frombuffer(mmap.mmap(block.file, 0), np.uint8)
         board = self.shown[block.device].number

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import uv
 
 from despina.builtin.environments.pip_settings import settings_for_uv
 from despina.plugins.engine import Environment
@@ -266,6 +265,9 @@ def _uv(
     arguments: Sequence[str | Path], folder: Path, lock: int, variables: Mapping[str, str] = {}, stdin: str = ""
 ) -> None:
     """`variables` are only defaults: those of the server come first."""
+    # Only here, so that a server which builds no environment runs without it, as the GPU kit's does.
+    import uv
+
     # uv would obey the uv.toml or pyproject.toml of any project that the model's folder happens to lie in.
     defaults = {"UV_CACHE_DIR": str(cache_root().absolute() / "uv"), "UV_NO_CONFIG": "1", **variables}
     unset = {name: value for name, value in defaults.items() if name not in os.environ}
