@@ -2,7 +2,7 @@
 RAY := .venv-ray
 RAY_PACKAGES := core backends/python backends/onnxruntime extensions/ray
 
-.PHONY: setup-ray test-ray
+.PHONY: setup-ray test-ray bench-ray
 
 setup-ray: $(RAY)/.complete
 
@@ -10,6 +10,10 @@ setup-ray: $(RAY)/.complete
 test-ray: setup-ray
 	$(RAY)/bin/mypy --cache-dir $(RAY)/mypy-cache extensions/ray/src
 	$(ISOLATED) $(RAY)/bin/pytest -o addopts="--import-mode=importlib --strict-markers -ra" extensions/ray/tests $(FLAGS)
+
+bench-ray: setup-ray
+	$(RAY)/bin/python -c 'from benchmarks.generator import build; build()'
+	PYTHONPATH=.:tests $(ISOLATED) $(RAY)/bin/python -m extensions.ray.benchmark $(FLAGS)
 
 $(RAY)/.complete: constraints.txt $(RAY_PACKAGES:%=%/pyproject.toml) | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(RAY)
