@@ -17,14 +17,24 @@ from benchmarks.baseline import install
 class TritonProcess:
     """A context manager like `despina.testing.ServerProcess`: `http`, `grpc` and `metrics` are `host:port`."""
 
-    def __init__(self, repository: Path | str, *flags: str, timeout: float = 300, prefix: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        repository: Path | str,
+        *flags: str,
+        timeout: float = 300,
+        prefix: Sequence[str] = (),
+        more_ports: Sequence[str] = (),
+    ) -> None:
+        """Each of `more_ports`, such as `vertex-ai`, gets an attribute too."""
+        self._services = ("http", "grpc", "metrics", *more_ports)
         self._arguments = [*prefix, install(), f"--model-repository={repository}", "--exit-timeout-secs=1", *flags]
         self._timeout = timeout
 
     def __enter__(self):
         # Triton does not report the ports that it got for 0, so they are chosen for it.
-        ports = dict(zip(("http", "grpc", "metrics"), _free_ports(3), strict=True))
-        self.http, self.grpc, self.metrics = (f"127.0.0.1:{port}" for port in ports.values())
+        ports = dict(zip(self._services, _free_ports(len(self._services)), strict=True))
+        for service, port in ports.items():
+            setattr(self, service.replace("-", "_"), f"127.0.0.1:{port}")
         self._output = tempfile.TemporaryFile("ab+")
         self.process = subprocess.Popen(
             [*self._arguments, *(f"--{service}-port={port}" for service, port in ports.items())],

@@ -8,7 +8,6 @@ from support.traffic import python_model, serve
 
 from benchmarks.baseline import install
 from despina.cli import flags as command_line
-from despina.cli import main
 from despina.server.options import Options, setting_fields
 from despina.server.plugins import load_plugins
 
@@ -25,10 +24,6 @@ WARNED = """
     enable-peer-access=1 grpc-infer-allocation-pool-size=1 grpc-infer-thread-count=1 grpc-max-response-pool-size=1
     host-policy=a,b=c http-thread-count=1 pinned-memory-pool-byte-size=1 repoagent-directory=a sagemaker-thread-count=1
     vertex-ai-thread-count=1
-"""
-REFUSED = """
-    allow-sagemaker=true allow-vertex-ai=true
-    sagemaker-address=a sagemaker-port=1 sagemaker-safe-port-range=1-2 vertex-ai-default-model=a vertex-ai-port=1
 """
 # These do nothing without another flag, or without a backend that reads them.
 IDLE = {
@@ -57,8 +52,7 @@ def test_each_of_tritons_flags_is_a_setting_or_warned_about_or_refused():
     assert len(tritons) > 60
     settings = spelled([*setting_fields(load_plugins()), *command_line._ALIASES, "help"])
     assert spelled(command_line.IGNORED) == set(names(WARNED))
-    assert spelled(command_line.REFUSED) == set(names(REFUSED))
-    known = [*settings, *names(WARNED), *names(REFUSED)]
+    known = [*settings, *names(WARNED)]
     assert len(known) == len(set(known))
     assert (tritons | set(DOCUMENTED.split())) - set(known) == set()
 
@@ -93,9 +87,3 @@ def test_a_flag_is_idle_only_without_its_partner(values, words):
     assert [warning[: len(words or "")] for warning in Options(values, load_plugins()).warnings()] == (
         [words] if words else []
     )
-
-
-@pytest.mark.parametrize("flag", REFUSED.split())
-def test_any_other_flag_is_refused(flag, capsys):
-    assert main(["serve", f"--{flag}"]) == 1
-    assert f"--{names(flag)[0]} is not supported: " in capsys.readouterr().err

@@ -40,7 +40,7 @@ def setting_facts():
     ]
     for command in (*cli._OWN.values(), *added):
         facts[f"command {command.name}"] = ""
-        if command.name != "serve":
+        if command.name not in ("serve", "sagemaker"):  # These two have the settings as their flags.
             facts |= _flags_of(command)
     defaults = ModelParameters.read({"parameters": {}}, load_plugins())
     facts |= {f"parameter despina.{name}": _default(value) for name, value in vars(defaults).items()}

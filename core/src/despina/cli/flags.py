@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from despina.base.errors import InvalidArgument, Unsupported, quote, suggest
+from despina.base.errors import InvalidArgument, quote, suggest
 from despina.base.settings import SWITCHES, flag_of
 from despina.discovery.manager import PluginManager
 from despina.server.options import KINDS, setting_fields, setting_groups
@@ -28,14 +28,6 @@ IGNORED = (
     "vertex_ai_thread_count",
 )
 """These tune only Triton's speed, memory pools or own libraries."""
-
-_OTHER_PORTS = "Despina has no SageMaker or Vertex AI port"
-REFUSED = {
-    **dict.fromkeys(
-        ("allow_sagemaker", "sagemaker_address", "sagemaker_port", "sagemaker_safe_port_range"), _OTHER_PORTS
-    ),
-    **dict.fromkeys(("allow_vertex_ai", "vertex_ai_port", "vertex_ai_default_model"), _OTHER_PORTS),
-}
 
 # Older names, each with the setting that it stands for and the form of its value there.
 _ALIASES = {
@@ -72,9 +64,6 @@ def parse(arguments: Sequence[str]) -> CommandLine:
             text = _next_value(flag, settings.get(target), rest)
         if name in IGNORED:
             line.warnings.append(f"{flag_of(name)} has no effect on Despina, and is ignored")
-        elif name in REFUSED:
-            if not (name.startswith("allow_") and SWITCHES.get(text.lower()) is False):
-                raise Unsupported(f"{flag_of(name)} is not supported: {REFUSED[name]}")
         elif isinstance(settings[target].default, tuple):
             line.values.setdefault(target, []).append(form.format(text))
         else:
@@ -97,7 +86,7 @@ def _disabled_plugins(arguments: Sequence[str]) -> list[str]:
 
 def _full_name(flag: str, settings: Collection[str], plugins: PluginManager) -> str:
     """Like tritonserver, this takes any unambiguous start of a name, such as the common `--model-repo`."""
-    names = [*settings, *IGNORED, *REFUSED, *(old for old, (new, _) in _ALIASES.items() if new in settings)]
+    names = [*settings, *IGNORED, *(old for old, (new, _) in _ALIASES.items() if new in settings)]
     name = flag.removeprefix("--").replace("-", "_")
     matches = [name] if name in names else [each for each in names if each.startswith(name)]
     if len(matches) == 1:

@@ -5,6 +5,7 @@ import logging
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import uvloop
 
@@ -16,8 +17,9 @@ from despina.cli.tables import table
 from despina.discovery.manager import PluginManager
 from despina.engine.gpus import hide_gpus
 from despina.engine.settings import HostingSettings
+from despina.frontends.ports import wanted_ports
 from despina.frontends.process import relax_collector, tune_process
-from despina.frontends.settings import GrpcSettings, HttpSettings, ServerSettings
+from despina.frontends.settings import GrpcSettings, ServerSettings
 from despina.server.frontends import FrontendManager, LoadFailure
 from despina.server.logs import Logs, LogSettings
 from despina.server.options import Options
@@ -35,15 +37,20 @@ def main(arguments: list[str]) -> int:
     if "--help" in arguments or "-h" in arguments:
         print(help_text(_USAGE))
         return 0
-    return run("serve", parse(arguments), ServerRuntime)
+    return serve("serve", parse(arguments))
+
+
+def serve(command: str, line: CommandLine) -> int:
+    """`run`, with an engine in this process, as `despina serve` has."""
+    return run(command, line, ServerRuntime)
 
 
 def run(
     command: str, line: CommandLine, assemble: Callable[[Sequence[str], Options, PluginManager, Logs], FrontendManager]
 ) -> int:
     """Serve until a signal comes, and return the exit status. `assemble` is called on the server's loop."""
-    options = Options(line.values, line.plugins)
-    if not (options[HttpSettings].allow_http or options[GrpcSettings].allow_grpc):
+    options = Options(_with_defaults(line), line.plugins)
+    if not (options[GrpcSettings].allow_grpc or wanted_ports(options, line.plugins).keys() - {"metrics"}):
         raise InvalidArgument("--allow-http and --allow-grpc are both false, so no request could arrive")
     logs = Logs(options[LogSettings])
     logs.install()
@@ -62,6 +69,13 @@ def run(
     logs.close()
     signals.finish(status)
     return status
+
+
+def _with_defaults(line: CommandLine) -> dict[str, Any]:
+    values = dict(line.values)
+    for _, defaults in line.plugins.collect_by_plugin("despina_defaults", paths=line.paths, given=line.values):
+        values = {**defaults, **values}
+    return values
 
 
 async def _serve(assemble: Callable[[], FrontendManager], signals: StopSignals) -> None:

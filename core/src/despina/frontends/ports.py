@@ -97,6 +97,7 @@ class Ports:
         """Reads and checks the keys and certificates."""
         self._state = state
         self._wanted = wanted
+        self._plugins = plugins
         self._endpoints = all_endpoints(plugins)
         self._loop = asyncio.get_running_loop()
         access = Access()
@@ -137,11 +138,20 @@ class Ports:
                 raise Error(f"the plugin that has the port '{name}' could not be loaded in this process")
             plugin, spec = self._wanted[name]
             loopback, tls = self._state.loopback[name], self._tls.get(name)
+            context = PortContext(
+                self._admission, self._connections, self._endpoints, loopback, tls, plugins=self._plugins
+            )
             with blame(plugin, "despina_ports"):
-                server = spec.serve(PortContext(self._admission, self._connections, self._endpoints, loopback, tls))
+                server = spec.serve(context)
                 if not isinstance(server, PortServer):
                     raise TypeError(f"the port '{name}' is served by {quote(server)}, which is not a PortServer")
             self._servers[name] = server
+
+    async def prepare(self) -> None:
+        """The models have loaded."""
+        for name, server in self._servers.items():
+            with blame(self._wanted[name][0], "despina_ports"):
+                await server.prepare()
 
     async def listen(self, name: str, address: str) -> None:
         """Start a port that accepts its own connections."""

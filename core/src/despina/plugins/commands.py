@@ -5,6 +5,7 @@ from despina.cli import run_command
 from despina.cli.flags import CommandLine
 from despina.cli.flags import parse as parse_flags
 from despina.cli.serve import run as run_server
+from despina.cli.serve import serve
 from despina.cli.tables import escaped, table
 from despina.discovery.manager import PluginManager
 from despina.engine.gpus import hide_gpus
@@ -22,6 +23,7 @@ __all__ = [
     "parse_flags",
     "run_command",
     "run_server",
+    "serve",
     "table",
     "usable_cores",
 ]

@@ -16,6 +16,7 @@ from despina.base.control import ChangeLogSettings, CountDroppedLogLines, Server
 from despina.base.errors import Error, InvalidArgument
 from despina.base.gateway import LocalGateway
 from despina.base.memory import trim_heap
+from despina.base.settings import flag_of
 from despina.discovery.manager import PluginManager
 from despina.engine.settings import RepositorySettings
 from despina.frontends.endpoints import server_metadata
@@ -126,6 +127,7 @@ class FrontendManager:
             raise LoadFailure(
                 "; ".join(error.message for error in failures.values()), next(iter(failures.values())).code
             )
+        await ports.prepare()
         for name, spec in self.specs.items():
             if spec.listens_itself:
                 self._listeners.pop(name).close()
@@ -166,7 +168,8 @@ class FrontendManager:
             self._listeners[name] = listener = Listener(name, spec.address or host, spec.port, reuse=spec.reuse)
             for other, taken in self.addresses.items():
                 if taken == listener.address:
-                    raise InvalidArgument(f"--{other}-port and --{name}-port are both {spec.port}; each needs its own")
+                    flags = f"{flag_of(other)}-port and {flag_of(name)}-port"
+                    raise InvalidArgument(f"{flags} are both {spec.port}; each needs its own")
             self.addresses[name] = listener.address
 
     def url(self, port: str) -> str:

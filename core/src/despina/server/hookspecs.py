@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from despina.discovery.specs import hookspec
 
 if TYPE_CHECKING:
-    from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+    from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
     from pathlib import Path
 
     from despina.base.errors import ConfigError
@@ -62,6 +62,14 @@ def despina_routes() -> Iterable[RoutesSpec]:
 @hookspec
 def despina_settings() -> Iterable[type]:
     """Return frozen dataclasses whose fields, made by `setting`, become flags and options of `despina.Server`."""
+
+
+@hookspec
+def despina_defaults(paths: Sequence[str], given: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """Return values for flags that a server's command line leaves out, such as from a platform's variables.
+
+    `paths` and `given` are what the line has. It is not called for `despina.Server`.
+    """
 
 
 @hookspec

@@ -40,11 +40,14 @@ class ApiPort(Port):
         if any(getattr(route, "path", "") == "/docs" for route in app.routes):
             self.page = "/docs"
 
-    def route(self, route: Route) -> None:
+    def _check_caller(self, route: Route) -> None:
         route.reply_headers = self._origins.check(route)
         if not self.allows(ANY_GROUP, route):
             # Some routes check the caller's rights only once the body has been read, and open ones never do.
             route.max_body, route.is_anonymous = min(_ANONYMOUS_BODY, self.max_body), True
+
+    def route(self, route: Route) -> None:
+        self._check_caller(route)
         method, path, headers = route.method, route.path, route.headers
         if method == "OPTIONS" and b"access-control-request-method" in headers and b"origin" in headers:
             route.action, route.counted = _preflight, False

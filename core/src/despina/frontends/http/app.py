@@ -53,7 +53,7 @@ def build_app(
             refusal = exception if isinstance(exception, Refusal) else Refusal.of(explained(exception))
         headers |= ADVICE.get(refusal.status, {})
         body = refusal_body(extensions, request.state.head.route.path, refusal)
-        return Response(body, refusal.status, headers, "application/json")
+        return Response(body, port.status_of(request.state.head, refusal), headers, "application/json")
 
     for kind in (Error, Refusal, HTTPException, Exception):
         app.add_exception_handler(kind, answer)

@@ -236,7 +236,7 @@ class Connection(PortConnection, Holder):
         self.refuse(refusal)
 
     def refuse(self, refusal: Refusal) -> None:
-        status = refusal.status
+        status = self.port.status_of(self.head, refusal)
         body = self.port.error_body(self.head, refusal)
         self.reply(status, JSON + header_lines(ADVICE.get(status, {})), body)
 

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import httptools
 
 from despina.base.errors import quote
-from despina.frontends.http.replies import Refusal
+from despina.frontends.http.replies import BINARY, Refusal
 
 MAX_HEAD = 64 << 10
 
@@ -129,6 +129,8 @@ class Route(Fields):
         self.forwards: Callable[[dict[bytes, bytes]], dict[str, str]] | None = None
         """Picks the headers that become a request's parameters."""
         self.reply_headers = b""
+        self.binary_headers = BINARY
+        """The header lines of an answer with binary tensors, with `%d` for the length of its JSON."""
         self.model = self.version = self.coding = ""
 
 

@@ -22,7 +22,6 @@ from despina.protocol.plan import Buffer, ResponsePlan
 Reply = tuple[bytes, bytes, Sequence[Buffer]]
 """Header lines, the body's first part, and the others."""
 
-_BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 _COMPRESSED_AT_ONCE = 32 << 10
 _FEW = HEAVY // 32  # Elements that cannot make a heavy text.
 
@@ -70,10 +69,10 @@ def _submit(connection: Connection, head: Head, request: Request, plan: Response
             connection.refuse(Refusal.of(response.error))
         elif takes_long(response, plan, coding):
             admission.answered(connection, head.route.model, response, head.length, as_text=_is_text(plan))
-            _in_thread(connection, text_weight(response, numbers=True), _encoded, write, response, plan, coding)
+            _in_thread(connection, text_weight(response, numbers=True), _encoded, write, response, plan, head.route)
         else:
             try:
-                headers, text, parts = write(response, plan, coding)
+                headers, text, parts = write(response, plan, head.route)
             except Exception as error:
                 connection.refuse(Refusal.of(explained(error)))
             else:
@@ -111,10 +110,10 @@ def _writes_numbers(response: Response, plan: ResponsePlan) -> bool:
     return not all(plan.binary.get(name, plan.all_binary) or name in plan.placed for name in response.outputs)
 
 
-def write(response: Response, plan: ResponsePlan, coding: str) -> Reply:
+def write(response: Response, plan: ResponsePlan, route: Route) -> Reply:
     text, parts = encode(response, plan)
-    headers = _BINARY % len(text) if parts else JSON
-    if coding and len(text) + sum(map(len, parts)) >= WORTHWHILE:
+    headers = route.binary_headers % len(text) if parts else JSON
+    if (coding := route.coding) and len(text) + sum(map(len, parts)) >= WORTHWHILE:
         return b"%bContent-Encoding: %b\r\n" % (headers, coding.encode()), compress((text, *parts), coding), ()
     return headers, text, parts
 

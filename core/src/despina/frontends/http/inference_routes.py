@@ -12,6 +12,7 @@ from despina.base.tensors import copy_bytes
 from despina.frontends.endpoints import MODEL_PATHS
 from despina.frontends.http import inference
 from despina.frontends.http.connection import Connection
+from despina.frontends.http.head import Route
 from despina.frontends.http.routing import Routes, named_model
 from despina.frontends.inference import decoding_fault, text_weight
 from despina.frontends.net.answers import answer_size
@@ -51,13 +52,13 @@ def add_routes(routes: Routes) -> None:
         weight = 0
         if inference.takes_long(response, plan, head.route.coding):
             weight = HEAVY + 1 + text_weight(response, numbers=True)
-        lines, content = await routes.compute(weight, _write_whole, response, plan, head.route.coding)
+        lines, content = await routes.compute(weight, _write_whole, response, plan, head.route)
         headers = dict(line.split(": ", 1) for line in lines.decode().splitlines())
         return Response(content, headers=headers)
 
 
-def _write_whole(response: records.Response, plan: ResponsePlan, coding: str) -> tuple[bytes, bytes]:
-    lines, text, parts = inference.write(response, plan, coding)
+def _write_whole(response: records.Response, plan: ResponsePlan, route: Route) -> tuple[bytes, bytes]:
+    lines, text, parts = inference.write(response, plan, route)
     return lines, b"".join((text, *map(copy_bytes, parts)))
 
 

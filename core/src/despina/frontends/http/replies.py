@@ -13,6 +13,7 @@ STATUS_OF = dict.fromkeys(Code, 400) | {
     Code.UNAVAILABLE: 503,
 }
 JSON = b"Content-Type: application/json\r\n"
+BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 """The headers that go with a status."""

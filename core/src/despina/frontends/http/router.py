@@ -22,6 +22,8 @@ class Router(abc.ABC):
     """What the connections of one port share. They give it each head, and it calls `route` for those that are new."""
 
     max_body = 0
+    routing_headers: tuple[bytes, ...] = ()
+    """Further headers that `route` reads, in lower case."""
 
     def __init__(self, context: PortContext) -> None:
         self.admission = context.admission
@@ -31,9 +33,13 @@ class Router(abc.ABC):
         self.tasks = Tasks()
         """They are cancelled when the port closes."""
         access = context.admission.access
-        self._split = line_splitter((*ROUTING_HEADERS, *access.credentials("http")))
+        self._split = line_splitter((*ROUTING_HEADERS, *self.routing_headers, *access.credentials("http")))
         self._find_route = functools.lru_cache(_MAX_ROUTES)(self._make_route)
-        access.on_change.append(self._find_route.cache_clear)
+        access.on_change.append(self.forget_routes)
+
+    def forget_routes(self) -> None:
+        """Call this when `route` would now choose otherwise."""
+        self._find_route.cache_clear()
 
     def check_access(self, group: str, route: Route) -> None:
         """Raise a `Refusal` unless the caller may use this group."""
@@ -93,6 +99,10 @@ class Router(abc.ABC):
 
     def too_large(self, size: int) -> Refusal:
         return Refusal(400, f"Request size of {size} bytes exceeds the maximum of {self.max_body} bytes; {RAISE_LIMIT}")
+
+    def status_of(self, head: Head | None, refusal: Refusal) -> int:
+        """For a port whose clients expect other statuses."""
+        return refusal.status
 
     def error_body(self, head: Head | None, refusal: Refusal) -> bytes:
         return error_body(refusal.message)

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable
 
 from despina.base.errors import Unavailable
+from despina.base.settings import flag_of
 from despina.base.timers import Timer
 
 log = logging.getLogger("despina")
@@ -48,7 +49,7 @@ class Listener:
     def _failure(self, error: Exception) -> Unavailable:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             return Unavailable(
-                f"{self._wanted} is in use; stop what listens there, or choose another --{self.name}-port"
+                f"{self._wanted} is in use; stop what listens there, or choose another {flag_of(self.name)}-port"
             )
         return Unavailable(f"cannot listen for {self.name} on {self._wanted}: {getattr(error, 'strerror', error)}")
 

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple, cast
 
 from despina.base.tasks import Signal
+from despina.discovery.manager import PluginManager
 from despina.frontends.endpoints import Endpoint
 from despina.frontends.net.admission import AdmissionController
 from despina.frontends.net.tls import Tls, close_transport
@@ -99,6 +100,9 @@ class PortServer:
         """A `crowded` connection is past --max-connections, and comes only to a port with `PortSpec.has_probes`."""
         raise NotImplementedError(f"{type(self).__name__} must override connect()")
 
+    async def prepare(self) -> None:
+        """The models have loaded, and no port accepts yet. Raising stops the start. A frontend process skips it."""
+
     async def listen(self, address: str) -> None:
         """Start to accept at `host:port`, which the server has kept free until now. The models have loaded."""
         raise NotImplementedError(f"{type(self).__name__} must override listen()")
@@ -125,6 +129,8 @@ class PortContext:
     """Whether the port can be reached only from this machine."""
     tls: Tls | None = None
     """The server applies it to the connections that it hands over."""
+    plugins: PluginManager | None = field(default=None, kw_only=True)
+    """Those of this process, whose routes an `AliasPort` offers."""
 
 
 @dataclass(frozen=True)
