@@ -3,13 +3,14 @@
 
 # Runs the command that follows with only a loopback interface. Whatever it starts ends with it.
 ISOLATED = OUTER_NETWORK="$$(readlink /proc/self/ns/net)" \
-	unshare --user --map-root-user --net --pid --kill-child --mount-proc sh -c 'ip link set lo up && "$$@"' isolated
+	unshare $(if $(filter 0,$(shell id -u)),,--user --map-root-user) --net --pid --kill-child --mount-proc sh -c 'ip link set lo up && "$$@"' isolated
 
 test-cluster: test-image test-kubernetes test-ray
 
-# This one installs packages, so it needs the network. It starts nothing but Despina, on loopback.
+# It takes root to build the image, and to run it as its own user.
 test-image: setup
-	$(BIN)/pytest deploy/tests/test_image.py
+	PYTHONPATH=.:tests $(BIN)/python -m support.cluster.image
+	$(ISOLATED) $(BIN)/pytest deploy/tests/test_install_step.py deploy/tests/test_image.py $(FLAGS)
 
 test-kubernetes: setup
 	PYTHONPATH=.:tests $(BIN)/python -m support.cluster.tools

@@ -30,9 +30,12 @@ done
 for extension in $(echo "$EXTENSIONS" | tr , ' '); do
   [ -f "extensions/$extension/pyproject.toml" ] || fail "EXTENSIONS has '$extension' but takes any of: $(ls extensions | xargs)"
   set -- "$@" "./extensions/$extension"
-  # The tools need it, and it is on no index.
-  if [ "$extension" = tools ]; then set -- "$@" ./extensions/predict; fi
 done
+# The tools need it, and it is on no index.
+case $EXTENSIONS in
+  *predict*) ;;
+  *tools*) set -- "$@" ./extensions/predict ;;
+esac
 # These two bring pins of their own, which the tested versions would contradict.
 case $BACKENDS in
   *vllm* | *tensorflow*) ;;
@@ -42,5 +45,5 @@ esac
 "${PYTHON:-python3}" -m venv "$prefix"
 # shellcheck disable=SC2086 # REQUIREMENTS is a list of words.
 "$prefix/bin/python" -m pip install --no-cache-dir --disable-pip-version-check "$@" $REQUIREMENTS
-install -m 755 deploy/tritonserver "$prefix/bin/tritonserver"
+install -m 755 deploy/bin/entrypoint deploy/bin/serve deploy/bin/tritonserver "$prefix/bin"
 "$prefix/bin/despina" backends

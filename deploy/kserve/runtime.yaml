@@ -10,6 +10,20 @@ spec:
   supportedModelFormats:
     - {name: triton, version: "2"}
     - {name: onnx, version: "1"}
+    - {name: tensorrt, version: "10"}
+    - {name: tensorrt, version: "11"}
+    - {name: tensorflow, version: "1"}
+    - {name: tensorflow, version: "2"}
+    - {name: pytorch, version: "1"}
+    - {name: pytorch, version: "2"}
+    - {name: openvino}
+    - {name: sklearn, version: "1"}
+    - {name: mlflow}
+    - {name: xgboost}
+    - {name: lightgbm}
+    - {name: huggingface}
+    - {name: vllm}
+    - {name: python}
   protocolVersions: [v2, grpc-v2]
   containers:
     - name: kserve-container
@@ -30,4 +44,9 @@ spec:
       securityContext:
         runAsNonRoot: true
         allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
         capabilities: {drop: [ALL]}
+      volumeMounts:
+        - {name: tmp, mountPath: /tmp}
+  volumes:
+    - {name: tmp, emptyDir: {}}

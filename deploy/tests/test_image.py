@@ -1,101 +1,117 @@
-"""The Dockerfile's install step, with its default arguments, in a clean environment. No image is built."""
+"""The image that has been built, under each platform's launch line, as its own user and on a read-only root."""
 
-import os
-import re
-import shutil
-import subprocess
-import sys
+import json
+import tempfile
 from pathlib import Path
 
+import httpx
 import pytest
-import tomllib
-from support.onnx_models import identity, onnx_file
-from support.watched import TENSORS, infer, infer_grpc, write_echo
+import yaml
+from support import cloud_platforms as cloud
+from support.cluster.chart import DEPLOY, container_of, render
+from support.cluster.image import Container, built
+from support.control import write_adder
+from support.watched import get, infer, infer_grpc, post, write_echo
 
-from despina.testing import ServerProcess, write_model
+from despina.testing import write_model
 
-ROOT = Path(__file__).parents[2]
-ARGUMENTS = {
-    name: value.strip('"')
-    for name, value in re.findall(r"^ARG (\w+)=(.*)", (ROOT / "deploy/Dockerfile").read_text(), re.M)
-}
+WITNESS = """
+import os
+import despina
 
-
-@pytest.fixture
-def source(tmp_path):
-    """Only what the build context holds."""
-    rules = (ROOT / "deploy/Dockerfile.dockerignore").read_text().split()
-    ignore = shutil.ignore_patterns(*(rule[3:] for rule in rules if rule.startswith("**/")))
-    (tmp_path / "src/deploy").mkdir(parents=True)
-    for name in (rule[1:] for rule in rules if rule.startswith("!")):
-        if (ROOT / name).is_dir():
-            shutil.copytree(ROOT / name, tmp_path / "src" / name, ignore=ignore)
-        else:
-            shutil.copy(ROOT / name, tmp_path / "src" / name)
-    return tmp_path / "src"
+@despina.model
+def witness(path: str) -> dict:
+    return {"user": os.getuid(), "read_only": bool(os.statvfs(path).f_flag & os.ST_RDONLY)}
+"""
 
 
-def install(source, **arguments):
-    environment = {**os.environ, **ARGUMENTS, "PYTHON": os.path.realpath(sys.executable), **arguments}
-    command = ["sh", source / "deploy/install.sh", source.parent / "despina"]
-    return subprocess.run(command, env=environment, capture_output=True, text=True)
+@pytest.fixture(scope="module")
+def models():
+    # pytest's own folders are closed to other users.
+    with tempfile.TemporaryDirectory() as folder:
+        (repository := Path(folder)).chmod(0o755)
+        write_echo(repository)
+        write_adder(repository, "adder", 1)
+        write_model(repository, "witness", None, {"1/app.py": WITNESS})
+        yield repository
 
 
-def test_a_launch_line_for_tritons_image_starts_a_working_server(source, tmp_path, monkeypatch):
-    result = install(source)
-    assert result.returncode == 0, result.stdout + result.stderr
-    shutil.rmtree(source)
-    monkeypatch.chdir(tmp_path)
-    repository = write_echo(tmp_path / "models")
-    write_model(repository, "onnx", TENSORS, onnx_file(identity("FP32", [None, 2])))
-    # ServerProcess puts `serve` and the repository after the command.
-    command = ("sh", "-c", 'store=$2; shift 2; exec tritonserver --model-store="$store" "$@"', "sh")
-    environment = {"PATH": f"{tmp_path}/despina/bin:{os.defpath}", "HOME": str(tmp_path), "PYTHONPATH": ""}
-    flags = (
-        "--allow-grpc=true",
-        "--allow-http=true",
-        "--strict-model-config=false",
-        "--trace-config=mode=opentelemetry",
-    )
-    with ServerProcess(repository, *flags, command=command, env=environment) as server:
-        assert infer(server, "echo").json()["outputs"][0]["data"] == [1, 2.5]
-        assert infer_grpc(server, "onnx").tolist() == [[1, 2.5]]
-        assert f"{tmp_path}/despina/bin/" in Path(f"/proc/{server.process.pid}/cmdline").read_text()
-        assert server.stop() == 0
+def check_serves(container, http, grpc):
+    """Through another loopback address, at which only a server on all interfaces answers."""
+    assert (container.http, container.grpc) == (f"0.0.0.0:{http}", f"0.0.0.0:{grpc}")
+    container.http, container.grpc = f"127.0.0.2:{http}", f"127.0.0.2:{grpc}"
+    assert infer(container, "echo").json()["outputs"][0]["data"] == [1, 2.5]
+    assert infer_grpc(container, "adder", [[1]]).tolist() == [[2]]
+    assert post(container, "/v2/models/witness/predict", {"path": "/"}).json() == {"user": 10001, "read_only": True}
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_every_backend_is_installed_with_its_runtime(source, device):
-    """A stand-in for the environment's Python shows what pip would be asked for."""
-    (folder := source.parent / "despina/bin").mkdir(parents=True)
-    for name in ("python", "despina"):
-        (folder / name).symlink_to(shutil.which("echo"))
-    names = {path.name for path in (source / "backends").iterdir()} - (
-        {"tensorrt", "vllm"} if device == "cpu" else set()
-    )
-    result = install(source, PYTHON="true", DEVICE=device, BACKENDS=" ".join(names))
-    assert result.returncode == 0, result.stderr
-    asked = dict(re.findall(r"\./backends/(\w+)(?:\[(\w+)\])?", result.stdout))
-    assert asked.keys() == names
-    for name, extra in asked.items():
-        extras = tomllib.loads((source / "backends" / name / "pyproject.toml").read_text())["project"][
-            "optional-dependencies"
-        ]
-        runtimes = extras.keys() & ({"cpu"} if device == "cpu" else {"gpu", "cu13", "runtime"})
-        assert {extra} - {""} == runtimes, name
+def check_stops(container):
+    assert container.stop() == 0
+    assert "Traceback" not in container.log and "cannot be used" not in container.log
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"DEVICE": "gpu"}, "takes cpu or cuda"),
-        ({"BACKENDS": "python,onnx"}, "BACKENDS has 'onnx' but takes any of: fil function onnxruntime"),
-        ({"BACKENDS": "tensorrt"}, "needs DEVICE=cuda"),
-        ({"BACKENDS": "python vllm"}, "the vllm backend needs DEVICE=cuda"),
-        ({"EXTENSIONS": "nothing"}, "EXTENSIONS has 'nothing'"),
-    ],
-)
-def test_a_bad_build_argument_is_named_before_anything_is_installed(source, arguments, message):
-    result = install(source, **arguments)
-    assert result.returncode == 2 and message in result.stderr
-    assert not (source.parent / "despina").exists()
+def test_with_no_arguments_it_has_the_console_and_the_plain_and_openai_routes(models):
+    with Container(mounts={"/models": models}) as container:
+        check_serves(container, 8000, 8001)
+        assert "<html" in get(container, "/ui/").text
+        assert post(container, "/v1/models/adder:predict", {"instances": [[1]]}).json() == {"predictions": [2]}
+        assert get(container, "/v1/models").json()["object"] == "list"
+        check_stops(container)
+
+
+@pytest.mark.parametrize("command", [["tritonserver"], ["/opt/tritonserver/bin/tritonserver"], []])
+def test_tritons_launch_line(models, command):
+    flags = ("--model-store=/store", "--strict-model-config=false", "--trace-config=mode=opentelemetry")
+    with Container(*command, *flags, mounts={"/store": models}) as container:
+        check_serves(container, 8000, 8001)
+        check_stops(container)
+
+
+def test_the_charts_launch_line(models):
+    arguments = container_of(render(shutdown={"delaySeconds": 0}))["args"]
+    with Container(*arguments, mounts={"/models": models}) as container:
+        check_serves(container, 8000, 8001)
+        assert httpx.get("http://127.0.0.2:8002/v2/health/ready", trust_env=False).status_code == 200
+        check_stops(container)
+
+
+def test_kserves_launch_line(models):
+    [spec] = yaml.safe_load((DEPLOY / "kserve/runtime.yaml").read_text())["spec"]["containers"]
+    with Container(*spec["args"], mounts={"/mnt/models": models}) as container:
+        check_serves(container, 8080, 9000)
+        check_stops(container)
+
+
+def platform(port):
+    return httpx.Client(base_url=f"http://127.0.0.2:{port}", trust_env=False, timeout=120)
+
+
+def test_sagemakers_launch_line(models):
+    env = {"SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": "adder"}
+    with Container("serve", mounts={"/opt/ml/model": models}, env=env) as container, platform(8080) as sagemaker:
+        assert sagemaker.get("/ping").status_code == 200
+        assert cloud.answer(sagemaker.post("/invocations", json=cloud.request(1))) == 2
+        check_stops(container)
+
+
+def test_sagemakers_launch_line_for_many_models(models):
+    labels = built()["config"]["Labels"]
+    for capability in ("accept-bind-to-port", "multi-models"):
+        assert json.loads(labels[f"com.amazonaws.sagemaker.capabilities.{capability}"]) is True
+    env, url = {"SAGEMAKER_MULTI_MODEL": "true", "SAGEMAKER_BIND_TO_PORT": "9100"}, "/opt/ml/models/a1/model"
+    with Container("serve", mounts={url: models / "adder"}, env=env) as container, platform(9100) as sagemaker:
+        assert sagemaker.post("/models", json={"model_name": "a1", "url": url}).status_code == 200
+        assert cloud.answer(sagemaker.post("/models/a1/invoke", json=cloud.request(1))) == 2
+        assert sagemaker.delete("/models/a1").status_code == 200
+        check_stops(container)
+
+
+def test_vertex_ais_launch_line(models):
+    # With no address from the image, as in one of a user's own.
+    env = {"AIP_MODE": "PREDICTION", "AIP_HTTP_PORT": "7080", "AIP_STORAGE_URI": "/store", "DESPINA_HOST": ""}
+    container = Container("--vertex-ai-default-model=adder", mounts={"/store": models}, env=env | cloud.ROUTES)
+    with container, platform(7080) as vertex:
+        assert vertex.get(cloud.HEALTH).status_code == 200
+        assert cloud.answer(vertex.post(cloud.PREDICT, json=cloud.request(1))) == 2
+        assert (container.http, container.grpc, container.metrics) == ("", "", "127.0.0.1:8002")
+        check_stops(container)
