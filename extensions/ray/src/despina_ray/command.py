@@ -20,8 +20,6 @@ def main(arguments: list[str]) -> int:
     plan = plan_for(flags)
 
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    # The frontend's loop never blocks, so Serve can route on it, and spare each request two changes of thread.
-    os.environ.setdefault("RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP", "0")
     # At exit, a thread of Serve's would connect again, or start a cluster. Ray reads this as it is imported.
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
     # Mistakes in the flags and the configs have been reported by now, without the wait for Ray.
