@@ -69,7 +69,7 @@ def takes(command, flag):
     if flag == "--help" or flag in FLAG.findall(usage(command)):
         return True
     # `check` and `tune` pass flags on to the server, whose help leaves out Triton's ignored, refused and older ones.
-    names = {*flags.setting_fields(flags.load_plugins()), *flags.IGNORED, *flags.REFUSED, *flags._ALIASES}
+    names = {*flags.setting_fields(flags.load_plugins()), *flags.IGNORED, *flags._ALIASES}
     return command in ("serve", "check", "tune") and flag[2:].replace("-", "_") in names
 
 

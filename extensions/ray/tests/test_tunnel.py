@@ -65,8 +65,8 @@ def test_a_single_call_keeps_the_fields_that_only_the_engine_reads(tmp_path):
     def call(**fields):
         request = Request("add", "", {"x": np.float32([[1]])})
         vars(request).update(fields)
-        answer = answer_once(plugin.engine, plugin.loop, pickle.loads(pickle.dumps(pack_request(request))))
-        return unpack_response(asyncio.run(asyncio.wait_for(answer, 60)))
+        answer = answer_once(plugin.engine, pickle.loads(pickle.dumps(pack_request(request))))
+        return unpack_response(asyncio.run_coroutine_threadsafe(answer, plugin.loop).result(60))
 
     write_adder(tmp_path, "add", 10)
     plugin = ReplicaPlugin()

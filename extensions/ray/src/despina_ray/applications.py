@@ -95,8 +95,6 @@ class Applications:
 def _deployment(unit: Unit) -> Any:
     placement = unit.placement
     resources: dict[str, Any] = {"num_cpus": placement.cpus, "num_gpus": placement.gpus}
-    # A replica's calls only pass work on to the engine's thread, so a thread of Serve's for them is one hop too many.
-    resources["runtime_env"] = {"env_vars": {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}}
     if placement.memory_mb:
         resources["memory"] = placement.memory_mb << 20
     if placement.accelerator:

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from despina.plugins.engine import Engine
-from despina.plugins.errors import Cancelled, explained
+from despina.plugins.errors import Cancelled, Error
 from despina.plugins.gateway import Callback, ControlCall, Gateway, Reply, Request, Response
 from despina.plugins.ipc import Channel, Codec, GatewayServer
 
@@ -43,37 +43,26 @@ def pack_request(request: Request) -> Packed:
     return _CODEC.pack_request(request, body), body, extra
 
 
-async def answer_once(engine: Engine, engine_loop: asyncio.AbstractEventLoop, packed: Packed) -> Packed:
-    """Run a single call's request from another loop, and pack its response. The engine's loop gets only callbacks."""
+async def answer_once(engine: Engine, packed: Packed) -> Packed:
+    """Run a single call's request, on the engine's loop, and pack its response."""
     fields, body, extra = packed
     request = _CODEC.unpack_request(fields, body)
     vars(request).update(extra)
     request.received = time.monotonic_ns()  # The frontend's clock is another machine's.
-    loop = asyncio.get_running_loop()
-    answer: asyncio.Future[Packed] = loop.create_future()
-
-    def settle(result: Packed) -> None:
-        if not answer.done():
-            answer.set_result(result)
+    answer: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
 
     def respond(response: Response) -> None:
-        loop.call_soon_threadsafe(settle, _pack_response(response))
+        if not answer.done():
+            answer.set_result(response)
 
-    engine_loop.call_soon_threadsafe(engine.submit_or_refuse, request, respond)
     try:
-        return await answer
-    except asyncio.CancelledError:
-        with contextlib.suppress(RuntimeError):  # The server has closed, and its loop with it.
-            engine_loop.call_soon_threadsafe(engine.cancel, request)
-        raise
-
-
-def _pack_response(response: Response) -> Packed:
-    body = bytearray()
-    try:
+        engine.submit_or_refuse(request, respond)
+        response, body = await answer, bytearray()
         return _CODEC.pack_response(response, body), body, response.model, response.version, response.id
-    except Exception as error:  # Such as for an output that cannot leave its GPU.
-        return _CODEC.pack_response(Response(error=explained(error)), bytearray()), b"", "", "", response.id
+    except Error as error:  # An output that cannot leave its GPU.
+        return _CODEC.pack_response(Response(error=error), bytearray()), b"", "", "", request.id
+    finally:
+        engine.cancel(request)
 
 
 def unpack_response(packed: Packed) -> Response:

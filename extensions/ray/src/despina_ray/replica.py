@@ -72,7 +72,7 @@ class Replica:
 
     async def infer(self, packed: Packed) -> Packed:
         """Run a request that has one response and is part of no sequence."""
-        return await answer_once(self._engine, self._loop, packed)
+        return await self._on_loop(answer_once(self._engine, packed))
 
     async def open_tunnel(self, sequence_id: int | str, frames: list[Frame]) -> AsyncIterator[Any]:
         """Yields the actor and the name to which `pass_frames` takes further frames, and then the replies."""
