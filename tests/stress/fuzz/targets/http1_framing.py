@@ -72,7 +72,7 @@ def ours(data, size):
     for at in range(0, len(data), size):
         socket.feed(data[at : at + size])
     socket.hang_up()
-    assert (ADMISSION.admitted, ADMISSION.held, ADMISSION.bytes) == (set(), {}, 0)
+    assert (ADMISSION.admitted, ADMISSION.held, ADMISSION.bytes) == ({}, {}, 0)
     return port.seen
 
 
