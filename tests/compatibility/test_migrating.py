@@ -1,4 +1,4 @@
-"""Follows docs/migrating.md, from real Triton to Despina and back."""
+"""Follows docs/from-triton/migrating.md, from real Triton to Despina and back."""
 
 import codecs
 import json
@@ -16,7 +16,7 @@ from support.triton import TritonProcess
 
 from despina.testing import ServerProcess, write_model
 
-PAGE = (Path(__file__).parents[2] / "docs/migrating.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/from-triton/migrating.md").read_text(encoding="utf-8")
 LINES = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).replace("\\\n", " ").splitlines()
 BATCHED = f"max_batch_size: 8\n{ROW}"
 

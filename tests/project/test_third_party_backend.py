@@ -1,4 +1,4 @@
-"""docs/writing-a-backend.md: its package works when installed from a wheel, and its reference is whole."""
+"""docs/extending/writing-a-backend.md: its package works when installed from a wheel, and its reference is whole."""
 
 import ast
 import dataclasses
@@ -26,7 +26,7 @@ from despina.testing import ServerProcess, write_model
 from despina.testing.conformance import CAPABILITIES
 
 ROOT = Path(__file__).parents[2]
-GUIDE = (ROOT / "docs/writing-a-backend.md").read_text(encoding="utf-8")
+GUIDE = (ROOT / "docs/extending/writing-a-backend.md").read_text(encoding="utf-8")
 LISTINGS = dict(re.findall(r"<!-- (\S+) -->\n```\w+\n(.*?)```", GUIDE, re.DOTALL))
 ROWS = np.random.default_rng(0).normal(size=(20, 2))
 

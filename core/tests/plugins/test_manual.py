@@ -1,4 +1,4 @@
-"""docs/plugins.md is whole and its programs run, and no hook is without a user."""
+"""docs/extending/plugins.md is whole and its programs run, and no hook is without a user."""
 
 import ast
 import inspect
@@ -19,7 +19,7 @@ from despina.server import hookspecs
 from despina.server.plugins import load_plugins
 
 ROOT = Path(__file__).parents[3]
-PAGE = (ROOT / "docs/plugins.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/extending/plugins.md").read_text(encoding="utf-8")
 SECTIONS = dict(re.findall(r"^##+ ([^\n]+)\n(.*?)(?=^##|\Z)", PAGE, re.DOTALL | re.MULTILINE))
 HOOKS = {name: hook for name, hook in vars(hookspecs).items() if name.startswith("despina_")}
 FAHRENHEIT = ROOT / "examples/models/fahrenheit"

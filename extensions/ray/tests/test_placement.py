@@ -203,7 +203,7 @@ def test_a_replica_refuses_an_authenticator_that_the_frontend_would_lack(tmp_pat
 
 
 def test_the_help_and_the_manual_have_every_key(pytestconfig):
-    manual = (pytestconfig.rootpath / "docs/ray.md").read_text()
+    manual = (pytestconfig.rootpath / "docs/operating/ray.md").read_text()
     assert [key for key in KEYS if key not in USAGE or f"`{key}`" not in manual] == []
 
 

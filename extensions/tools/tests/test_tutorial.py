@@ -1,4 +1,4 @@
-"""Runs the commands of docs/tutorial.md."""
+"""Runs the commands of docs/serving/tutorial.md."""
 
 import os
 import re
@@ -13,7 +13,7 @@ import pytest
 from benchmarks.workloads import mlp, session
 from despina.testing import ServerProcess, load_config
 
-TUTORIAL = Path(__file__).parents[3] / "docs/tutorial.md"
+TUTORIAL = Path(__file__).parents[3] / "docs/serving/tutorial.md"
 
 
 def test_four_commands_give_a_tuned_server(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""A Java client, generated from our .proto files as docs/migrating.md says, calls the real server."""
+"""A Java client, generated from our .proto files as docs/from-triton/migrating.md says, calls the real server."""
 
 import os
 import re
@@ -49,7 +49,8 @@ def classpath(tmp_path_factory):
     folder = tmp_path_factory.mktemp("java")
     (folder / "core").symlink_to(ROOT / "core")
     (folder / "generated").mkdir()
-    run("sh", "-c", re.search(r"```sh\n(protoc [^`]*)```", (ROOT / "docs/migrating.md").read_text())[1], cwd=folder)
+    page = (ROOT / "docs/from-triton/migrating.md").read_text()
+    run("sh", "-c", re.search(r"```sh\n(protoc [^`]*)```", page)[1], cwd=folder)
     path = os.pathsep.join(map(str, [folder / "classes", *JARS]))
     sources = [HERE / "Client.java", *(folder / "generated").rglob("*.java")]
     run("javac", *(f"-J{flag}" for flag in QUICK_JVM), "-proc:none", "-cp", path, "-d", folder / "classes", *sources)

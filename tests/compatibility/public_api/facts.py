@@ -4,7 +4,7 @@ import ast
 from typing import NamedTuple
 
 HEADER = """\
-# Despina's public API, written by `make api`. Each line is a promise: see docs/api.md.
+# Despina's public API, written by `make api`. Each line is a promise: see docs/reference/api.md.
 # A new line is an addition. A line that goes or changes is a break, but for a new optional argument.
 """
 _SEPARATOR = " :: "

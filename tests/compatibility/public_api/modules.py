@@ -69,13 +69,13 @@ def python_facts():
 
 
 def _keep_only_listed_members(facts):
-    """Apply the table of classes that are public in part, so that the snapshot promises what docs/api.md does."""
-    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    """Apply the table of classes that are public in part, so that the snapshot promises what the manual does."""
+    page = (ROOT / "docs/reference/api.md").read_text(encoding="utf-8")
     for path, constructor, members in re.findall(
         r"^\| `(despina\.[\w.]+)(\(\.\.\.\))?` \| (.*) \|$", page, re.MULTILINE
     ):
         listed = {path, *(f"{path}.{name}" for name in re.findall(r"`(\w+)`", members))}
-        assert listed <= facts.keys(), f"docs/api.md lists {sorted(listed - facts.keys())}, which do not exist"
+        assert listed <= facts.keys(), f"api.md lists {sorted(listed - facts.keys())}, which do not exist"
         for name in [name for name in facts if name.startswith((f"{path}.", f"{path} ")) and name not in listed]:
             del facts[name]
         if not constructor:

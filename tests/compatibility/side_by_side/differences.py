@@ -1,4 +1,4 @@
-"""The register of allowed differences. Each names its row in docs/triton.md, and says what each server answers."""
+"""The allowed differences. Each names its row in docs/from-triton/triton.md, and says what each server answers."""
 
 import re
 

@@ -14,7 +14,7 @@ from support.triton import TritonProcess
 from despina.testing import ServerProcess
 
 ROOT = Path(__file__).parents[3]
-PAGE = "docs/triton.md"
+PAGE = "docs/from-triton/triton.md"
 
 
 class Pair(NamedTuple):

@@ -18,7 +18,7 @@ from support.cloud_platforms import HEALTH, PREDICT, REDIRECT, TARGET
 
 from despina.testing import ServerProcess, write_model
 
-PAGE = "docs/sagemaker-and-vertex.md"
+PAGE = "docs/operating/sagemaker-and-vertex.md"
 EXPLAINED = Differs(
     "An unknown path, model or redirect",
     {"body": b"", "error": None},

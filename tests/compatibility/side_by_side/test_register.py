@@ -10,7 +10,7 @@ HERE = Path(__file__).parent
 REGISTER = ast.parse((HERE / "differences.py").read_text(encoding="utf-8"))
 
 COMPARED = ("Errors", "Refused here", "Accepted here", "Answers", "Headers", "Metadata and counters")
-"""The headings of docs/triton.md whose every row is shown against a running Triton."""
+"""The headings of docs/from-triton/triton.md whose every row is shown against a running Triton."""
 
 
 def test_every_compared_row_is_in_the_register():

@@ -252,7 +252,7 @@ def test_a_region_in_use_is_closed_when_its_requests_have_ended(ours):
 
 
 def test_the_documented_example_runs(_despina, capsys):
-    page = (Path(__file__).parents[3] / "docs/cache-and-shared-memory.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/serving/cache-and-shared-memory.md").read_text()
     code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     exec(code.replace("127.0.0.1:8000", _despina.server.http).replace('"/io"', f'"/io-{os.getpid()}"'), {})
     assert capsys.readouterr().out == "7\n"

@@ -76,7 +76,7 @@ def porting_advice(name: str, folders: Iterable[Path] = ()) -> str:
     if name in _ALTERNATIVES or any(os.path.lexists(folder / f"libtriton_{name}.so") for folder in folders):
         return (
             f"backend '{name}' is compiled for Triton, and Despina cannot load it; {_ALTERNATIVES.get(name, _PYTHON)}, "
-            "or write a backend (docs/writing-a-backend.md)"
+            "or write a backend (docs/extending/writing-a-backend.md)"
         )
     return ""
 

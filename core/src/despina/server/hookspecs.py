@@ -1,4 +1,4 @@
-"""Every hook that a plugin can implement. docs/plugins.md shows how each is used.
+"""Every hook that a plugin can implement. docs/extending/plugins.md shows how each is used.
 
 No hook runs for a request: hooks run at start or at load, and some return a function that does. A hook that has
 nothing to add returns None, and then costs nothing. An implementation may leave out any of its arguments.

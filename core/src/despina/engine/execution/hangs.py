@@ -1,4 +1,4 @@
-"""Finds instances that are stuck, and ends the work that nobody waits for. docs/hangs.md states the rules."""
+"""Finds instances that are stuck, and ends the work that nobody waits for. docs/operating/hangs.md states the rules."""
 
 import logging
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What one connection may ask of the server. docs/grpc.md lists these."""
+"""What one connection may ask of the server. docs/reference/grpc.md lists these."""
 
 MAX_STREAMS = 4096
 MAX_FRAME = 4 << 20
