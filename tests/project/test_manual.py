@@ -89,9 +89,9 @@ def test_links_lead_to_files_and_headings(page):
     assert [(path.name, anchor) for path, anchor in links(page) if anchor and anchor not in anchors(path)] == []
 
 
-def test_every_page_of_the_manual_is_linked_from_another():
-    linked = {path for page in tracked("*.md") for path, _ in links(page) if path != (ROOT / page).resolve()}
-    assert [page for page in tracked("docs/*.md") if (ROOT / page).resolve() not in linked] == []
+def test_the_index_lists_every_page_of_the_manual():
+    listed = {path for path, _ in links("docs/README.md")}
+    assert [page for page in tracked("docs/*.md", ":!docs/README.md") if (ROOT / page).resolve() not in listed] == []
 
 
 # The example's commands and flags exist only where it is installed, and test_plugin_example.py runs them there.
