@@ -31,10 +31,19 @@ def test_large_jobs_do_not_queue_smaller_ones_even_if_they_looked_small(declared
             return gate.wait()
 
         jobs = [offload(100 * MIB if declared else 10, large) for _ in range(8)]
-        assert [await offload(size, str, size) for size in (10, 10 * MIB)] == ["10", str(10 * MIB)]
+        assert [await offload(size, str, size) for size in (10, MIB, 10 * MIB)] == ["10", str(MIB), str(10 * MIB)]
         assert not any(job.done() for job in jobs)
         gate.set()
         assert await asyncio.gather(*jobs) == [True] * 8
+
+    run(test)
+
+
+def test_jobs_of_a_few_megabytes_do_not_queue_a_tiny_one():
+    async def test(gate):
+        jobs = [offload(3 * MIB, gate.wait) for _ in range(4)]
+        assert await offload(100, str, 1) == "1"
+        assert not any(job.done() for job in jobs)
 
     run(test)
 

@@ -36,6 +36,9 @@ class Budget:
             del self.held[holder]
         return True
 
+    def could_hold(self, holder, size):
+        return self.taken + size - self.held.get(holder, 0) <= self.limit
+
     def overloaded(self, protocol):
         return OVERLOADED
 

@@ -155,8 +155,9 @@ def test_text_classification(folders, http):
     library = transformers.pipeline(name, str(folders[name]), top_k=None, device="cpu")
     for answer, expected in zip(predict(http, name, TEXTS), library(TEXTS), strict=True):
         assert_ranked(answer["scores"], expected)
-    pair = {"text": "Good.", "text_pair": "Or was it bad?"}
-    assert_ranked(predict(http, name, pair)["scores"], library([pair])[0])
+    for pair in ({"text": "Good.", "text_pair": "Or was it bad?"}, {"text": "So so.", "text_pair": ""}):
+        assert_ranked(predict(http, name, pair)["scores"], library([pair])[0])
+    assert predict(http, name, pair)["tokens"] == len(library.tokenizer("So so.", "")["input_ids"])
     turning = {"text": "wonderful " * 520 + "terrible " * 2480}
     assert "3002 tokens, and the model reads at most 512" in refusal(http, name, turning)
     answer = predict(http, name, turning, truncate=True)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from despina.base.control import ModelConfig
+from despina.base.errors import Unavailable
 from despina.base.gateway import LocalGateway
 from despina.base.memory import Trimmer
 from despina.base.records import Request, Response
@@ -14,7 +15,9 @@ from despina.frontends.net.access import Access
 from despina.frontends.net.admission import AdmissionController
 from despina.frontends.net.fairness import PAUSE_SECS, SLOW_SECS
 from despina.frontends.net.shares import Claim, Holder
+from despina.frontends.pace import Pace
 from despina.frontends.settings import LimitSettings
+from despina.protocol.plan import PLAIN
 
 MIB = 1 << 20
 
@@ -186,6 +189,42 @@ def test_only_a_stalled_stream_that_keeps_its_model_waiting_is_dropped_while_the
         admission.sweep(now)
     turn()
     assert dropped(users) == [1]
+
+
+def test_a_stream_that_was_paused_in_a_shortage_is_still_dropped_after_it(turn):
+    admission = ledger(size=256 * MIB)
+    upload, stream = User(admission), User(admission, progress=0, pauses_model=True)
+    admission.hold(upload, 140 * MIB)
+    admission.hold(stream, admission.stream_share(), force=True)
+    admission.release(upload)
+    for now in (0, PAUSE_SECS):
+        admission.sweep(now)
+    turn()
+    assert "had stopped reading" in stream.dropped
+
+
+def test_a_dropped_request_that_its_model_still_holds_costs_only_that_model(turn):
+    admission = ledger()
+    huge = User(admission, "slow")
+    huge.drop = lambda message: setattr(huge, "dropped", message)
+    assert not admission.admit("http", huge, 80 * MIB)
+    for user in flood(admission, 9, MIB, model="other"):
+        admission.release(user)
+    turn()
+    assert huge.dropped
+    assert flood(admission, 1, MIB, model="other") and not flood(admission, 1, MIB, model="slow")
+
+
+def test_strings_that_are_decoded_on_the_loop_are_charged_as_objects(turn):
+    def decode():
+        return Request("m", "", {"x": np.full(100_000, b"ab", object)}), PLAIN
+
+    admission = ledger(size=16 * MIB)
+    first, second, third = flood(admission, 3, MIB // 2, model="m")
+    assert all(Pace("http").decode(admission, user, decode) for user in (first, second))
+    assert admission.held[first] > 4 * MIB
+    with pytest.raises(Unavailable, match="max-pending-bytes"):
+        Pace("http").decode(admission, third, decode)
 
 
 def test_a_reader_with_a_large_window_gets_the_time_to_read_it(turn):

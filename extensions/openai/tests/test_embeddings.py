@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from openai.types import CreateEmbeddingResponse
 
+from despina_openai.embeddings import prompt_name
+
 TEXTS = ["The weather is lovely today.", "It is so sunny outside!", "Grüße aus Köln"]
 
 
@@ -50,3 +52,16 @@ def test_more_texts_than_a_batch_holds_keep_their_order(api, openai_server):
 )
 def test_what_cannot_be_honoured_is_refused(api, refusal, fields, param):
     assert refusal(api.embeddings.create, **{"model": "embed", "input": "a", **fields}).param == param
+
+
+@pytest.mark.parametrize(
+    ("input_type", "prompts", "expected"),
+    [
+        ("passage", {"query": "query: ", "document": "", "passage": "passage: "}, "passage"),
+        ("document", {"query": "", "document": "", "search_document": "search_document: "}, "search_document"),
+        ("search_query", {"query": "", "document": ""}, "query"),
+        ("clustering", {}, "clustering"),
+    ],
+)
+def test_an_input_type_finds_the_models_own_prompt(input_type, prompts, expected):
+    assert prompt_name(input_type, prompts) == expected

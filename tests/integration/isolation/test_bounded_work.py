@@ -177,6 +177,14 @@ def test_a_flood_of_short_messages_that_are_slow_to_decode(server):
     assert len(answers) == 150
 
 
+@pytest.mark.parametrize("lists", [5_000, 80_000])
+def test_a_flood_of_nested_json_that_is_slow_to_decode(server, lists):
+    body = json_request(b"FP32", lists, listed(b"[0.5]", lists))
+    with ThreadPoolExecutor(24) as threads, Bystander(server):
+        replies = list(threads.map(lambda _: post(server, "/v2/models/numbers/infer", body), range(24)))
+    assert [reply.json()["outputs"][0]["data"] for reply in replies] == [[0.5] * lists] * 24
+
+
 def test_sixty_million_integers_in_contents_are_refused(server):
     with Bystander(server, memory=PENDING_BYTES), pytest.raises(grpc.RpcError, match="send them in raw_input_contents"):
         call(server, "ModelInfer", zeros_in_contents(b"gated", 60 * MIB))

@@ -1,6 +1,6 @@
 """Runs long decoding and encoding off the event loop, so that large jobs never queue small ones behind them.
 
-Jobs wait in one of three lanes by their size, and each lane has threads of its own. A job's size is often unknown until
+Jobs wait in one of four lanes by their size, and each lane has threads of its own. A job's size is often unknown until
 it runs, as with a compressed body. So code calls `reserve` before it builds anything large. That charges the job's
 request, and it restarts the job in a later lane if it has outgrown its own. A job that reserves must therefore have no
 effect but its result.
@@ -27,7 +27,7 @@ Charge = Callable[[int], None]
 """Counts more bytes for a request, or raises. It is called on the loop."""
 
 # The largest job of each lane in bytes, and its threads. They are few, since each delays the loop's turn at the GIL.
-_LANES = ((4 << 20, 2), (32 << 20, 1), (math.inf, 1))
+_LANES = ((64 << 10, 2), (4 << 20, 2), (32 << 20, 1), (math.inf, 1))
 _CHARGED_AT_ONCE = 1 << 20  # A job asks the loop only when it has this much more, and when it ends.
 
 _pools: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, list[ThreadPoolExecutor]]" = weakref.WeakKeyDictionary()

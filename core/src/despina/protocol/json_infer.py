@@ -30,7 +30,7 @@ from despina.protocol.plan import (
 )
 
 _BINARY_SIZE = "binary_data_size"
-_MANY_QUOTES = 8192
+_MANY_MARKS = 8192  # Quotes, or opening brackets.
 _NO_SPANS: Mapping[str, json_arrays.Span] = {}
 
 
@@ -105,8 +105,10 @@ def is_heavy(body: Buffer, header_size: int | None) -> bool:
     # An escape or UTF-16 can spell the datatype too.
     if len(body) > HEAVY and (b"BYTES" in text or b"\\u00" in text or b"\0" in text):
         return True
-    # Numbers are quick. Counting is not, so first see whether the middle holds anything else.
-    return size > LIGHT and text.find(b'"', SMALL, -SMALL) >= 0 and text.count(b'"') > _MANY_QUOTES
+    # A flat list of numbers is quick. Counting is not, so first see whether the middle holds anything else.
+    return size > LIGHT and any(
+        text.find(mark, SMALL, -SMALL) >= 0 and text.count(mark) > _MANY_MARKS for mark in (b'"', b"[", b"{")
+    )
 
 
 def _read_input(request: Request, entry: Input, text: bytes, spans: Mapping[str, json_arrays.Span]) -> bool:

@@ -151,10 +151,20 @@ def test_a_call_that_has_ended_ignores_the_service():
 def test_a_lost_connection_cancels_its_calls_and_frees_their_bytes():
     peer = Peer()
     peer.open(content=prefixed(bytes(100_000))[:50_000], end=False)
-    assert peer.service.budget.taken == 100_000
+    assert peer.service.budget.taken in range(49_995, 100_000)
     peer.session.lost()
     assert peer.calls[0].events == ["cancelled"]
     assert peer.service.budget.taken == 0
+
+
+def test_a_large_message_counts_as_it_arrives_and_ends_when_the_room_does():
+    peer = Peer()
+    message = prefixed(bytes(1 << 20))
+    call = peer.open(content=message[:100], end=False)
+    assert peer.service.budget.taken == 0
+    peer.service.budget.limit = 10_000
+    peer.send(frame(DATA, 0, call, message[100:16_000]))
+    assert (peer[call].status, peer.service.budget.taken) == (Status.UNAVAILABLE, 0)
 
 
 def test_metadata_reaches_the_service_as_grpcio_gives_it():

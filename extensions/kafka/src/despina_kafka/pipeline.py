@@ -3,14 +3,15 @@
 A failure decides a message's fate by its code:
 
 - Unavailable, or a model that is not loaded yet: the partition stalls, and the message is tried again for ever.
-- Internal, as when a worker dies: the message may be the cause or a bystander. It is tried again with no other message
-  in the engine, and becomes a dead letter after `ATTEMPTS` failures.
+- Internal, as when a worker dies or hangs: the message may be the cause or a bystander. It is tried again with no other
+  message in the engine, and becomes a dead letter after `ATTEMPTS` failures.
 - Any other: it becomes a dead letter at once.
 """
 
 import asyncio
 import bisect
 import contextlib
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
@@ -25,6 +26,8 @@ from despina_kafka.catalog import Catalog
 from despina_kafka.clients import Clients
 from despina_kafka.messages import Parser, Record
 from despina_kafka.partition import Fetched, Job, Partition
+from despina_kafka.settings import KafkaSettings
+from despina_kafka.watchdog import Watchdog
 from despina_kafka.writer import Outcomes, Writer
 
 ATTEMPTS = 3
@@ -46,7 +49,7 @@ class Pipeline:
         parser: Parser,
         catalog: Catalog,
         writer: Writer,
-        max_inflight: int,
+        settings: KafkaSettings,
         clients: Clients,
         outcomes: Outcomes,
         progressed: Callable[[], None],
@@ -63,7 +66,7 @@ class Pipeline:
         self._catalog = catalog
         self._partitions: deque[Partition] = deque()
         """They take turns at being first."""
-        self._max_inflight = max_inflight
+        self._max_inflight = settings.kafka_max_inflight
         self._limit = self._max_inflight
         """Lower for a while after an overload."""
         self._limit_changed_at = 0.0
@@ -72,6 +75,8 @@ class Pipeline:
         self._suspects: deque[Job] = deque()
         """Those that have failed, and wait to run alone."""
         self._alone: Job | None = None
+        self._watchdog = Watchdog(settings.kafka_timeout_secs or math.inf)
+        self._watched_at = 0.0
         self._stopping = False
         self._pump_is_due = False
         self._ticked = Signal()
@@ -171,8 +176,19 @@ class Pipeline:
             self._limit, self._limit_changed_at = min(self._limit + self._limit // 4 + 1, self._max_inflight), now
         if is_blocked:
             self._schedule()
+        self._cancel_overdue()
         self._progressed()
         self._ticked.notify()
+
+    def _cancel_overdue(self) -> None:
+        """Each then fails, and so is tried again alone. The server replaces a worker that nobody waits for."""
+        if (now := time.monotonic()) - self._watched_at < _IDLE_TICK:
+            return
+        self._watched_at = now
+        requests = (job.request for each in self._partitions for job in each.running if job.request is not None)
+        for request in self._watchdog.overdue(requests, now):
+            self._clients.warn("timeout", "model '%s' has answered nothing within --kafka-timeout-secs", request.model)
+            self._gateway.cancel(request)
 
     # From a message to a request.
 

@@ -40,7 +40,7 @@ class Session:
         self._producer = clients.producer()
         consumer, wake = clients.consumer(), threading.Event()
         writer = Writer(self._producer, settings, clients, outcomes, self._broken)
-        self._pipeline = Pipeline(parser, catalog, writer, settings.kafka_max_inflight, clients, outcomes, wake.set)
+        self._pipeline = Pipeline(parser, catalog, writer, settings, clients, outcomes, wake.set)
         self.reader = Reader(consumer, self._producer, self._pipeline, writer, settings, clients, wake)
         self.fault = ""
         self.ended = asyncio.Event()

@@ -1,7 +1,7 @@
 """`/v1/embeddings`."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -15,7 +15,7 @@ from despina_openai.schema import MAX_EMBEDDINGS, EmbeddingRequest, Object, pars
 from despina_openai.target import Target
 
 # What other servers' clients call the two prompts that every sentence-transformers model has.
-_PROMPT_NAMES = {"passage": "document", "search_document": "document", "search_query": "query"}
+_SYNONYMS = (("query", "search_query"), ("document", "passage", "search_document"))
 
 
 class Embeddings:
@@ -79,11 +79,19 @@ class Embeddings:
         return inputs | {name: target.column(name, [value] * len(batch)) for name, value in shared.items()}
 
 
+def prompt_name(input_type: str, prompts: Mapping[str, str]) -> str:
+    """The model's own name for that kind of text. Every model has `query` and `document`, if only as empty prompts."""
+    for names in _SYNONYMS:
+        if input_type in names:
+            return next((name for name in (input_type, *names) if prompts.get(name)), names[0])
+    return input_type
+
+
 def _options(request: EmbeddingRequest, target: Target) -> Object:
     prompts = [name for name in ("prompt", "prompt_name", "input_type") if getattr(request, name) is not None]
     if len(prompts) > 1:
         raise Refusal(f"give either '{prompts[0]}' or '{prompts[1]}'", prompts[1])
-    kind = request.input_type and _PROMPT_NAMES.get(request.input_type, request.input_type)
+    kind = request.input_type and prompt_name(request.input_type, target.properties.get("prompts") or {})
     options = target.options(
         prompt=("prompt", request.prompt),
         prompt_name=("prompt_name", request.prompt_name),

@@ -35,7 +35,10 @@ class TextClassification(EncoderTask):
     def split(self, inputs: Tensors, parameters: Mapping[str, Any]) -> Work:
         chosen = base.read_parameters(parameters, truncate=False)
         texts = [self.tokenizer.ids(base.read_texts(inputs, name)) for name in ("text", "text_pair") if name in inputs]
-        rows, lengths = zip(*map(self.tokenizer.row, *texts), strict=True)
+        # To the library, an empty `text_pair` is none.
+        is_pair = [len(text) > 0 for text in inputs["text_pair"].flat] if len(texts) > 1 else [False] * len(texts[0])
+        pairs = [second if paired else None for second, paired in zip(texts[-1], is_pair, strict=True)]
+        rows, lengths = zip(*map(self.tokenizer.row, texts[0], pairs), strict=True)
         base.check_lengths(lengths, self.tokenizer.limit, chosen["truncate"])
         items = [Item(max(len(row.ids), 1), row, index) for index, row in enumerate(rows)]
         counts = base.usage([len(row.ids) for row in rows], [length > self.tokenizer.limit for length in lengths])
@@ -70,11 +73,8 @@ class ZeroShotClassification(EncoderTask):
                 message = f"a label makes {longest} tokens without the text, and the model reads at most {limit}"
                 raise base.in_row(InvalidArgument(message), row, len(texts))
             lengths.append(len(premise) + longest)
-            for hypothesis in own:
-                pair = self.tokenizer.pair.fill(
-                    self.tokenizer.cut(premise, limit - specials - len(hypothesis)), hypothesis
-                )
-                items.append(Item(len(pair.ids), pair, row))
+            # Pairs are joined only when they run, since all of them together can be a thousand times the request.
+            items += [Item(min(len(premise) + len(each) + specials, limit), (premise, each), row) for each in own]
         base.check_lengths(lengths, limit, chosen["truncate"])
 
         def finish() -> dict[str, Array]:
@@ -90,6 +90,14 @@ class ZeroShotClassification(EncoderTask):
             return {"scores": base.json_column(ranked), **base.usage(tokens, [length > limit for length in lengths])}
 
         return Work(len(texts), items, finish)
+
+    def run(self, items: Sequence[Item]) -> list[Any]:
+        tokenizer = self.tokenizer
+        room = tokenizer.limit - tokenizer.pair.specials
+        pairs = (item.data for item in items)
+        return self.encoder.run(
+            [tokenizer.pair.fill(tokenizer.cut(premise, room - len(label)), label) for premise, label in pairs]
+        )
 
     def _scores(self, logits: Array, chosen: dict[str, Any]) -> Array:
         entails = next((at for at, label in enumerate(self.labels) if label.lower().startswith("entail")), -1)

@@ -8,7 +8,7 @@ from time import monotonic_ns
 from despina.builtin.grpc.calls import Caller, status_of
 from despina.builtin.grpc.codec import TakesLong, decode, encode, encode_for_stream, encode_stream_error, identify
 from despina.builtin.grpc.interface import Buffer, Message, Refusal, Status, Stream
-from despina.builtin.grpc.offloading import TINY, Decoded, decode_in_thread, encode_in_thread, pace
+from despina.builtin.grpc.offloading import TINY, Decoded, decode_if_quick, decode_in_thread, encode_in_thread
 from despina.plugins.errors import Unavailable
 from despina.plugins.gateway import Request, Response
 from despina.plugins.inference import DECOUPLED, ResponsePlan, add_parameters, decoding_fault
@@ -46,7 +46,7 @@ class Infer(Holder):
             self._caller.record(self._stream, self._started, "", Status.UNAVAILABLE)
             return
         try:
-            decoded = decode(data) if size <= TINY else pace.decode_if_quick(data)
+            decoded = decode(data) if size <= TINY else decode_if_quick(data, self._caller.admission, self)
         except Exception as error:
             _tasks.spawn(self._slowly(data, error))
         else:
@@ -205,7 +205,7 @@ class StreamInfer(Holder):
         try:
             if done is not None:
                 request, plan = done.result()
-            elif decoded := decode(data) if len(data) <= TINY else pace.decode_if_quick(data):
+            elif decoded := decode(data) if len(data) <= TINY else decode_if_quick(data, self._admission, entry):
                 request, plan = decoded
             else:
                 self._decoding = True

@@ -109,6 +109,8 @@ class Budget(Protocol):
     def hold(self, holder: object, size: int, force: bool = False) -> bool:
         """If there is no room, end the call with UNAVAILABLE and the message of `overloaded("grpc")`."""
 
+    def could_hold(self, holder: object, size: int) -> bool: ...
+
     def overloaded(self, protocol: str) -> str: ...
 
 

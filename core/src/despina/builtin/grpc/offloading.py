@@ -2,12 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
-from time import monotonic_ns
 
 from despina.builtin.grpc.codec import decode, is_heavy
 from despina.builtin.grpc.interface import Message
 from despina.plugins.gateway import Request, Response
-from despina.plugins.inference import LIGHT, Buffer, ResponsePlan
+from despina.plugins.inference import LIGHT, Buffer, Pace, ResponsePlan
 from despina.plugins.ports import AdmissionController
 from despina.plugins.tasks import offload
 from despina.plugins.tensors import packing_work
@@ -17,32 +16,13 @@ TINY = 1 << 10
 
 Decoded = tuple[Request, ResponsePlan]
 
-_SLOW = 200_000  # Nanoseconds.
-_BURST = 40_000_000
-_REST = 4  # Slow messages may take one part in this many of the loop's time.
+_pace = Pace("grpc")
 
 
-class Pace:
-    """No one light message stalls the loop, but a single read can bring thousands, the more so if they are compressed.
-
-    So after several that were slow, the next go to a thread too.
-    """
-
-    def __init__(self) -> None:
-        self._rest_until = 0
-
-    def decode_if_quick(self, message: Buffer) -> Decoded | None:
-        started = monotonic_ns()
-        if started < self._rest_until or (len(message) > LIGHT and is_heavy(message)):
-            return None
-        try:
-            return decode(message)
-        finally:
-            if (spent := monotonic_ns() - started) > _SLOW:
-                self._rest_until = max(self._rest_until, started - _BURST) + _REST * spent
-
-
-pace = Pace()
+def decode_if_quick(message: Buffer, admission: AdmissionController, holder: object) -> Decoded | None:
+    if len(message) > LIGHT and is_heavy(message):
+        return None
+    return _pace.decode(admission, holder, decode, message)
 
 
 def decode_in_thread(message: Buffer, admission: AdmissionController, holder: object) -> asyncio.Future[Decoded]:

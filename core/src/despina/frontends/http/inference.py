@@ -14,6 +14,7 @@ from despina.frontends.http.port import Action
 from despina.frontends.http.replies import JSON, Refusal
 from despina.frontends.inference import add_parameters, decoding_fault, text_weight
 from despina.frontends.net.answers import SMALL_ANSWER
+from despina.frontends.pace import Decoded, Pace
 from despina.protocol.compression import WORTHWHILE, choose_coding, compress
 from despina.protocol.json_infer import decode, encode, is_heavy
 from despina.protocol.limits import HEAVY, LIGHT
@@ -23,6 +24,8 @@ Reply = tuple[bytes, bytes, Sequence[Buffer]]
 """Header lines, the body's first part, and the others."""
 
 _COMPRESSED_AT_ONCE = 32 << 10
+_TINY = 4 << 10  # A body of up to this many bytes is simply decoded.
+_pace = Pace("http")
 _FEW = HEAVY // 32  # Elements that cannot make a heavy text.
 
 
@@ -39,15 +42,22 @@ def infer(connection: Connection, head: Head, body: Buffer) -> None:
     if not body or head.header_size == 0:
         # A raw request needs the model's config.
         route.application(connection, head, body)
-    elif len(body) > LIGHT and is_heavy(body, head.header_size):
-        _in_thread(connection, len(body), _decoded, decode, route.model, route.version, body, head.header_size)
+        return
+    size = len(body)
+    try:
+        decoded: Decoded | None = None
+        if size <= _TINY:
+            decoded = decode(route.model, route.version, body, head.header_size)
+        elif size <= LIGHT or not is_heavy(body, head.header_size):
+            admission = connection.admission
+            decoded = _pace.decode(admission, connection, decode, route.model, route.version, body, head.header_size)
+    except Exception as error:
+        connection.port.tasks.spawn(_undecodable(connection, head, error))
+        return
+    if decoded is None:
+        _in_thread(connection, size, _decoded, decode, route.model, route.version, body, head.header_size)
     else:
-        try:
-            request, plan = decode(route.model, route.version, body, head.header_size)
-        except Exception as error:
-            connection.port.tasks.spawn(_undecodable(connection, head, error))
-        else:
-            _submit(connection, head, request, plan)
+        _submit(connection, head, decoded[0], decoded[1])
 
 
 def prepare(request: Request, head: Head, received: int) -> None:

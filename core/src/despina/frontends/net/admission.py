@@ -67,6 +67,8 @@ class AdmissionController:
         self._leaving: dict[object, int] = {}
         """Holders that have been dropped and not yet released, with their bytes then."""
         self._leaving_bytes = 0
+        self._leaving_models: set[str] = set()
+        """Those that have had a request dropped since `_leaving_bytes` was last 0."""
         self._arbiter: Arbiter | None = None
         self.routine: Container[str] = ()
         """Models whose requests may skip `expect`, and whose small answers may skip `answered`."""
@@ -248,14 +250,18 @@ class AdmissionController:
         self.routine = self._small_answers
 
     def _grant_bytes(self, holder: object, size: int) -> bool:
-        # A model may be slow to let go of dropped requests. Only a little is lent against so much of their memory.
-        if self._leaving_bytes > self._max_bytes and size > SMALL_ANSWER:
+        # A model may be slow to let go of dropped requests. While it has so much of their memory, it gets little more.
+        is_much = self._leaving_bytes > self._max_bytes and size > SMALL_ANSWER
+        if is_much and (not isinstance(holder, Holder) or holder.claim().model in self._leaving_models):
             return False
         return holder not in self._leaving and self._arbitrate().grant_bytes(holder, size)
 
     def _drop(self, holder: Holder, limit: str, message: str = "") -> None:
         self._leaving[holder] = self.held[holder]
+        if not self._leaving_bytes:
+            self._leaving_models.clear()
         self._leaving_bytes += self.held[holder]
+        self._leaving_models.add(holder.claim().model)
         if self._arbiter is not None:
             self._arbiter.remove(holder)
 
@@ -276,7 +282,8 @@ class AdmissionController:
             self._arbitrate()
         elif self.bytes <= self._max_bytes // 2 and len(self.held) <= min(self._max_requests, _MANY) // 2:
             self._relax()
-        if self._arbiter is None and self.bytes <= self._max_bytes // 32:
+        # A stream that was paused in a shortage holds little, and may still keep its model waiting afterwards.
+        if self._arbiter is None and self.bytes <= min(self._max_bytes // 32, _LEAST_STREAM_SHARE // 8):
             self._clients.clear()
             self._unseen = []
             return

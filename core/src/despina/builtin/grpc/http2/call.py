@@ -268,7 +268,7 @@ class Inbox(Holder):
         """The fast path for bytes from the middle of a message. Returns False, and takes nothing, for any others."""
         buffer, start = self._buffer, self.filled
         end = start + len(chunk)
-        if buffer is None or not start < end < len(buffer) or self.held or self._backlog:
+        if buffer is None or not start < end < self._reserved or self.held or self._backlog:
             return False
         buffer[start:end] = chunk
         self.filled = end
@@ -280,9 +280,7 @@ class Inbox(Holder):
 
     def advance(self, size: int) -> None:
         assert self._buffer is not None
-        self.filled += size
-        if self.filled == len(self._buffer):
-            self._complete(self._buffer)
+        self._grow(self._buffer, size)
         self._catch_up()
 
     def resume(self) -> None:
@@ -324,9 +322,7 @@ class Inbox(Holder):
                 size = min(len(buffer) - self.filled, end - at)
                 buffer[self.filled : self.filled + size] = chunk[at : at + size]
                 at += size
-                self.filled += size
-                if self.filled == len(buffer):
-                    self._complete(buffer)
+                self._grow(buffer, size)
                 continue
             stop = at + PREFIX.size - len(self._prefix)
             self._prefix += chunk[at:stop]
@@ -357,16 +353,25 @@ class Inbox(Holder):
         return call.inbox is self
 
     def _begin(self, size: int) -> None:
+        """One that cannot fit is refused at once. It counts only as it arrives, or prefixes alone could fill up."""
         self.filled = 0
-        if self._count(size):
+        budget = self._call.session.budget
+        if size > LARGE and not budget.could_hold(self, size):
+            self._call.fail(Status.UNAVAILABLE, budget.overloaded("grpc"))
+        elif self._count(size if size < LARGE else _FREE):  # A large buffer takes memory only as it is written.
             try:
                 self._buffer = allocate(size)
             except MemoryError:
                 self._call.fail(Status.RESOURCE_EXHAUSTED, f"there is no memory for a message of {size} bytes")
 
-    def _complete(self, buffer: memoryview) -> None:
-        self._buffer = None
-        self._arrived(buffer if len(buffer) >= LARGE else bytes(buffer))
+    def _grow(self, buffer: memoryview, size: int) -> None:
+        """So many more bytes of the current message have been written."""
+        self.filled += size
+        if self.filled == len(buffer):
+            self._buffer = None
+            self._arrived(buffer if len(buffer) >= LARGE else bytes(buffer))
+        elif self.filled >= self._reserved:
+            self._count(min(2 * self.filled, len(buffer)))
 
     def _arrived(self, message: Buffer) -> None:
         self.mark = None

@@ -120,10 +120,13 @@ class DataFrames:
         length = self._length
         whole, rest = divmod(size, 9 + length)
         count = whole + (rest >= 9)
-        if not bytes(places[1].obj).startswith(frames.HEADER.pack(length << 8, 0, self._stream) * count):
+        as_forecast = bytes(places[1].obj).startswith(frames.HEADER.pack(length << 8, 0, self._stream) * count)
+        # The first bytes may have ended the call, if there was no room for them.
+        call = self._session.calls.get(self._stream)
+        if not as_forecast or call is None or call.inbox is None:
             return b"".join(places[1 : 2 * whole + 3])[:size]
         self.left = 9 + length - rest if rest >= 9 else 0
-        self._filled(self._session.calls[self._stream], count * length, count * length - self.left)
+        self._filled(call, count * length, count * length - self.left)
         return bytes(places[2 * whole + 1][:rest]) if 0 < rest < 9 else b""
 
     def _target(self) -> tuple[Http2Call | None, memoryview | None]:
