@@ -1,7 +1,7 @@
 """A custom operator, compiled here."""
 
 import pytest
-from support.loader import floats, parameters
+from support.loader import floats, parameters, serving
 from support.operators import compiled, naming
 from support.tensorflow_models import frozen, saved_model, spec, tf, traced
 
@@ -9,6 +9,13 @@ from despina.testing import ServerProcess, write_model
 from despina.testing.protocols import ask
 
 X = {"x": floats([1, 2])}
+
+
+@pytest.fixture(scope="module")
+def loader(tmp_path_factory):
+    """With the default hosting, which keeps one model's operators from another's."""
+    with serving(tmp_path_factory.mktemp("models")) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")

@@ -283,7 +283,8 @@ def test_implicit_states_share_a_batch_on_the_device(server):
     assert together((0, 1), (0, 10)) == [1, 10]
     with expect(server, up=1, down=1):
         assert together((1, 1), (1, 10)) == [2, 20]
-    with expect(server, up=1, down=1):
+    # The new sequence's state is on the host. Whether it goes up with the inputs depends on who arrives first.
+    with expect(server, down=1):
         assert together((0, 100), (2, 10)) == [100, 30]
     assert together((2, 1), (2, 100)) == [3, 200]
 
