@@ -118,6 +118,7 @@ def test_a_model_that_always_raises_costs_about_one_run_a_batch(server, root):
     assert runs.count(SIZE) == 8 and set(runs) == {1, SIZE}
     assert runs.count(1) <= 24  # It is 10, unless a busy machine leaves 10 s between two batches.
     server.wait_for_log("hopeless cannot take")
+    assert "model 'hopeless': " in server.log
     assert 1 <= server.log.count("in hopeless") <= 2
 
 

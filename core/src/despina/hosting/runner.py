@@ -38,6 +38,14 @@ def _name_the_request(record: logging.LogRecord) -> bool:
     return True
 
 
+def _name_the_model(record: logging.LogRecord) -> bool:
+    """Triton's log format has no place for a logger's name, and a traceback need not show whose it is."""
+    if record.exc_info:
+        model = record.name.removeprefix("despina.models.")
+        record.msg, record.args = f"model '{model}': {record.getMessage()}", None
+    return True
+
+
 def cost(response: Response) -> int:
     """What a response uses of its stream's `WINDOW`: one, and one more for each 64 KiB in it."""
     size = 0
@@ -169,6 +177,7 @@ class Runner:
     def _context(self, spec: InstanceSpec, device: Device) -> Context:
         logger = logging.getLogger("despina.models").getChild(spec.name)
         logger.addFilter(_name_the_request)
+        logger.addFilter(_name_the_model)
         limit_tracebacks(logger)
         return Context(
             name=spec.name,
