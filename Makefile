@@ -17,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test-backends test-extensions test-integration test-conformance test-compatibility test-project test-stress
 
 run: .venv/.served
-	@$(BIN)/python examples/prepare.py embed
+	@$(BIN)/python examples/prepare.py embed $(FLAGS)
 	$(BIN)/despina serve examples/embed examples/models/fahrenheit $(FLAGS)
 
 setup: .venv/.complete

@@ -40,7 +40,7 @@ CALLS = {
         """curl localhost:8000/v2/models/fahrenheit/infer """
         """-d '{"inputs": [{"name": "celsius", "datatype": "FP32", "shape": [2, 1], "data": [20, 100]}]}'""",
     ],
-    "image": [f"python {HERE / 'image/client.py'} photo.jpg"],
+    "image": [f"python {HERE / 'image/client.py'} photo.jpg --url localhost:8000"],
 }
 
 
@@ -54,16 +54,34 @@ def place(source: Path, target: Path) -> None:
     draft.replace(target)
 
 
+def address(flags: list[str]) -> str:
+    """Where a server with these flags answers HTTP."""
+    parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
+    parser.add_argument("--host", default="localhost")
+    parser.add_argument("--http-address")
+    parser.add_argument("--http-port", default="8000")
+    given, _ = parser.parse_known_args(flags)
+    host = given.http_address or given.host
+    if host in ("0.0.0.0", "::"):
+        host = "localhost"
+    # The system chooses port 0, and the server prints its choice.
+    port = "PORT" if given.http_port == "0" else given.http_port
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("example", nargs="?", choices=FILES, default="text")
-    example = parser.parse_args().example
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help="the flags that the server will get, for its address")
+    arguments = parser.parse_args()
+    example = arguments.example
     try:
         for target, fetch in FILES[example].items():
             place(fetch(), HERE / target)
     except weights.DownloadError as error:
         sys.exit(f"{error} This needs no download: despina serve {HERE / 'models/fahrenheit'}")
-    print("Once the server is ready, try this in another terminal:\n", *CALLS[example], sep="\n  ", end="\n\n")
+    calls = [call.replace("localhost:8000", address(arguments.flags)) for call in CALLS[example]]
+    print("Once the server is ready, try this in another terminal:\n", *calls, sep="\n  ", end="\n\n")
 
 
 if __name__ == "__main__":

@@ -57,9 +57,10 @@ def examples(tmp_path_factory):
 
 
 def test_what_make_run_serves_answers_the_printed_curl_lines(examples):
-    printed = output_of(examples / "prepare.py", "embed")
+    output_of(examples / "prepare.py", "embed")
     with ServerProcess(examples / "embed", str(examples / "models/fahrenheit")) as server:
-        lines = re.findall(r"curl .*", printed.replace("localhost:8000", server.http))
+        flags = ("--log-verbose", "1", f"--http-port={server.http.rpartition(':')[2]}")
+        lines = re.findall(r"curl .*", output_of(examples / "prepare.py", "embed", *flags))
         embedded, converted = (json.loads(subprocess.check_output(shlex.split(line))) for line in lines)
     np.testing.assert_allclose(embedded["data"][0]["embedding"], minilm_reference.embed(SENTENCES[0]), atol=1e-5)
     assert converted == {"fahrenheit": 68}
