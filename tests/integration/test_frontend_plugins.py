@@ -181,9 +181,9 @@ def test_a_stream_over_http_1_0_ends_with_its_connection(address):
 
 
 @pytest.mark.parametrize("frontends", [1, 2])
-def test_the_table_of_addresses_shows_the_docs_if_they_are_served(models, frontends):
+def test_the_table_of_addresses_shows_the_console_and_the_docs(models, frontends):
     with ServerProcess(models, "--disable-plugin=generate", f"--frontends={frontends}") as server:
-        assert f"http://{server.http}/docs" in server.log
+        assert f"http://{server.http}/ui/ and http://{server.http}/docs" in server.log
 
 
 def secrets_router(client):

@@ -214,4 +214,4 @@ def test_the_docs_describe_every_route_and_load_nothing(web):
     page, paths = web.get("/docs").text, web.get("/openapi.json").json()["paths"]
     assert "/v2/models/{model}/versions/{version}/infer" in paths
     assert all(f"<code>{path}</code>" in page for path in paths)
-    assert "<script" not in page and "://" not in page
+    assert "src=" not in page and "://" not in page

@@ -174,8 +174,9 @@ class FrontendManager:
 
     def url(self, port: str) -> str:
         """How the table of addresses shows an open port."""
-        page = "".join(each.pages.get(port, "") for each in self._frontends())
-        return self.specs[port].url.format(address=self.addresses[port]) + page
+        url = self.specs[port].url.format(address=self.addresses[port])
+        pages = "".join(each.pages.get(port, "") for each in self._frontends()).split()
+        return " and ".join(url + page for page in pages) or url
 
     async def drain(self) -> None:
         """Turn readiness off, then finish all that has been accepted."""

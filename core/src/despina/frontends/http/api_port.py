@@ -37,8 +37,9 @@ class ApiPort(Port):
         self._extensions = load_extensions(plugins, Client(ExtensionGateway(self.admission.gateway)))
         app, self._routes = build_app(self, context.endpoints, self._extensions, plugins)
         self._application = functools.partial(run_application, app)
-        if any(getattr(route, "path", "") == "/docs" for route in app.routes):
-            self.page = "/docs"
+        console = any(extension.spec.prefix == "/ui" for extension in self._extensions)
+        docs = any(getattr(route, "path", "") == "/docs" for route in app.routes)
+        self.page = " ".join(path for path, served in (("/ui/", console), ("/docs", docs)) if served)
 
     def _check_caller(self, route: Route) -> None:
         route.reply_headers = self._origins.check(route)

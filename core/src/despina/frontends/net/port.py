@@ -94,7 +94,7 @@ class PortServer:
     """
 
     page = ""
-    """The path of a page for people, if it has one. The table of addresses adds it to `PortSpec.url`."""
+    """The paths of its pages for people, with spaces between. The table of addresses adds each to `PortSpec.url`."""
 
     def connect(self, crowded: bool) -> PortConnection:
         """A `crowded` connection is past --max-connections, and comes only to a port with `PortSpec.has_probes`."""
