@@ -1,13 +1,16 @@
-"""Registers the commands, the console and Hugging Face's ids. Every start imports this, so it imports none of them."""
+"""Registers the commands, the console and Hugging Face's ids. Every start imports this, so it imports no command."""
 
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from despina.plugins import CommandSpec, RoutesSpec, hookimpl
+from despina.plugins.endpoints import Endpoint
+from despina_tools.console import latency
 
 if TYPE_CHECKING:
     from despina.plugins.engine import Engine
+    from despina.plugins.routes import Routes
 
 
 @hookimpl
@@ -29,6 +32,18 @@ def despina_routes() -> list[RoutesSpec]:
     return [RoutesSpec("/ui", "despina_tools.console.routes:router", group="public")]
 
 
+@hookimpl
+def despina_api_routes(routes: "Routes") -> None:
+    from despina_tools.console.routes import add_home
+
+    add_home(routes)
+
+
+@hookimpl
+def despina_endpoints() -> list[Endpoint]:
+    return [latency.endpoint()]
+
+
 class PretrainedModels:
     """Lets one server take a Hugging Face id, or a folder that Transformers saved, in place of a repository."""
 
@@ -46,4 +61,5 @@ class PretrainedModels:
 
 @hookimpl
 def despina_configure(engine: "Engine") -> PretrainedModels:
+    engine.handle(latency.LatencyHistograms, lambda call: latency.histograms(engine))
     return PretrainedModels(engine)

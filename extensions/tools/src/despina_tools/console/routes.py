@@ -3,17 +3,19 @@
 import functools
 from pathlib import Path
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
 from despina import Client
+from despina.plugins.access import PUBLIC
+from despina.plugins.routes import Routes
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
     # Trusted Types make the browser refuse any string that is about to become markup.
-    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "media-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'",
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",
@@ -24,6 +26,12 @@ _HEADERS = {
 @functools.cache
 def _files() -> dict[str, tuple[bytes, str]]:
     return {path.name: (path.read_bytes(), _TYPES[path.suffix]) for path in _STATIC.iterdir() if path.suffix in _TYPES}
+
+
+def add_home(routes: Routes) -> None:
+    @routes.route("GET", "/", PUBLIC)
+    async def home(request: Request) -> Response:
+        return RedirectResponse("ui/")
 
 
 def router(client: Client) -> APIRouter:

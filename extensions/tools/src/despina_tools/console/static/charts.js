@@ -30,24 +30,25 @@ function plot(series, fields) {
 
 export const sparkline = (series) => plot(series, ["rate"])[1];
 
-const CHARTS = [
-  ["rate", "Requests", "/s"],
-  ["latency", "Mean latency", "ms"],
-  ["queue", "Mean wait in the queue", "ms"],
-  ["batch", "Mean batch size", "rows"],
-];
+function chart(name, title, series, fields, ...figures) {
+  const [top, drawing] = plot(series, fields);
+  return html("figure", { class: "card chart", "data-chart": name },
+    html("figcaption", {}, title),
+    html("p", {}, figures),
+    html("div", { class: "plot" }, html("span", { "aria-hidden": "true" }, number(top)), drawing),
+    html("div", { class: "axis", "aria-hidden": "true" }, html("span", {}, `${SPAN_SECONDS} s ago`), html("span", {}, "now")));
+}
 
 // An ensemble has no queue and no batches: its steps do.
-export function charts(series, recent, ensemble) {
-  return CHARTS.slice(0, ensemble ? 2 : 4).map(([field, title, unit]) => {
-    const failing = field === "rate" && series.some((point) => point.failures > 0);
-    const [top, drawing] = plot(series, failing ? [field, "failures"] : [field]);
-    return html("figure", { class: "card chart", "data-chart": field },
-      html("figcaption", {}, title),
-      html("p", {},
-        html("strong", {}, number(recent[field])), ` ${unit}`,
-        failing && html("span", { class: "failing" }, `${number(recent.failures)}/s fail`)),
-      html("div", { class: "plot" }, html("span", { "aria-hidden": "true" }, number(top)), drawing),
-      html("div", { class: "axis", "aria-hidden": "true" }, html("span", {}, `${SPAN_SECONDS} s ago`), html("span", {}, "now")));
-  });
+export function charts(series, recent, minute, ensemble) {
+  const figure = (value, unit) => [html("strong", {}, number(value)), ` ${unit} `];
+  const failing = series.some((point) => point.failures > 0);
+  const tail = (field) => html("span", { class: `tail ${field}` }, `${field} ${number(minute[field])} ms`);
+  return [
+    chart("rate", "Requests", series, failing ? ["rate", "failures"] : ["rate"], figure(recent.rate, "/s"),
+      failing && html("span", { class: "tail failures" }, `${number(recent.failures)}/s fail`)),
+    chart("latency", "Median latency, estimated", series, ["p50", "p99"], figure(minute.p50, "ms"), html("br"), tail("p90"), " · ", tail("p99")),
+    chart("queue", "Mean wait in the queue", series, ["queue"], figure(recent.queue, "ms")),
+    chart("batch", "Mean batch size", series, ["batch"], figure(recent.batch, "rows")),
+  ].slice(0, ensemble ? 2 : 4);
 }

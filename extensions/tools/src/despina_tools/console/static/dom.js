@@ -32,7 +32,27 @@ export function number(value) {
   return value.toLocaleString("en-US", digits);
 }
 
-export const shape = (sizes) => `[${sizes.join(", ")}]`;
+// A long name may wrap after its separators, and not within a word.
+export const breakable = (name) => name.split(/(?<=[_./])/).flatMap((part, index) => (index ? [html("wbr"), part] : part));
+
+export function copyButton(what, text) {
+  async function copy() {
+    try {
+      await navigator.clipboard.writeText(text());
+      button.textContent = "Copied";
+    } catch {
+      // A page on plain HTTP has no clipboard API, unless it is on localhost.
+      addEventListener("copy", (event) => {
+        event.clipboardData.setData("text/plain", text());
+        event.preventDefault();
+      }, { once: true });
+      button.textContent = document.execCommand("copy") ? "Copied" : "Select the text to copy it";
+    }
+    setTimeout(() => (button.textContent = "Copy"), 2000);
+  }
+  const button = html("button", { type: "button", class: "small", "aria-label": `Copy ${what}`, onclick: copy }, "Copy");
+  return button;
+}
 
 export const link = (name, version = "") => `#/models/${encodeURIComponent(name)}${version && `/${version}`}`;
 

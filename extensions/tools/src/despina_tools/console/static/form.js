@@ -1,106 +1,106 @@
-// A form made from a model's metadata, and the answer to it.
+// A form that calls a model's predict route, with the answer and the same call as code.
 
-import { modelPath, parseAnswer, send } from "./api.js";
-import { html, number, shape } from "./dom.js";
-import { count, generateBody, inferBody, tensor } from "./request.js";
+import { answerView, showStream } from "./answer.js";
+import { address, explain, key, modelPath, send } from "./api.js";
+import { copyButton, html, number } from "./dom.js";
+import { inputField } from "./fields.js";
+import { write } from "./json.js";
+import { curl, python } from "./snippets.js";
+import { json, lines, valueOf } from "./values.js";
 
-const TOP = 5;
-const SHOWN = 256;
+const LONGEST_SNIPPET = 20000;
 
-function field(input, index) {
-  const textual = input.datatype === "BYTES";
-  const values = count(input.shape.map(Math.abs));
-  const numbers = input.optional ? "Optional" : "Numbers such as 1, 2.5, 3. Leave it empty for zeros";
-  const placeholder = textual ? (values === 1 ? "Text" : "Text, one value to a line") : numbers;
-  const text = html("textarea", { id: `input-${index}`, rows: 2, placeholder, spellcheck: "false" });
-  const takesFile = textual || (input.datatype === "UINT8" && input.shape.at(-1) === -1);
-  const file = takesFile && html("input", { type: "file" });
-  const free = input.shape.includes(-1) && (textual || input.shape.filter((size) => size === -1).length > 1);
-  const sizes = free && html("input", { type: "text", placeholder: "from the values", size: 14 });
-  const element = html("div", { class: "field" },
-    html("label", { for: text.id }, input.name, " ",
-      html("small", {}, `${input.datatype} ${shape(input.shape)}${input.optional ? ", optional" : ""}`)),
-    text,
-    (file || sizes) && html("div", { class: "extras" },
-      file && html("label", {}, "Or a file ", file), sizes && html("label", {}, "Shape ", sizes)));
-  return { element, read: () => tensor(input, { text: text.value, file: file && file.files[0], sizes: sizes ? sizes.value : "" }) };
-}
-
-function sequenceFields(config) {
+function sequenceFields() {
   const id = html("input", { type: "text", value: "1", size: 8 });
   const [start, end] = [true, false].map((checked) => html("input", { type: "checkbox", checked }));
-  const controls = (config.sequence_batching?.control_input ?? []).flatMap((entry) => entry.control);
-  const numeric = () => /^\d{1,15}$/.test(id.value) && !controls.some((control) => control.data_type === "TYPE_STRING");
   return {
     element: html("div", { class: "extras" },
       html("label", {}, "Sequence ", id), html("label", {}, start, " Start"), html("label", {}, end, " End")),
-    read: () => ({ sequence_id: numeric() ? Number(id.value) : id.value, sequence_start: start.checked, sequence_end: end.checked }),
+    query: () => `?${new URLSearchParams({ sequence_id: id.value, sequence_start: start.checked, sequence_end: end.checked })}`,
     // The next request goes on with the sequence, or starts another if this one ended it.
     sent: () => ([start.checked, end.checked] = [end.checked, false]),
   };
 }
 
-function classes(data) {
-  const parsed = data.map((item) => /^([^:]*):([^:]*):?(.*)$/s.exec(item));
-  const top = Math.max(1, ...parsed.map(([, score]) => Number(score) || 0));
-  return html("ol", { class: "classes" }, parsed.map(([, score, index, label]) =>
-    html("li", {}, html("span", {}, label || `class ${index}`),
-      html("meter", { value: Number(score) || 0, max: top, "aria-hidden": "true" }), html("span", {}, number(Number(score))))));
-}
-
-function values(data, datatype) {
-  const short = (value) => (typeof value === "number" && /^(FP16|FP32|BF16)$/.test(datatype) ? Number(value.toPrecision(7)) : value);
-  const more = data.length > SHOWN ? `\n… and ${number(data.length - SHOWN)} more` : "";
-  return html("pre", { tabindex: 0 }, data.slice(0, SHOWN).map(short).join(datatype === "BYTES" ? "\n" : ", ") + more);
-}
-
-function output({ name, datatype, shape: sizes, data }, labelled) {
-  const ranked = labelled.has(name);
-  const width = sizes.at(-1);
-  const rows = ranked && Array.from({ length: data.length / width }, (_, row) => data.slice(row * width, (row + 1) * width));
-  return html("div", { class: "output" },
-    html("h3", {}, name, " ", html("small", {}, ranked ? "top classes" : `${datatype} ${shape(sizes)}`)),
-    ranked ? rows.map(classes) : values(data, datatype));
-}
-
-async function showStream(response, outputs, target) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  const panes = new Map();
-  for (let rest = "", chunk; !(chunk = await reader.read()).done; ) {
-    const lines = (rest + chunk.value).split("\n");
-    rest = lines.pop();
-    for (const event of lines.filter((line) => line.startsWith("data:")).map((line) => parseAnswer(line.slice(5)))) {
-      if (event.error && !event.model_name) throw new Error(event.error);
-      for (const { name, datatype } of outputs.filter((each) => Object.hasOwn(event, each.name))) {
-        if (!panes.has(name)) {
-          panes.set(name, html("pre", { tabindex: 0 }));
-          target.append(html("div", { class: "output" }, html("h3", {}, name), panes.get(name)));
-        }
-        panes.get(name).append(datatype === "BYTES" ? [event[name]].flat().join("") : `${[event[name]].flat().join(", ")}\n`);
-      }
-    }
+// In two kinds of model, each line of one field is a row: a reranker's documents, and the numbers of an only input.
+function withRows(inputs, streams) {
+  const isText = (name) => inputs.some((input) => input.name === name && input.kind === "text" && !input.dims.length);
+  if (streams) return inputs;
+  if (isText("query") && isText("document")) {
+    const documents = { rows: true, takesFile: false, title: "documents", words: "one on each line", hint: "Dogs bark.\nCats purr." };
+    return inputs.map((input) => (input.name === "document" ? { ...input, ...documents } : input));
   }
+  const [only] = inputs;
+  const numbers = inputs.length === 1 && only.datatype !== "BYTES" && !only.choices && !only.feature;
+  return numbers && only.dims.length <= 1 && !only.dims.includes(-1) ? [{ ...only, rows: true }] : inputs;
 }
 
-export function form({ name, version, metadata, config, labelled, stateful }, leaving) {
-  const optional = new Set(config.input.filter((entry) => entry.optional).map((entry) => entry.name));
-  const fields = metadata.inputs.map((input, index) => field({ ...input, optional: optional.has(input.name) }, index));
-  const sequence = stateful && sequenceFields(config);
+function bodyOf(fields) {
+  const row = (spread, line) => Object.fromEntries(fields
+    .map((field) => [field.name, field.file() || valueOf(field, field === spread ? line : field.text())])
+    .filter(([, value]) => value !== undefined));
+  const spread = fields.find((field) => field.rows);
+  const texts = spread ? lines(spread.text()) : [];
+  if (spread?.kind === "text") {
+    if (!texts.length) throw new Error("Enter the documents, one on each line.");
+    return { body: texts.map((line) => row(spread, line)), documents: texts };
+  }
+  // JSON may spread one row over several lines.
+  const several = texts.length > 1 && texts.every((line) => line.includes("[") === line.includes("]"));
+  return { body: several ? texts.map((line) => row(spread, line)) : row() };
+}
+
+export function form({ name, version, inputs, outputs, sole, streams, stateful }, leaving) {
+  const draft = (part) => JSON.stringify([name, part]);
+  const fields = withRows(inputs, streams).map((input, index) => inputField(input, `input-${index}`, draft(input.name), showCode));
+  const asJson = html("input", { type: "checkbox", onchange: switchMode });
+  const bodyField = { name: "The body", kind: "json", datatype: "BYTES", dims: [], plain: {}, words: "one row, or a list of rows" };
+  const raw = inputField(bodyField, "body", draft(null), showCode);
+  const named = html("div", { class: "fields" }, fields.map((field) => field.element),
+    fields.some((field) => field.rows && field.kind !== "text") && html("small", { class: "field" }, "Each line is a row."));
+  const sequence = stateful && sequenceFields();
   const answer = html("div", { class: "answer" }, html("p", { class: "soft" }, "The answer appears here."));
+  const code = html("div", { class: "snippets" });
+  const call = html("details", { class: "call", ontoggle: showCode }, html("summary", {}, "The same call in curl and Python"), code);
   const status = html("span", { class: "soft", role: "status" });
   let running = new AbortController();
   const stop = html("button", { type: "button", hidden: true, onclick: () => running.abort() }, "Stop");
+  raw.element.hidden = true;
+
+  function request() {
+    const path = `${modelPath(name, version)}/predict${sequence ? sequence.query() : ""}`;
+    const content = asJson.checked ? { body: json(raw.text(), raw.name) } : bodyOf(fields);
+    return { path, url: address(path), streams, keyed: Boolean(key.get()), ...content };
+  }
+
+  function switchMode() {
+    [named.hidden, raw.element.hidden] = [asJson.checked, !asJson.checked];
+    try {
+      raw.element.querySelector("textarea").value ||= write(bodyOf(fields).body);
+    } catch {
+      // The fields are not filled in yet, so the body starts empty.
+    }
+    showCode();
+  }
+
+  function showCode() {
+    if (!call.open) return;
+    try {
+      const current = request();
+      code.replaceChildren(...[["curl", curl(current)], ["Python", python(current)]].map(([title, text]) =>
+        html("div", { "data-language": title }, html("div", { class: "caption" }, html("h3", {}, title), copyButton(title, () => text)),
+          html("pre", { tabindex: 0 }, text.length > LONGEST_SNIPPET ? `${text.slice(0, LONGEST_SNIPPET)}\n… Copy takes all of it.` : text))));
+    } catch (error) {
+      code.replaceChildren(html("p", { class: "soft" }, error.message));
+    }
+  }
 
   async function exchange(signal) {
-    const tensors = (await Promise.all(fields.map((each) => each.read()))).filter(Boolean);
-    const [path, parameters] = [modelPath(name, version), sequence ? sequence.read() : {}];
-    if (config.model_transaction_policy?.decoupled) {
-      const response = await send(`${path}/generate_stream`, { ...(await generateBody(tensors, parameters)), signal });
-      return showStream(response, metadata.outputs, answer);
-    }
-    const outputs = metadata.outputs.map((each) => ({ name: each.name, parameters: labelled.has(each.name) ? { classification: TOP } : {} }));
-    const response = await send(`${path}/infer`, { ...inferBody(tensors, outputs, parameters), signal });
-    answer.append(...parseAnswer(await response.text()).outputs.map((each) => output(each, labelled)));
+    await Promise.all(fields.map((field) => field.ready()));
+    const current = request();
+    const response = await send(current.path, { body: write(current.body), signal });
+    if (streams) await showStream(response, outputs, sole, answer);
+    else answer.append(html("div", { class: "outputs" }, answerView(await response.text(), current, outputs, sole)));
   }
 
   async function submit(event) {
@@ -115,9 +115,10 @@ export function form({ name, version, metadata, config, labelled, stateful }, le
       await exchange(AbortSignal.any([mine.signal, leaving]));
       outcome = `Answered in ${number(performance.now() - started)} ms`;
       if (sequence) sequence.sent();
+      showCode();
     } catch (error) {
       if (!mine.signal.aborted) {
-        answer.append(html("p", { class: "fault", role: "alert" }, error.message));
+        answer.append(html("p", { class: "fault", role: "alert" }, explain(error)));
         outcome = "";
       }
     }
@@ -126,7 +127,8 @@ export function form({ name, version, metadata, config, labelled, stateful }, le
 
   const shortcut = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && submit(event);
   return html("div", { class: "trial" },
-    html("form", { onsubmit: submit, onkeydown: shortcut }, fields.map((each) => each.element), sequence && sequence.element,
-      html("div", { class: "extras" }, html("button", { class: "primary", title: "Ctrl+Enter" }, "Send"), stop, status)),
-    answer);
+    html("form", { onsubmit: submit, onkeydown: shortcut, oninput: showCode }, named, raw.element, sequence && sequence.element,
+      html("div", { class: "extras" },
+        html("button", { class: "primary", title: "Ctrl+Enter" }, "Send"), stop, html("label", {}, asJson, " Write JSON"), status)),
+    answer, call);
 }

@@ -6,7 +6,17 @@ const STEP = { width: 190, height: 84 };
 const END = { width: 104, height: 34 };
 const [GAP, ROW] = [72, 108];
 
-const clip = (text, length) => ([...text].length > length ? `${[...text].slice(0, length - 1).join("")}…` : text);
+const TOTAL_WIDTH = 76;
+const ruler = document.createElement("canvas").getContext("2d");
+
+function measure(text, font) {
+  ruler.font = font;
+  return Math.ceil(ruler.measureText(text).width);
+}
+
+// A box is as wide as its name needs, beside the time in a step.
+const wanted = (place) => Math.max(place.width, place.passing ? 0 : 28 +
+  (place.step ? measure(place.name, "600 14px system-ui, sans-serif") + TOTAL_WIDTH : measure(place.name, "13px system-ui, sans-serif")));
 
 function layOut(config) {
   const inputs = config.input.map(({ name }) => ({ ...END, name, takes: [], gives: [name] }));
@@ -41,12 +51,13 @@ function layOut(config) {
   const height = Math.max(...columns.map(tall));
   let x = 2;
   for (const members of columns.filter((each) => each.length)) {
+    const width = Math.max(...members.map(wanted));
     let y = (height - tall(members)) / 2;
     for (const place of members) {
-      Object.assign(place, { x, y: y + room(place) / 2 });
+      Object.assign(place, { x, width, y: y + room(place) / 2 });
       y += room(place);
     }
-    x += members[0].width + GAP;
+    x += width + GAP;
   }
   return { nodes, edges, width: x - GAP + 2, height };
 }
@@ -68,7 +79,7 @@ function box(node) {
   const place = { transform: `translate(${node.x} ${node.y - node.height / 2})` };
   const title = svg("title", {}, node.name);
   if (!node.step) {
-    const label = svg("text", { x: node.width / 2, y: 21, "text-anchor": "middle" }, clip(node.name, 12));
+    const label = svg("text", { x: node.width / 2, y: 21, "text-anchor": "middle" }, node.name);
     return svg("g", { class: "end", ...place }, title, svg("rect", frame), label);
   }
   const bar = { x: 14, y: 44, height: 8 };
@@ -79,7 +90,7 @@ function box(node) {
     detail: svg("text", { class: "detail", x: 14, y: 71 }),
   };
   return svg("a", { class: "step", href: link(node.name, node.version), ...place }, title, svg("rect", frame),
-    svg("text", { class: "name", x: 14, y: 28 }, clip(node.name, 12)),
+    svg("text", { class: "name", x: 14, y: 28 }, node.name),
     svg("rect", { class: "track", ...bar, width: node.width - 28 }), Object.values(node.parts));
 }
 
@@ -90,10 +101,10 @@ export function graph(config) {
   Object.assign(element.style, { maxWidth: `${width}px`, minWidth: `${width * 0.72}px` });
 
   function update(state) {
-    const steps = nodes.filter((node) => node.step).map((node) => [node.parts, state.typical(node.name, node.version)]);
+    const steps = nodes.filter((node) => node.step).map((node) => [node, state.typical(node.name, node.version)]);
     const longest = Math.max(...steps.map(([, times]) => times.queue + times.compute || 0));
-    for (const [parts, { queue, compute }] of steps) {
-      const length = (time) => ((STEP.width - 28) * time) / longest || 0;
+    for (const [{ parts, width: wide }, { queue, compute }] of steps) {
+      const length = (time) => ((wide - 28) * time) / longest || 0;
       const ran = Number.isFinite(compute);
       parts.total.textContent = ran ? `${number(queue + compute)} ms` : "";
       parts.detail.textContent = ran ? `queue ${number(queue)} · compute ${number(compute)}` : "no request yet";

@@ -1,14 +1,15 @@
 // Chooses the page, and keeps it fresh.
 
-import { ask, key } from "./api.js";
+import { ask, explain, key } from "./api.js";
 import { html, link, redraw, tone } from "./dom.js";
+import { drafts } from "./drafts.js";
 import { modelPage } from "./model.js";
 import { keyPage, overviewPage } from "./overview.js";
 import { State } from "./state.js";
 
 const POLL_MILLISECONDS = 1000;
-const [content, list, trouble, server, forget, skip] = ["content", "models", "trouble", "server", "forget", "skip"].map((id) =>
-  document.getElementById(id));
+const [content, list, jump, trouble, server, forget, skip] = ["content", "models", "jump", "trouble", "server", "forget", "skip"].map(
+  (id) => document.getElementById(id));
 
 let state = new State();
 let [page, current, known] = [null, null, false];
@@ -38,7 +39,7 @@ function route(focus) {
 
 function askForKey(complaint) {
   key.forget();
-  [state, known, server.textContent] = [new State(), false, ""];
+  [state, known, server.textContent, trouble.hidden] = [new State(), false, "", true];
   show(() => keyPage(complaint, (value) => {
     key.set(value);
     route(true);
@@ -54,6 +55,13 @@ function draw() {
     models.map(([name, status]) =>
       item(link(name), name === current, html("i", { class: tone(status), "aria-hidden": "true" }), html("span", {}, name),
         status !== "ready" && html("small", {}, status))),
+  ]);
+  // On a phone, this takes the list's place.
+  jump.hidden = !known;
+  redraw(jump, [models, current], () => [
+    html("option", { value: "#/" }, "All models"),
+    models.map(([name, status]) =>
+      html("option", { value: link(name), selected: name === current }, status === "ready" ? name : `${name} (${status})`)),
   ]);
   if (known) page.update(state);
 }
@@ -71,7 +79,7 @@ function refresh(everything = false) {
       draw();
     } catch (error) {
       if (error.status === 401) return askForKey(key.get() && "That key is not valid.");
-      const text = error.status ? error.message : "The server does not answer. These figures are old; trying again.";
+      const text = error.status ? error.message : `${explain(error)}${known ? " These figures are old." : ""} This page keeps trying.`;
       redraw(trouble, text, () => text);
       trouble.hidden = false;
     }
@@ -84,7 +92,11 @@ async function poll() {
 }
 
 addEventListener("hashchange", () => page.locked || route(true));
-forget.addEventListener("click", () => askForKey(null));
+jump.addEventListener("change", () => (location.hash = jump.value));
+forget.addEventListener("click", () => {
+  drafts.clear();
+  askForKey(null);
+});
 skip.addEventListener("click", () => content.focus());
 route(false);
 poll();

@@ -1,9 +1,9 @@
 // The page of all models, and the one that asks for a key.
 
 import { sparkline } from "./charts.js";
-import { badge, html, link, number, redraw } from "./dom.js";
+import { badge, breakable, html, link, number, redraw } from "./dom.js";
 
-const FIGURES = [["rate", "Requests/s"], ["failures", "Failures/s"], ["latency", "Latency ms"], ["queue", "Queue ms"], ["batch", "Batch"]];
+const FIGURES = [["rate", "Requests/s"], ["failures", "Failures/s"], ["p50", "p50 ms"], ["p99", "p99 ms"], ["batch", "Batch"]];
 
 export function overviewPage() {
   const [body, about] = [html("tbody"), html("p", { class: "soft" })];
@@ -16,7 +16,7 @@ export function overviewPage() {
     const reasons = [...new Set(model.versions.map((each) => each.reason).filter(Boolean))];
     return [
       html("tr", {},
-        html("th", { scope: "row" }, html("a", { href: link(model.name), "data-focus": model.name }, model.name)),
+        html("th", { scope: "row" }, html("a", { href: link(model.name), "data-focus": model.name }, breakable(model.name))),
         html("td", {}, badge(model.state)), html("td", {}, model.serving.join(", ")), cells, trend),
       reasons.map((reason) => html("tr", { class: "reason" }, html("td", { colspan: 9 }, html("p", { class: "fault" }, reason)))),
     ];
@@ -32,7 +32,8 @@ export function overviewPage() {
     const text = `${models.filter((model) => model.state === "ready").length} of ${models.length} ready.${limit}`;
     redraw(about, text, () => text);
     for (const [name, cells, trend] of live) {
-      const recent = state.recent(name);
+      const { p50, p99 } = state.lastMinute(name);
+      const recent = { ...state.recent(name), p50, p99 };
       FIGURES.forEach(([field], index) => (cells[index].textContent = number(recent[field])));
       trend.replaceChildren(sparkline(state.series(name)));
     }
