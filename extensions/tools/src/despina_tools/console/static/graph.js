@@ -2,7 +2,7 @@
 
 import { link, number, svg } from "./dom.js";
 
-const STEP = { width: 190, height: 84 };
+const STEP = { width: 214, height: 84 };
 const END = { width: 104, height: 34 };
 const [GAP, ROW] = [72, 108];
 
