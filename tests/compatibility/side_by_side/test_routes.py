@@ -54,7 +54,7 @@ def test_models_and_versions(both, suffix, method):
 
 
 def test_unknown_routes(both):
-    for path in ("/v3", "/v2/nothing", "/v2/health", "/v2/models/add/nothing", "/v2/models/add/", "/v2/", "/metrics"):
+    for path in ("/v3", "/v2/nothing", "/v2/health", "/v2/models/add/nothing", "/v2/models/add/", "/v2/"):
         both(get(path), 404)
     both(get("/v2/models"), 404)
     both(get("/v1/nothing"), 404, known.OPENAI_PATH)

@@ -1,6 +1,7 @@
 """What is loaded does not change until it is loaded again, and a model still finds and keeps what is around it."""
 
 import contextlib
+import os
 import re
 import shutil
 import signal
@@ -57,7 +58,9 @@ def overwrite(file, amount):
 
 
 def copies_of(cache, name):
-    return [path for path in cache.glob(f"loaded/**/{name}") if not path.is_symlink()]
+    # Unlike a glob, a walk passes over folders that the server removes meanwhile.
+    found = [Path(folder, name) for folder, _, files in os.walk(cache / "loaded") if name in files]
+    return [path for path in found if not path.is_symlink()]
 
 
 def test_mapped_weights_can_be_overwritten_cut_short_and_removed(api, models):
@@ -317,7 +320,7 @@ def test_the_disk_holds_only_the_loaded_versions_and_each_large_file_once(api, m
     assert not copies_of(cache, "unserved.bin")
     for name in ("first", "second"):
         ok(api.unload(name))
-    wait_until(lambda: not subprocess.check_output(["find", cache, "-ignore_readdir_race", "-name", "shared.bin"]))
+    wait_until(lambda: not any("shared.bin" in files for _, _, files in os.walk(cache)))
 
 
 def test_a_fault_names_the_file_in_the_repository(api, models, cache):
