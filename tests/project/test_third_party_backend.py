@@ -125,6 +125,7 @@ def test_our_own_packages_use_only_the_public_api(packages):
     public = {
         module.__name__: module.__all__ for module in (despina, despina.backend, despina.plugins, despina.testing)
     }
+    public["despina.backend.cuda"] = importlib.import_module("despina.backend.cuda").__all__
     for module in pkgutil.iter_modules(despina.plugins.__path__, "despina.plugins."):
         public[module.name] = importlib.import_module(module.name).__all__
         public["despina.plugins"] = [*public["despina.plugins"], module.name.rpartition(".")[2]]
