@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.loader import floats, parameters, tensors
+from support.loader import floats, parameters, serving, tensors
 from support.operators import compiled, naming
 from support.torch_models import exported, scripted
 
@@ -18,6 +18,13 @@ X = {"x": floats(1, 2)}
 class Shifted(torch.nn.Module):
     def forward(self, x):
         return torch.ops.despina_test.shift(x)
+
+
+@pytest.fixture(scope="module")
+def loader(tmp_path_factory):
+    """With the default hosting, which keeps one model's operators from another's."""
+    with serving(tmp_path_factory.mktemp("models")) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")
