@@ -34,11 +34,13 @@ class EncoderTask(Task):
 class TextClassification(EncoderTask):
     def split(self, inputs: Tensors, parameters: Mapping[str, Any]) -> Work:
         chosen = base.read_parameters(parameters, truncate=False)
-        texts = [self.tokenizer.ids(base.read_texts(inputs, name)) for name in ("text", "text_pair") if name in inputs]
-        # To the library, an empty `text_pair` is none.
-        is_pair = [len(text) > 0 for text in inputs["text_pair"].flat] if len(texts) > 1 else [False] * len(texts[0])
-        pairs = [second if paired else None for second, paired in zip(texts[-1], is_pair, strict=True)]
-        rows, lengths = zip(*map(self.tokenizer.row, texts[0], pairs), strict=True)
+        firsts = self.tokenizer.ids(base.read_texts(inputs, "text"))
+        seconds: list[list[int] | None] = [None] * len(firsts)
+        if "text_pair" in inputs:
+            texts = base.read_texts(inputs, "text_pair")
+            # To the library, an empty `text_pair` is none.
+            seconds = [ids if text else None for text, ids in zip(texts, self.tokenizer.ids(texts), strict=True)]
+        rows, lengths = zip(*(self.tokenizer.row(*pair) for pair in zip(firsts, seconds, strict=True)), strict=True)
         base.check_lengths(lengths, self.tokenizer.limit, chosen["truncate"])
         items = [Item(max(len(row.ids), 1), row, index) for index, row in enumerate(rows)]
         counts = base.usage([len(row.ids) for row in rows], [length > self.tokenizer.limit for length in lengths])
