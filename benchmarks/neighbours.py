@@ -8,6 +8,8 @@ import contextlib
 import functools
 import json
 import socket
+import struct
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+import hpack
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 from tritonclient.grpc import service_pb2
@@ -27,6 +30,7 @@ from despina.testing import write_model
 _LINGER = 2.0  # Seconds for which a client leaves its connections as they are.
 _ONE_FLOAT = {"x": np.zeros((1, 1), np.float32)}
 _INFER = "/inference.GRPCInferenceService/ModelInfer"
+_STREAM_INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 
 
 @dataclass(frozen=True)
@@ -172,13 +176,46 @@ def _flood(target: Target) -> None:
         model_name=target.model, inputs=[wire.describe("x", _ONE_FLOAT["x"])], raw_input_contents=[bytes(4)]
     ).SerializeToString()
     with contextlib.ExitStack() as stack:
-        method = "/inference.GRPCInferenceService/ModelStreamInfer"
         channels = [stack.enter_context(target.channel()) for _ in range(20)]
-        streams: list[Any] = [channel.stream_stream(method) for channel in channels]
+        streams: list[Any] = [channel.stream_stream(_STREAM_INFER) for channel in channels]
         calls = [stream(iter([message] * 1000)) for stream in streams]
         time.sleep(2 * _LINGER)
         for call in calls:
             call.cancel()
+
+
+def _send_while_reading(port: int, data: bytes) -> None:
+    """It reads and drops the answers, so that the server never has to wait for it."""
+
+    def read() -> None:
+        with contextlib.suppress(OSError):
+            while connection.recv(1 << 20):
+                pass
+
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), _LINGER) as connection:
+        reader = threading.Thread(target=read)
+        reader.start()
+        with contextlib.suppress(OSError):
+            connection.sendall(data)
+        reader.join()
+
+
+def _pipeline(target: Target) -> None:
+    _send_while_reading(target.http_port, b"GET /v2/health/live HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n" * 200_000)
+
+
+def _send_empty_messages(target: Target) -> None:
+    """Each is refused at once. Half have a frame of their own, and half come 3,000 to a frame."""
+
+    def frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
+        return struct.pack(">IBI", len(payload) << 8 | kind, flags, stream) + payload
+
+    fields = {":method": "POST", ":scheme": "http", ":path": _STREAM_INFER, ":authority": "127.0.0.1"}
+    headers = hpack.Encoder().encode([*fields.items(), ("content-type", "application/grpc"), ("te", "trailers")])
+    # SETTINGS and WINDOW_UPDATE open both windows for the answers. Then come HEADERS and DATA.
+    start = frame(4, 0, 0, struct.pack(">HI", 4, 1 << 30)) + frame(8, 0, 0, struct.pack(">I", 1 << 30))
+    calls = frame(1, 4, 1, headers) + frame(0, 0, 1, bytes(5)) * 30_000 + frame(0, 0, 1, bytes(5 * 3000)) * 10
+    _send_while_reading(target.grpc_port, b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + start + calls)
 
 
 def _send_shared_memory(target: Target) -> None:
@@ -236,6 +273,8 @@ NEIGHBOURS = {
     ),
     "unread": Neighbour("200 answers of 12 MiB, left unread", "bad_large", _python(), _leave_answers_unread),
     "flood": Neighbour("20,000 open requests to a slow model", *_SLOW, _flood),
+    "pipelined": Neighbour("200,000 pipelined probes", *_SLOW, _pipeline),
+    "messages": Neighbour("60,000 empty messages on one stream", *_SLOW, _send_empty_messages),
     "shm": Neighbour("24 inputs of 8 MiB in shared memory", *_SLOW, _send_shared_memory),
     "idle": Neighbour("900 idle connections", *_SLOW, _stay_idle),
     "stream": Neighbour(

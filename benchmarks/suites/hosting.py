@@ -35,7 +35,7 @@ def run(options: Options) -> Table:
 
 
 def _throughput(clients: int, folder: Path, options: Options) -> Figure:
-    wide = workloads.dense("wide", (64, 2560, 2560, 2560, 2560, 8))
+    wide = workloads.dense("wide", (64, 2560, 2560, 2560, 2560, 2560, 8))
     wide.write(folder, DESPINA)
     requests = traffic.real(wide)
 

@@ -99,3 +99,15 @@ def test_what_is_added_in_order_is_called_in_order():
         assert called == [0, 1, 2, 3]
 
     run(test)
+
+
+def test_owners_take_turns_within_a_lane():
+    async def test(gate):
+        order = []
+        jobs = [offload(10 * MIB, gate.wait)]
+        jobs += [offload(10 * MIB, order.append, owner, owner=owner) for owner in "aaaabbc"]
+        gate.set()
+        await asyncio.gather(*jobs)
+        assert "".join(order) == "abcabaa"
+
+    run(test)

@@ -101,7 +101,7 @@ class Machine:
     def __init__(self, limits=None, **flags):
         self.service = EchoService()
         self.calls = self.service.calls
-        self.time = 1000.0
+        self.time, self.spent = 1000.0, False
         self.writes, self.unread, self.reading = [], [], True
         self.eof = self.closed = self.aborted = False
         self.alarm, self.alarms_set = None, 0
@@ -145,7 +145,15 @@ class Machine:
         self.alarm = when
         self.alarms_set += 1
 
-    def offload(self, work, done):
+    def turn_is_spent(self):
+        return self.spent
+
+    defer = soon
+
+    def read_later(self):
+        self.soon(lambda: self.feed(b""))
+
+    def offload(self, size, work, done):
         self.jobs.append((work, done))
 
     def feed(self, data):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from support.bystander import MIB, PENDING_BYTES, Bystander, serve_with_bystander
 from support.onnx_models import identity, onnx_file
+from support.protocol_models import Wire
 from support.tools_models import python_model
 from support.triton import wait_until
 from tritonclient.grpc import service_pb2
@@ -230,3 +231,11 @@ def test_many_classes_are_ranked(server):
     with Bystander(server):
         classes = post(server, "/v2/models/numbers/infer", json.dumps(body)).json()["outputs"][0]["data"]
     assert [int(each.split(":")[1]) for each in classes] == np.argsort(-scores).tolist()
+
+
+def test_a_hundred_thousand_pipelined_probes_are_all_answered(server):
+    count, probe = 100_000, b"GET /v2/health/live HTTP/1.1\r\nHost: 127.0.0.1\r\n%b\r\n"
+    with Bystander(server), Wire(server.http) as wire, ThreadPoolExecutor(1) as sender:
+        sender.submit(wire.send, probe % b"" * (count - 1) + probe % b"Connection: close\r\n")
+        answers = b"".join(iter(lambda: wire.socket.recv(MIB), b""))
+    assert answers.count(b"HTTP/1.1 200 ") == count

@@ -275,6 +275,13 @@ def test_uploads_that_stall_give_way_to_a_larger_one(servers, stack):
         assert {wire.reply().status for wire in answered(wires)} == {503}
 
 
+def test_unfinished_heads_count(tmp_path, stack):
+    server = stack.enter_context(serve_with_bystander(tmp_path, f"--max-pending-bytes={4 * MIB}"))
+    with Bystander(server):
+        wires = send_each(stack, server, [b"GET / HTTP/1.1\r\nCookie: " + b"x" * 60_000] * 200)
+        wait_until(lambda: (len(wires) - len(answered(wires))) * 60_000 <= 4 * MIB, timeout=30)
+
+
 def test_callers_without_a_key_count_as_one_and_give_way(tmp_path, stack):
     key = "valid-key-0123456789"
     (tmp_path / "keys").write_text(f"inference {key}\n")

@@ -16,6 +16,7 @@ SHARE = 96
 """The requests that each frontend may hold."""
 FOR_ONE_MODEL = SHARE - SHARE // 8
 """The rest of a frontend's share is kept for others."""
+_HOST_FAULT_SECS = 1.5
 
 
 class Faults:
@@ -28,11 +29,12 @@ class Faults:
         self._neighbours = itertools.cycle(soak.neighbours)
         # A load whose new worker is killed fails, rightly.
         self._changing = collections.defaultdict(asyncio.Lock)
+        self._repository = asyncio.Lock()
 
     async def reload(self):
         if (model := next(self._reloadable, None)) is None:
             return
-        async with self._changing[model.name]:
+        async with self._repository, self._changing[model.name]:
             old = self._watch.workers(model.name).values()
             with self._ledger.fault("reload", model.name):
                 model.written += 1
@@ -103,6 +105,24 @@ class Faults:
         self._ledger.may_have_been_refused(math.inf)
         with self._ledger.fault(f"neighbour '{name}'"):
             await asyncio.wrap_future(self._soak.elsewhere.submit(make_trouble, name, *ports))
+
+    async def stall_log(self):
+        """Like the next, it explains no failure."""
+        with self._ledger.fault("log stalled"), self._soak.log_pipe.stalled():
+            await asyncio.sleep(_HOST_FAULT_SECS)
+
+    async def lose_mount(self):
+        """The repository turns up empty, and the server is made to look at it."""
+        repository = self._soak.repository
+        async with self._repository:
+            with self._ledger.fault("mount lost"):
+                away = repository.rename(repository.with_name("away"))
+                repository.mkdir()
+                try:
+                    await self._control("index")
+                    await asyncio.sleep(_HOST_FAULT_SECS)
+                finally:
+                    away.replace(repository)
 
     async def fill_frontends(self):
         """On an idle server, each frontend must admit exactly its share. Less means that it never released some."""

@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from stress.soak.faults import FRONTENDS, SHARE, Faults
 from stress.soak.ledger import Ledger
+from stress.soak.log_pipe import LogPipe
 from stress.soak.models import held_model
 from stress.soak.traffic import WIRES, Client
 from stress.soak.watch import TREE, Watch
@@ -36,6 +37,7 @@ class Soak:
         self.repository, self.hold, self._journal = folder / "models", folder / "hold", folder / "journal"
         self.random, self.patience = random.Random(seed), patience
         self.ledger = Ledger()
+        self.log_pipe = LogPipe(folder / "log")
         self._environment = {"SOAK_HOLD": str(self.hold), "SOAK_JOURNAL": str(self._journal), **(environment or {})}
 
     def run(self, seconds, rounds, report=lambda line: None):
@@ -48,7 +50,7 @@ class Soak:
         flags = ["--model-control-mode=explicit", "--load-model=*", f"--frontends={FRONTENDS}"]
         flags += [f"--max-pending-requests={FRONTENDS * SHARE}", f"--max-pending-bytes={FRONTENDS * 256 << 20}"]
         with (
-            ServerProcess(self.repository, *flags, env=self._environment) as self.server,
+            ServerProcess(self.repository, *flags, env=self._environment, command=self.log_pipe.command) as self.server,
             # For the neighbours, which would otherwise hold up the other clients here, and not in the server.
             ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as self.elsewhere,
         ):
@@ -101,6 +103,7 @@ class Soak:
                 group.create_task(Client(self, wire, cancels=rough).work_until(stop))
             pauses = {faults.reload: min(seconds / 6, 4), faults.kill_worker: min(seconds / 3, 8), faults.overload: 10}
             pauses |= {faults.kill_frontend: 15, faults.bad_neighbour: 1} if rough else {}
+            pauses |= {faults.stall_log: 20, faults.lose_mount: 30} if rough and self.neighbours else {}
             await asyncio.wait([group.create_task(repeat(*each)) for each in pauses.items()])
             await asyncio.sleep(end - time.monotonic())
             stop.set()

@@ -35,6 +35,7 @@ def test_a_minute_of_mixed_traffic_and_faults(tmp_path):
     assert ledger.outcomes.keys() >= {"cancelled", "overloaded", "queue full", "frontend killed"}
     reloaded = {fault.target for fault in ledger.faults if fault.kind == "reload"}
     assert reloaded >= {"onnx", "python", "stream", "total", "isolated", "pytorch", "openvino"}
+    assert {fault.kind for fault in ledger.faults} >= {"log stalled", "mount lost"}
     assert sum(fault.kind == "worker killed" for fault in ledger.faults) >= 8
 
 

@@ -1,9 +1,11 @@
 """Runs long decoding and encoding off the event loop, so that large jobs never queue small ones behind them.
 
-Jobs wait in one of four lanes by their size, and each lane has threads of its own. A job's size is often unknown until
-it runs, as with a compressed body. So code calls `reserve` before it builds anything large. That charges the job's
-request, and it restarts the job in a later lane if it has outgrown its own. A job that reserves must therefore have no
-effect but its result.
+Jobs wait in one of four lanes by their size, and each lane has threads of its own. Within a lane the jobs' owners,
+usually models, take turns, so that one with a long line keeps no other waiting for more than a job.
+
+A job's size is often unknown until it runs, as with a compressed body. So code calls `reserve` before it builds
+anything large. That charges the job's request, and it restarts the job in a later lane if it has outgrown its own. A
+job that reserves must therefore have no effect but its result.
 
 A thread shares the GIL with the loop, so a job must work in pieces: no one call into C may take long.
 """
@@ -15,7 +17,7 @@ import contextlib
 import math
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -30,7 +32,30 @@ Charge = Callable[[int], None]
 _LANES = ((64 << 10, 2), (4 << 20, 2), (32 << 20, 1), (math.inf, 1))
 _CHARGED_AT_ONCE = 1 << 20  # A job asks the loop only when it has this much more, and when it ends.
 
-_pools: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, list[ThreadPoolExecutor]]" = weakref.WeakKeyDictionary()
+
+class _Lane:
+    def __init__(self, largest: float, threads: int) -> None:
+        self.largest = largest
+        self.threads = ThreadPoolExecutor(threads, "codec")
+        self._lock = threading.Lock()
+        self._lines: dict[Hashable, collections.deque[Callable[[], None]]] = {}
+        """Each owner's jobs. The first owner is next."""
+
+    def add(self, owner: Hashable, run: Callable[[], None]) -> None:
+        with self._lock:
+            self._lines.setdefault(owner, collections.deque()).append(run)
+        self.threads.submit(self._run_next)
+
+    def _run_next(self) -> None:
+        with self._lock:
+            line = self._lines.pop(owner := next(iter(self._lines)))
+            run = line.popleft()
+            if line:
+                self._lines[owner] = line
+        run()
+
+
+_lanes: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, list[_Lane]]" = weakref.WeakKeyDictionary()
 
 
 class _Current(threading.local):
@@ -45,11 +70,19 @@ class _Outgrown(BaseException):
 
 
 class _Job:
-    def __init__(self, size: int, function: Callable[..., Any], arguments: tuple[Any, ...], charge: Charge | None):
+    def __init__(
+        self,
+        size: int,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        charge: Charge | None,
+        owner: Hashable,
+    ) -> None:
         self._loop = asyncio.get_running_loop()
-        if self._loop not in _pools:
-            _pools[self._loop] = [ThreadPoolExecutor(threads, "codec") for _, threads in _LANES]
-        self._pools = _pools[self._loop]
+        if self._loop not in _lanes:
+            _lanes[self._loop] = [_Lane(*lane) for lane in _LANES]
+        self._lanes = _lanes[self._loop]
+        self._owner = owner
         self.future: asyncio.Future[Any] = self._loop.create_future()
         self._function, self._arguments, self._charge = function, arguments, charge
         self._size = size
@@ -57,9 +90,9 @@ class _Job:
         self._queue(size)
 
     def _queue(self, size: int) -> None:
-        lane = next(index for index, (largest, _) in enumerate(_LANES) if size <= largest)
-        self._largest = _LANES[lane][0]
-        self._pools[lane].submit(self._run)
+        lane = next(lane for lane in self._lanes if size <= lane.largest)
+        self._largest = lane.largest
+        lane.add(self._owner, self._run)
 
     def _run(self) -> None:
         result = error = None
@@ -81,7 +114,7 @@ class _Job:
         del error  # Its traceback refers to this frame, and a cycle would keep all that the job has built.
 
     def _check_wanted(self) -> None:
-        if self.future.cancelled() or _pools.get(self._loop) is not self._pools or self._loop.is_closed():
+        if self.future.cancelled() or _lanes.get(self._loop) is not self._lanes or self._loop.is_closed():
             raise Cancelled("the request was cancelled")
 
     def _finish(self, result: Any, error: Exception | None) -> None:
@@ -133,9 +166,14 @@ class _Job:
             answer = concurrent.futures.Future()  # It holds the refusal, whose traceback holds this frame.
 
 
-def offload(size: int, function: Callable[..., T], *arguments: Any, charge: Charge | None = None) -> asyncio.Future[T]:
-    """Call a function in a thread. `size` is roughly the bytes that it reads, and `charge` gets what it reserves."""
-    return _Job(size, function, arguments, charge).future
+def offload(
+    size: int, function: Callable[..., T], *arguments: Any, charge: Charge | None = None, owner: Hashable = None
+) -> asyncio.Future[T]:
+    """Call a function in a thread. `size` is roughly the bytes that it reads, and `charge` gets what it reserves.
+
+    The jobs of one `owner`, such as a model's name, take turns with those of others.
+    """
+    return _Job(size, function, arguments, charge, owner).future
 
 
 def reserve(size: int) -> None:
@@ -152,8 +190,8 @@ def expect_work(size: int) -> None:
 
 def stop_offloading() -> None:
     """End the running loop's threads. Their jobs fail as cancelled."""
-    for pool in _pools.pop(asyncio.get_running_loop(), ()):
-        pool.shutdown(wait=False)
+    for lane in _lanes.pop(asyncio.get_running_loop(), ()):
+        lane.threads.shutdown(wait=False)
 
 
 class InOrder:

@@ -23,6 +23,7 @@ from despina.frontends.net.admission import OVERLOADED, AdmissionController
 from despina.frontends.net.crowding import Evictor, spare_for_probes
 from despina.frontends.net.port import Connections, PortConnection, PortContext, PortServer, PortSpec
 from despina.frontends.net.tls import limit_stalls, load_tls
+from despina.frontends.net.unparsed import UnparsedInput
 from despina.frontends.settings import HttpSettings, LimitSettings, SettingGroups
 
 log = logging.getLogger("despina")
@@ -111,6 +112,7 @@ class Ports:
         self._servers: dict[str, PortServer] = {}
         self._connections = Connections()
         self._evictor = Evictor(self._connections)
+        self._unparsed = UnparsedInput(self._admission)
         self._spare = spare_for_probes()
         self._trimmer = Trimmer()
         self._arriving = Tasks()
@@ -208,12 +210,14 @@ class Ports:
             for count, connection in enumerate(list(self._connections), 1):
                 try:
                     connection.sweep(now)
+                    self._unparsed.count(connection)
                 except Exception:
                     # One port's bug must not end the timeouts of all.
                     log.exception("the timeouts of a %s failed", type(connection).__qualname__)
                     connection.abort()
                 if count % 256 == 0:
                     await asyncio.sleep(0)
+            self._unparsed.release_finished()
             admission.sweep(time.monotonic())
             self._evictor.forget()
             self._trim_after_burst()

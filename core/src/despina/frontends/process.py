@@ -21,5 +21,11 @@ def tune_process() -> None:
 
 
 def relax_collector() -> None:
-    """Call it when start-up is over. Requests make few cycles, so the garbage collector can run less often."""
+    """Call it when start-up is over. Requests make few cycles, so the garbage collector can run less often.
+
+    It also stops looking at what start-up has made, mostly modules. That is most of the time of a full collection,
+    during which no request is served.
+    """
+    gc.collect(1)
+    gc.freeze()
     gc.set_threshold(20_000, 10, 10)

@@ -202,7 +202,7 @@ class LoopChannel(Channel, asyncio.Protocol):
         try:
             frame = self.codec.frame(messages, body)
         except long_texts.NotPacked as frame_has:
-            job = offload(sum(map(packing_work, frame_has.tensors)), long_texts.pack, frame_has.tensors)
+            job = offload(sum(map(packing_work, frame_has.tensors)), long_texts.pack, frame_has.tensors, owner=self)
             self._write_in_turn(lambda: self.codec.frame_with_texts(messages, body, job.result()), job)
         else:
             if self._outgoing.waiting:
@@ -225,7 +225,7 @@ class LoopChannel(Channel, asyncio.Protocol):
         if messages and messages[0][0] == long_texts.KIND:
             located, messages = self.codec.locate_texts(messages[0][1], body), messages[1:]
             size = sum(len(raw) + math.prod(shape) * STRING_COST for raw, shape in located)
-            job = offload(size, long_texts.unpack, located, body)
+            job = offload(size, long_texts.unpack, located, body, owner=self)
 
         def handle() -> None:
             try:

@@ -3,7 +3,7 @@
 from despina.base.caching import NotKept
 from despina.base.records import DECOUPLED
 from despina.frontends.inference import Forwarder, add_parameters, decoding_fault, text_weight
-from despina.frontends.pace import Pace
+from despina.frontends.pace import Decoded, Pace
 from despina.protocol.json_infer import decode as decode_json
 from despina.protocol.json_infer import encode as encode_json
 from despina.protocol.limits import HEAVY, LIGHT, MAX_FIELDS, MAX_STRINGS, TooMany, check_fields, check_strings
@@ -27,6 +27,7 @@ __all__ = [
     "PLAIN",
     "SMALL",
     "Buffer",
+    "Decoded",
     "Forwarder",
     "NotKept",
     "Pace",

@@ -21,7 +21,7 @@ LONG = 8 << 10
 
 _PIECE = 128 << 10
 _LONGEST_VALUE = 256 << 10  # With the spaces and brackets around it.
-_SEARCHED_AT_ONCE = 1 << 20
+_SEARCHED_AT_ONCE = 128 << 10
 _DATA = re.compile(rb'"data"\s*:\s*(?=\[)')
 _MARK = secrets.token_hex(8)
 _UNNEST = bytes.maketrans(b"[]", b"  ")

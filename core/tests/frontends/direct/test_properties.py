@@ -47,6 +47,7 @@ class Conversation:
     def __init__(self, seed, sizes):
         self.chance, self.sizes = random.Random(seed), sizes
         self.machine = Machine(**FLAGS)
+        self.machine.spent = seed % 2 == 1
         self.client = h2.connection.H2Connection(h2.config.H2Configuration(header_encoding="ascii"))
         self.client.initiate_connection()
         self.unsent, self.expected, self.unacknowledged = {}, {}, []

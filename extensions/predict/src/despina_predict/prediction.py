@@ -413,4 +413,4 @@ class Prediction:
                 otherwise(error)
 
         charge = self._connection.admission.charge("http", self._connection)
-        offload(size, *work, charge=charge).add_done_callback(finish)
+        offload(size, *work, charge=charge, owner=self._connection.claim().model).add_done_callback(finish)

@@ -57,7 +57,7 @@ class Classifier:
             scores = {name: response[name] for name in counts if name in response.outputs}
             work = sum(self._work(tensor.shape, counts[name]) for name, tensor in scores.items())
             if work > _QUICK:
-                job = offload(work, self._all_best, scores, counts)
+                job = offload(work, self._all_best, scores, counts, owner=self._model)
                 line.add(lambda: deliver(response, job.result), job)
             else:
                 line.add(lambda: deliver(response, lambda: self._all_best(scores, counts)))

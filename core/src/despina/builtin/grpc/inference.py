@@ -8,12 +8,12 @@ from time import monotonic_ns
 from despina.builtin.grpc.calls import Caller, status_of
 from despina.builtin.grpc.codec import TakesLong, decode, encode, encode_for_stream, encode_stream_error, identify
 from despina.builtin.grpc.interface import Buffer, Message, Refusal, Status, Stream
-from despina.builtin.grpc.offloading import TINY, Decoded, decode_if_quick, decode_in_thread, encode_in_thread
+from despina.builtin.grpc.offloading import TINY, decode_if_quick, decode_in_thread, encode_in_thread
 from despina.plugins.errors import Unavailable
 from despina.plugins.gateway import Request, Response
-from despina.plugins.inference import DECOUPLED, ResponsePlan, add_parameters, decoding_fault
+from despina.plugins.inference import DECOUPLED, Decoded, ResponsePlan, add_parameters, decoding_fault
 from despina.plugins.ports import SMALL_ANSWER, Claim, Holder
-from despina.plugins.tasks import Tasks
+from despina.plugins.tasks import Tasks, call_or_defer, defer, turn_is_spent
 
 NO_MESSAGE = "the call ended without a request message"
 
@@ -120,7 +120,7 @@ class Infer(Holder):
     def cancelled(self) -> None:
         self._gone = True
         if self._request is not None:
-            self._caller.admission.gateway.cancel(self._request)
+            call_or_defer(self._caller.admission.gateway.cancel, self._request)
 
     def claim(self) -> Claim:
         claim = self._stream.claim()
@@ -376,6 +376,11 @@ class StreamInfer(Holder):
             if (entry := self._in_order.pop()).waits:
                 self._admission.release(entry)
         self._unread.clear()
-        for request in list(self._open.values()):
-            self._admission.gateway.pause(request, False)
+        self._cancel(collections.deque(self._open.values()))
+
+    def _cancel(self, requests: collections.deque[Request]) -> None:
+        while requests and not turn_is_spent():
+            self._admission.gateway.pause(request := requests.popleft(), False)
             self._admission.gateway.cancel(request)
+        if requests:
+            defer(functools.partial(self._cancel, requests))

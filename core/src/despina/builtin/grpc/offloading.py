@@ -3,18 +3,16 @@
 import asyncio
 from collections.abc import Callable
 
-from despina.builtin.grpc.codec import decode, is_heavy
+from despina.builtin.grpc.codec import decode, identify, is_heavy
 from despina.builtin.grpc.interface import Message
-from despina.plugins.gateway import Request, Response
-from despina.plugins.inference import LIGHT, Buffer, Pace, ResponsePlan
+from despina.plugins.gateway import Response
+from despina.plugins.inference import LIGHT, Buffer, Decoded, Pace, ResponsePlan
 from despina.plugins.ports import AdmissionController
 from despina.plugins.tasks import offload
 from despina.plugins.tensors import packing_work
 
 TINY = 1 << 10
 """A message of up to this many bytes is simply decoded."""
-
-Decoded = tuple[Request, ResponsePlan]
 
 _pace = Pace("grpc")
 
@@ -27,11 +25,12 @@ def decode_if_quick(message: Buffer, admission: AdmissionController, holder: obj
 
 def decode_in_thread(message: Buffer, admission: AdmissionController, holder: object) -> asyncio.Future[Decoded]:
     """What it builds is added to the bytes of `holder`, which has been admitted."""
-    return offload(len(message), decode, message, charge=admission.charge("grpc", holder))
+    return offload(len(message), decode, message, charge=admission.charge("grpc", holder), owner=identify(message)[0])
 
 
 def encode_in_thread(
     encode: Callable[[Response, ResponsePlan, bool], Message], response: Response, plan: ResponsePlan
 ) -> asyncio.Future[Message]:
     """For a response that `encode` has refused with `TakesLong`."""
-    return offload(sum(map(packing_work, response.outputs.values())), encode, response, plan, True)
+    size = sum(map(packing_work, response.outputs.values()))
+    return offload(size, encode, response, plan, True, owner=response.model)

@@ -14,6 +14,7 @@ from despina.base.errors import Code, Error, Unavailable
 from despina.base.memory import release
 from despina.base.records import Request, Response
 from despina.base.timers import Clock, Timer
+from despina.base.turns import defer, turn_is_spent
 from despina.discovery.manager import survive
 from despina.engine.execution.instance import Instance
 from despina.engine.execution.limiter import InstanceLimiter
@@ -27,6 +28,7 @@ log = logging.getLogger("despina")
 _Deferred = tuple[Callable[..., None], tuple[Any, ...]]
 
 _WORTH_FILLING = 200_000  # Nanoseconds of a batch, from which a fuller one is worth more turns of the loop.
+_ANSWERED_AT_ONCE = 64
 _CLOSE_TIMEOUT = 30.0  # Seconds for a removed instance's own clean-up.
 
 
@@ -228,18 +230,28 @@ class BackendModel(ModelVersion):
     def _follow_scheduler(self) -> None:
         """Answer the requests that the scheduler has dropped, and set the timer for when it must next be asked."""
         scheduler = self.scheduler
-        while scheduler.dropped:
-            dropped, scheduler.dropped = scheduler.dropped, []
-            for request, error in dropped:
-                self.fail(request, error, "REJECTED" if error.code is Code.UNAVAILABLE else "OTHER")
-                if request.instance is not None:
-                    request.instance.forget(request)
+        if scheduler.dropped:
+            self._answer_dropped()
         when = scheduler.wake_at()
         # A timer that is set for an earlier time stays: one needless dispatch is cheaper than a system call a batch.
         if when is not None and (self._timer.when is None or when < self._timer.when):
             self._timer.start_at(when)
         if self.activity.waiters:
             self.activity.notify()
+
+    def _answer_dropped(self, *, at_once: bool = False) -> None:
+        """An outage can drop thousands. What this turn of the loop has no time for is answered in later ones."""
+        scheduler = self.scheduler
+        while scheduler.dropped:
+            dropped = scheduler.dropped[:_ANSWERED_AT_ONCE]
+            del scheduler.dropped[:_ANSWERED_AT_ONCE]
+            for request, error in dropped:
+                self.fail(request, error, "REJECTED" if error.code is Code.UNAVAILABLE else "OTHER")
+                if request.instance is not None:
+                    request.instance.forget(request)
+            if scheduler.dropped and not at_once and turn_is_spent():
+                defer(self._answer_dropped)
+                return
 
     def _warn_of_shapes(self) -> None:
         self._may_warn_of_shapes = False
@@ -477,8 +489,7 @@ class BackendModel(ModelVersion):
         error = Unavailable(f"model '{self.name}' was closed before it could answer")
         with self._survive("drop_all"):
             self.scheduler.drop_all(error)
-        with self._survive("wake_at"):
-            self._follow_scheduler()
+        self._answer_dropped(at_once=True)
         instances = self.instances + self._passive
         for instance, task in list(self._leaving.items()):
             if instance in instances:

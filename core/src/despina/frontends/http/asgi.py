@@ -129,9 +129,11 @@ class _Exchange:
         if self._unread and not self._is_over():
             body = self.take_body()
             try:
-                whole = (
-                    await offload(len(body), _checked, body, charge=self.charge) if len(body) > LIGHT else bytes(body)
-                )
+                if len(body) > LIGHT:
+                    model = self._connection.claim().model
+                    whole = await offload(len(body), _checked, body, charge=self.charge, owner=model)
+                else:
+                    whole = bytes(body)
             except Error as error:
                 # FastAPI would hide the message of any other exception.
                 refusal = Refusal.of(error)

@@ -1,6 +1,8 @@
 """Collects a request body that did not arrive together with its head."""
 
 import asyncio
+import io
+from time import monotonic
 from typing import Any, Protocol
 
 import httptools
@@ -10,12 +12,13 @@ from despina.frontends.http.replies import Refusal
 from despina.protocol.plan import Buffer
 
 _ALIGNMENT = 64
+_READ_AT_ONCE = 1 << 20
 
 
 class BodyOwner(Protocol):
     """What a `TensorBody` passes on to its connection."""
 
-    def body_grew(self, size: int) -> None: ...
+    def body_grew(self, size: int, started: float) -> None: ...
 
     def connection_lost(self, error: Exception | None) -> None: ...
 
@@ -40,13 +43,29 @@ class SizedBody:
         return b"".join(self._parts)
 
 
+class LongBody(SizedBody):
+    """One whose parts would stall the loop if they were joined at the end. Its buffer grows instead, read by read."""
+
+    def __init__(self, length: int) -> None:
+        self.missing = length
+        self._content = io.BytesIO()
+
+    def feed(self, data: bytes) -> bytes:
+        size = self._content.write(data[: self.missing])
+        self.missing -= size
+        return data[size:]
+
+    def whole(self) -> Buffer:
+        return self._content.getvalue()
+
+
 class SkippedBody(SizedBody):
     """The body of a request that has been refused. It is read and dropped, so that the connection can go on."""
 
     def feed(self, data: bytes) -> bytes:
-        rest = super().feed(data)
-        self._parts.clear()
-        return rest
+        size = min(len(data), self.missing)
+        self.missing -= size
+        return data[size:]
 
 
 class TensorBody(SizedBody, asyncio.BufferedProtocol):
@@ -58,13 +77,14 @@ class TensorBody(SizedBody, asyncio.BufferedProtocol):
     def __init__(self, length: int, header_size: int, connection: BodyOwner) -> None:
         self.missing = length
         self._connection = connection
+        self._read_started = 0.0
         memory = np.empty(length + _ALIGNMENT, np.uint8)
         start = -(memory.__array_interface__["data"][0] + header_size) % _ALIGNMENT
         self._view = memory.data[start : start + length]
 
     def feed(self, data: bytes) -> bytes:
         size = min(len(data), self.missing)
-        self.get_buffer(size)[:size] = memoryview(data)[:size]
+        self._view[len(self._view) - self.missing :][:size] = memoryview(data)[:size]
         self.missing -= size
         return data[size:]
 
@@ -72,11 +92,12 @@ class TensorBody(SizedBody, asyncio.BufferedProtocol):
         return self._view
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._view[len(self._view) - self.missing :]
+        self._read_started = monotonic()
+        return self._view[len(self._view) - self.missing :][:_READ_AT_ONCE]
 
     def buffer_updated(self, nbytes: int) -> None:
         self.missing -= nbytes
-        self._connection.body_grew(nbytes)
+        self._connection.body_grew(nbytes, self._read_started)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._connection.connection_lost(error)
@@ -85,10 +106,9 @@ class TensorBody(SizedBody, asyncio.BufferedProtocol):
         self._connection.resume_writing()
 
 
-class ChunkedBody(SizedBody):
+class ChunkedBody(LongBody):
     def __init__(self) -> None:
-        self.missing = 1  # Until the last chunk has come.
-        self._content = bytearray()
+        super().__init__(1)  # One byte is missing until the last chunk has come.
         self._parser: Any = httptools.HttpRequestParser(self)
         self._parser.feed_data(b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n")
 
@@ -106,11 +126,11 @@ class ChunkedBody(SizedBody):
         return data[position:]
 
     def on_body(self, part: bytes) -> None:
-        self._content += part
+        self._content.write(part)
 
     def on_message_complete(self) -> None:
         self.missing = 0
 
     def whole(self) -> Buffer:
         del self._parser
-        return bytes(self._content)
+        return super().whole()

@@ -5,11 +5,12 @@ import enum
 import functools
 import re
 from collections.abc import Callable, Sequence
-from time import monotonic_ns
+from time import monotonic, monotonic_ns
 from typing import Any
 
 from despina.base.records import Request
-from despina.frontends.http.bodies import ChunkedBody, SizedBody, SkippedBody, TensorBody
+from despina.base.turns import ReadPacer, call_or_defer, defer, turn_is_spent
+from despina.frontends.http.bodies import ChunkedBody, LongBody, SizedBody, SkippedBody, TensorBody
 from despina.frontends.http.head import MAX_HEAD, Head
 from despina.frontends.http.outgoing import Outgoing
 from despina.frontends.http.replies import ADVICE, JSON, STATUS_LINES, Refusal, header_lines
@@ -20,6 +21,7 @@ from despina.frontends.net.tls import close_transport
 from despina.protocol.plan import Buffer
 
 _LARGE = 32 << 10  # From here on, bodies are not copied.
+_LONG = 4 << 20
 _SLOWEST = 16 << 10  # What a request must bring in each read timeout.
 _TLS_HANDSHAKE = b"\x16"
 _LINGER = 10.0  # Seconds for a refused client to finish sending, so that it gets to read why.
@@ -47,6 +49,8 @@ class Connection(PortConnection, Holder):
     It waits for a head while `head` is None, for a body while `_body` is set, and otherwise for an answer. Before the
     `AdmissionController` the connection holds its request's bytes, and `outgoing` holds the answers not yet read.
     """
+
+    protocol = "http"
 
     def __init__(self, port: Router, *, crowded: bool = False) -> None:
         """A `crowded` one is past the limit of connections, and may only make one probe."""
@@ -77,6 +81,9 @@ class Connection(PortConnection, Holder):
         self._body: SizedBody | None = None
         self._paused = False
         self._advancing = False
+        self._resting = False
+        """Whether it lets other connections go first, and neither reads nor parses until `_go_on` is called."""
+        self._pacer = ReadPacer()
         self._progress = 0
         self._mark: Any = None
         self._worked_until = 0.0
@@ -96,27 +103,40 @@ class Connection(PortConnection, Holder):
 
     def _advance(self) -> None:
         """Work through what is buffered, until that runs out or a request is waiting for its answer."""
-        if self._advancing:
+        if self._advancing or self._resting:
             return
         self._advancing = True
         try:
             while self._pending:
                 if self._body is not None:
-                    data, self._pending = self._pending, b""
+                    started, data, self._pending = monotonic(), self._pending, b""
                     self._pending = self._body.feed(data)
-                    self.body_grew(len(data) - len(self._pending))
+                    self.body_grew(len(data) - len(self._pending), started)
                 elif self.head is not None or self.outgoing.full or not self._read_head():
+                    break
+                elif self._pending and self.head is None and turn_is_spent():
+                    # A pipelined request was answered at once, and thousands more may follow.
+                    self._resting = True
+                    defer(self._go_on)
                     break
         except Refusal as refusal:
             self._give_up(refusal)
         finally:
             self._advancing = False
-        if self._paused != (len(self._pending) > MAX_HEAD) and not self.transport.is_closing():
+        if self._paused or self._pending:
+            self._regulate_reading()
+
+    def _regulate_reading(self) -> None:
+        if self._paused != (self._resting or len(self._pending) > MAX_HEAD) and not self.transport.is_closing():
             self._paused = not self._paused
             if self._paused:
                 self.transport.pause_reading()
             else:
                 self.transport.resume_reading()
+
+    def _go_on(self) -> None:
+        self._resting = False
+        self._advance()
 
     def _read_head(self) -> bool:
         """Begin the next request, if its head is all there."""
@@ -164,15 +184,22 @@ class Connection(PortConnection, Holder):
         elif head.header_size is not None and head.length >= _LARGE:
             self._body = body = TensorBody(head.length, head.header_size, self)
             self.transport.set_protocol(body)
+        elif head.length > _LONG:
+            self._body = LongBody(head.length)
         else:
             self._body = SizedBody(head.length)
         if head.route.expects and not (self._pending or head.route.is_http10):
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
-    def body_grew(self, size: int) -> None:
+    def body_grew(self, size: int, started: float) -> None:
+        """`started` is when the read began, by `time.monotonic()`."""
         body, head = self._body, self.head
         assert body is not None
         self._progress += size
+        if body.missing and (rest := self._pacer.rest_after(monotonic() - started)):
+            self._resting = True
+            self._regulate_reading()
+            asyncio.get_running_loop().call_later(rest, self._go_on)
         if head is None:
             self._body = body if body.missing else None
         elif head.route.chunked and (total := self.admission.held.get(self, 0) + size) > self.port.max_body:
@@ -323,7 +350,7 @@ class Connection(PortConnection, Holder):
         self.phase = _CLOSING
         self._pending = b""
         if self.request is not None:
-            self.admission.gateway.cancel(self.request)
+            call_or_defer(self.admission.gateway.cancel, self.request)
         if self.on_event is not None:
             self.on_event("lost")
 
@@ -355,6 +382,9 @@ class Connection(PortConnection, Holder):
                 self.abort()
             else:
                 close_transport(self.transport)
+
+    def unparsed(self) -> int:
+        return len(self._pending)
 
     def activity(self) -> Activity:
         since = max(self.opened, self.started / 1e9)

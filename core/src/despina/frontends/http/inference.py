@@ -132,7 +132,8 @@ def _in_thread(
     connection: Connection, size: int, then: Callable[[Connection, asyncio.Future[Any]], None], *work: Any
 ) -> None:
     charge = connection.admission.charge("http", connection)
-    offload(size, *work, charge=charge).add_done_callback(lambda done: then(connection, done))
+    job = offload(size, *work, charge=charge, owner=connection.claim().model)
+    job.add_done_callback(lambda done: then(connection, done))
 
 
 def _decoded(connection: Connection, done: asyncio.Future[tuple[Request, ResponsePlan]]) -> None:

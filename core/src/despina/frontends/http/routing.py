@@ -109,12 +109,12 @@ class Routes:
         if coding in ("", "identity"):
             return body
         # Whatever its size, it may hold the most that is allowed.
-        return await offload(len(body), decompress, body, coding, self._port.max_body, charge=request.state.charge)
+        return await _offload(request, len(body), decompress, body, coding, self._port.max_body)
 
     async def decode(self, request: Request, size: int, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function that decodes `size` bytes: in a thread if they are many, charging what it reserves."""
         if size > LIGHT:
-            return await offload(size, function, *arguments, charge=request.state.charge)
+            return await _offload(request, size, function, *arguments)
         return function(*arguments)
 
     async def compute(self, size: int, function: Callable[..., T], *arguments: Any) -> T:
@@ -196,3 +196,7 @@ def read_body(body: Buffer, kind: type[T]) -> T:
         return msgspec.convert(document, kind)
     except msgspec.ValidationError as error:
         raise InvalidArgument(f"{UNPARSABLE}: {error}") from None
+
+
+async def _offload(request: Request, size: int, function: Callable[..., T], *arguments: Any) -> T:
+    return await offload(size, function, *arguments, charge=request.state.charge, owner=request.state.head.route.path)

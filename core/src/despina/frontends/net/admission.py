@@ -191,10 +191,13 @@ class AdmissionController:
         return answers
 
     def _read_config(self, model: str, answers: AnswerSizes, reply: Reply[dict[str, Any]]) -> None:
-        if reply.exception() is None:
+        if (error := reply.exception()) is None:
             answers.read_config(reply.result())
             self._classify(model, answers)
-        elif self._answers.get(model) is answers:
+            return
+        # Its frames refer to the reply and to the request, whose tensors that cycle would keep.
+        error.__traceback__ = None
+        if self._answers.get(model) is answers:
             # Anyone can send names, so only those of real models are kept.
             del self._answers[model]
             self._small_answers.discard(model)

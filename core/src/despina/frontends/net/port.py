@@ -51,6 +51,9 @@ class Connections(set["PortConnection"]):
 class PortConnection(asyncio.Protocol):
     """A connection that the server counts, sweeps and drains. An override of a protocol method must call this one."""
 
+    protocol = ""
+    """The label of its refusals in the metrics."""
+
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
         self.opened = time.monotonic()
@@ -68,6 +71,10 @@ class PortConnection(asyncio.Protocol):
 
     def sweep(self, now: float) -> None:
         """Called a few times a second, with `time.monotonic()`, to enforce timeouts."""
+
+    def unparsed(self) -> int:
+        """The bytes that it has read and that no request counts yet. They count against --max-pending-bytes."""
+        return 0
 
     def activity(self) -> Activity:
         """Asked at --max-connections, to choose one that makes room."""

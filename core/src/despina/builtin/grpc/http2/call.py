@@ -34,9 +34,9 @@ _FREE = 1 << 10
 _INFLATE_ON_LOOP = 64 << 10
 _FIRST_STEP = 1 << 20
 _LARGEST_STEP = 16 << 20
-# Bytes of an inbox's backlog that are delivered in one turn of the loop.
-_RELEASE = 256 << 10
-
+# So many of the messages that arrive together are delivered even if the loop's turn is spent.
+_MESSAGES_AT_ONCE = 4
+_RELEASED_AT_ONCE = 256 << 10  # Bytes of an inbox's backlog.
 
 # The sizes of an outbox at which the service is told to stop sending, and to go on.
 _CONGESTED = 1 << 20
@@ -258,10 +258,12 @@ class Inbox(Holder):
         return self.held or self._inflater is not None or bool(self._backlog)
 
     def feed(self, chunk: memoryview) -> None:
-        used = 0 if self.stopped else self._parse(chunk)
+        stopped = self.stopped
+        used = 0 if stopped else self._parse(chunk)
         if used < len(chunk) and self._call.inbox is self:
             self._backlog += chunk[used:]
-            self._count()
+            if self._count() and not stopped:
+                self._resume_later()
         self._catch_up()
 
     def extend(self, chunk: memoryview) -> bool:
@@ -294,12 +296,17 @@ class Inbox(Holder):
         if self._backlog:
             backlog = self._backlog
             # The traceback of a request's error may keep `_parse`'s frame, so its view is released by hand.
-            with memoryview(backlog) as view, view[:_RELEASE] as piece:
+            with memoryview(backlog) as view, view[:_RELEASED_AT_ONCE] as piece:
                 used = self._parse(piece)
             del backlog[:used]
-            if self._call.inbox is self and self._count() and backlog and not self.held:
-                self._call.session.loop.soon(self.resume)
+            if self._call.inbox is self and self._count() and backlog:
+                self._resume_later()
         self._catch_up()
+
+    def _resume_later(self) -> None:
+        """A hold or a decompression calls `resume` itself when it ends."""
+        if not self.held and self._inflater is None:
+            self._call.session.loop.defer(self.resume)
 
     def discard(self) -> None:
         self._buffer = self._inflater = None
@@ -316,7 +323,7 @@ class Inbox(Holder):
     def _parse(self, chunk: memoryview) -> int:
         """Return how many bytes were used before the messages had to stop."""
         call = self._call
-        at, end = 0, len(chunk)
+        at, end, begun = 0, len(chunk), 0
         while at < end and call.inbox is self and not self.held and self._inflater is None:
             if (buffer := self._buffer) is not None:
                 size = min(len(buffer) - self.filled, end - at)
@@ -324,6 +331,8 @@ class Inbox(Holder):
                 at += size
                 self._grow(buffer, size)
                 continue
+            if (begun := begun + 1) > _MESSAGES_AT_ONCE and call.session.loop.turn_is_spent():
+                break
             stop = at + PREFIX.size - len(self._prefix)
             self._prefix += chunk[at:stop]
             if stop > end:
@@ -395,7 +404,7 @@ class Inbox(Holder):
             room = min(max(inflater.size, _FIRST_STEP), _LARGEST_STEP)
             if self._count(inflater.size + room):
                 self._working = True
-                self._call.session.loop.offload(lambda: inflater.step(room), self._inflated)
+                self._call.session.loop.offload(room, lambda: inflater.step(room), self._inflated)
         elif not self.held:
             self._inflater = None
             self._deliver(inflater.message)
@@ -560,7 +569,7 @@ class Outbox(Holder):
         while self._deflaters:
             deflater = self._deflaters[0]
             if deflater.size > _DEFLATE_ON_LOOP:
-                self._call.session.loop.offload(deflater.run, self._deflated)
+                self._call.session.loop.offload(deflater.size, deflater.run, self._deflated)
                 return
             if deflater.size >= _SMALLEST_TO_DEFLATE:
                 deflater.run()

@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from despina.builtin.grpc.http2.frames import Code
 from despina.builtin.grpc.http2.reader import FrameReader
@@ -24,7 +23,7 @@ from despina.plugins.ports import (
     PortContext,
     PortServer,
 )
-from despina.plugins.tasks import SECOND, Timer
+from despina.plugins.tasks import SECOND, ReadPacer, Timer, defer, offload, turn_is_spent
 
 # A read of this many bytes switches a connection to `_BulkReader`, and this many smaller ones in a row switch it back.
 _BULKY = 16 << 10
@@ -35,10 +34,6 @@ _PEEK = 20 << 10
 # How many full-size reads into the scratch memory follow a forecast that could not be made, or was wrong.
 _AFTER_NO_FORECAST = 2
 _AFTER_WRONG_FORECAST = 64
-# The loop would read a busy socket up to 32 times in a row. After this long the others go first.
-_TURN_SECS = 0.002
-
-_compressors = ThreadPoolExecutor(4, "despina-grpc-zlib")
 
 
 class _Scratch(threading.local):
@@ -70,7 +65,10 @@ class Http2Server(PortServer):
 class Connection(PortConnection):
     """One client. It feeds the state machine from the socket, and is its `LoopAccess`."""
 
+    protocol = "grpc"
     now = staticmethod(time.monotonic)
+    turn_is_spent = staticmethod(turn_is_spent)
+    defer = staticmethod(defer)
 
     def __init__(
         self, service: Service, settings: GrpcSettings, limits: LimitSettings, connections: Connections
@@ -79,6 +77,8 @@ class Connection(PortConnection):
         self._service = service
         self._settings = settings
         self._limits = limits
+        self._pauses = 0
+        """How many reasons it has for reading nothing."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -113,6 +113,9 @@ class Connection(PortConnection):
     def sweep(self, now: float) -> None:
         self._timeouts.sweep(now, self.reader.mid_frame)
 
+    def unparsed(self) -> int:
+        return self.reader.unparsed
+
     def activity(self) -> Activity:
         session = self._session
         for call in session.calls.values():
@@ -137,8 +140,36 @@ class Connection(PortConnection):
     def set_alarm(self, when: float) -> None:
         self._alarm.start_at(int(when * SECOND) + 1)
 
-    def offload(self, work: Callable[[], None], done: Callable[[], None]) -> None:
-        self._loop.run_in_executor(_compressors, work).add_done_callback(lambda _: done())
+    def offload(self, size: int, work: Callable[[], None], done: Callable[[], None]) -> None:
+        def finish(job: asyncio.Future[None]) -> None:
+            if job.exception() is None:
+                done()
+            else:
+                self.abort()  # The server has stopped, or has no memory.
+
+        offload(size, work, owner=self).add_done_callback(finish)
+
+    def read_later(self) -> None:
+        self._pause_reading()
+        defer(self._read_the_rest)
+
+    def _read_the_rest(self) -> None:
+        self.reader.receive(b"", 0)
+        self._resume_reading()
+
+    def rest(self, seconds: float) -> None:
+        self._pause_reading()
+        self._loop.call_later(seconds, self._resume_reading)
+
+    def _pause_reading(self) -> None:
+        self._pauses += 1
+        if not self.transport.is_closing():
+            self.transport.pause_reading()
+
+    def _resume_reading(self) -> None:
+        self._pauses -= 1
+        if not self._pauses and not self.transport.is_closing():
+            self.transport.resume_reading()
 
 
 class _BulkReader(asyncio.BufferedProtocol):
@@ -157,7 +188,7 @@ class _BulkReader(asyncio.BufferedProtocol):
         self._whole_reads = 0
         self._offered = 0
         self._small_reads = 0
-        self._spent = 0.0
+        self._pacer = ReadPacer()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         self._offered = _SCRATCH if self._whole_reads or self._descriptor is None else _PEEK
@@ -171,16 +202,10 @@ class _BulkReader(asyncio.BufferedProtocol):
         self._reader.receive(_scratch.memory, nbytes)
         if self._whole_reads:
             self._whole_reads -= 1
-        if nbytes < self._offered or self._transport.is_closing():
-            self._spent = 0.0
-            return
-        if self._offered == _PEEK:
+        if nbytes == self._offered == _PEEK and not self._transport.is_closing():
             self._scatter()
-        self._spent += time.monotonic() - started
-        if self._spent > _TURN_SECS and not self._transport.is_closing():
-            self._spent = 0.0
-            self._transport.pause_reading()
-            self._connection.soon(self._read_again)
+        if rest := self._pacer.rest_after(time.monotonic() - started):
+            self._connection.rest(rest)
 
     def _scatter(self) -> None:
         assert self._descriptor is not None
@@ -194,10 +219,6 @@ class _BulkReader(asyncio.BufferedProtocol):
             return
         if not self._reader.arrived(places, size):
             self._whole_reads = _AFTER_WRONG_FORECAST
-
-    def _read_again(self) -> None:
-        if not self._transport.is_closing():
-            self._transport.resume_reading()
 
     def eof_received(self) -> None:
         self._connection.eof_received()

@@ -18,7 +18,7 @@ class ControlFrames:
         self._timeouts = timeouts
         self.continued = 0
         """The stream whose header block awaits a CONTINUATION frame, or 0."""
-        self._block = bytearray()
+        self.block = bytearray()
         self._block_flags = 0
         self.handlers = {
             frames.HEADERS: self._headers,
@@ -59,18 +59,18 @@ class ControlFrames:
         if flags & frames.END_HEADERS:
             self._header_block(flags, id, payload[start:end])
         else:
-            self.continued, self._block_flags, self._block = id, flags, bytearray(payload[start:end])
+            self.continued, self._block_flags, self.block = id, flags, bytearray(payload[start:end])
 
     def _continuation(self, flags: int, id: int, payload: bytes) -> None:
         if not self.continued:
             raise Violation("CONTINUATION follows no HEADERS")
         self._session.charge_overhead("CONTINUATION frames")
-        self._block += payload
-        if len(self._block) > bounds.MAX_BLOCK:
+        self.block += payload
+        if len(self.block) > bounds.MAX_BLOCK:
             raise Violation(f"a header block has more than {bounds.MAX_BLOCK} bytes", Code.ENHANCE_YOUR_CALM)
         if flags & frames.END_HEADERS:
-            block = bytes(self._block)
-            self.continued, self._block = 0, bytearray()
+            block = bytes(self.block)
+            self.continued, self.block = 0, bytearray()
             self._header_block(self._block_flags, id, block)
 
     def _header_block(self, flags: int, id: int, block: bytes) -> None:

@@ -16,6 +16,10 @@ _increment = Struct(">i").unpack_from
 _WHOLE_HEADERS = frames.HEADERS << 8 | frames.END_HEADERS
 _WINDOW_UPDATE = frames.WINDOW_UPDATE << 8
 
+# After every so many small frames of one read, the reader asks whether other connections should go first.
+_FRAMES_AT_ONCE = 16
+_SMALL_FRAME = 4 << 10
+
 _HTTP1 = re.compile(rb"(GET|HEAD|POST|PUT|DELETE|OPTIONS) ")
 _WRONG_PORT_TEXT = b'{"error":"this is the gRPC port, which speaks only HTTP/2; send HTTP requests to --http-port"}'
 _WRONG_PORT = (
@@ -36,7 +40,11 @@ class FrameReader:
         self._has_settings = False
         """Whether the client's first SETTINGS frame has come."""
         self._rest = b""
-        """The start of a frame that must be whole to be read."""
+        """The start of a frame that must be whole to be read, or the frames that a turn had no time for."""
+
+    @property
+    def unparsed(self) -> int:
+        return len(self._rest) + len(self._control.block)
 
     def receive(self, data: Bytes, end: int) -> None:
         """Read `data[:end]`.
@@ -49,7 +57,7 @@ class FrameReader:
         calls = session.calls
         data_frames = self._data_frames
         self._timeouts.heard = writer.flush_due = True
-        at = 0
+        at, countdown = 0, _FRAMES_AT_ONCE
         try:
             if self.mid_frame:
                 if self._rest:
@@ -60,6 +68,12 @@ class FrameReader:
             while (start := at + 9) <= end:
                 high, length, kind, id = read_header(data, at)
                 stop = start + length
+                if length < _SMALL_FRAME and not (countdown := countdown - 1):
+                    countdown = _FRAMES_AT_ONCE
+                    if session.loop.turn_is_spent():
+                        self._rest, self.mid_frame, at = data[at:end], True, end
+                        session.loop.read_later()
+                        break
                 if high or stop > end:
                     pass  # It has 64 KiB or more, or has not all arrived.
                 elif kind == _WHOLE_HEADERS:
