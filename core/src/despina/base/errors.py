@@ -92,16 +92,16 @@ def quote(value: object, limit: int = 80) -> str:
 
 def beginning(value: Any, length: int) -> Any:
     """Enough of a value to write its first `length` characters. A caller's may hold millions of others."""
-    members = iter(range(length))  # Each takes a character at least.
+    return _cut(value, length, iter(range(length)))  # Each member takes a character at least.
 
-    def cut(value: Any) -> Any:
-        if type(value) is list:
-            return [cut(item) for item, _ in zip(value, members, strict=False)]
-        if type(value) is dict:
-            return {cut(key): cut(item) for (key, item), _ in zip(value.items(), members, strict=False)}
-        return value[:length] if isinstance(value, (str, bytes, list)) else value
 
-    return cut(value)
+def _cut(value: Any, length: int, members: Iterable[int]) -> Any:
+    if type(value) is list:
+        return [_cut(item, length, members) for item, _ in zip(value, members, strict=False)]
+    if type(value) is dict:
+        pairs = zip(value.items(), members, strict=False)
+        return {_cut(key, length, members): _cut(item, length, members) for (key, item), _ in pairs}
+    return value[:length] if isinstance(value, (str, bytes, list)) else value
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
