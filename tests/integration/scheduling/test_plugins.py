@@ -134,17 +134,17 @@ def test_padding_and_a_latency_target_work_on_one_model(tmp_path):
         def despina_scheduler(self, next):
             self.batcher = next
 
-    config = PADDED + parameters(latency_target_ms=600_000)
-    with Server(model(tmp_path, config), plugins=[watcher := Watcher()]) as server:
+    config = TENSORS.replace("max_batch_size: 4", "max_batch_size: 8") + PADDED + parameters(latency_target_ms=600_000)
+    with Server(write_model(tmp_path, "m", config, {"1/model.py": ECHO}), plugins=[watcher := Watcher()]) as server:
         assert server.infer("m", zeros(3))["y"].tolist() == [[3, 3, 3]]
-    # The target has now seen one batch of one row, and so lets the next have two, though the config allows four.
+    # The target has now seen one batch of one row, and so lets the next have four, though the config allows eight.
     batcher, requests = watcher.batcher, []
-    for length in (1, 3, 2):
+    for length in (1, 5, 2, 3, 4):
         requests.append(Request("m", "1", zeros(length)))
         requests[-1].key, requests[-1].arrived = ((length,),), monotonic_ns()
         batcher.append(requests[-1], monotonic_ns())
-    assert batcher.next_batch(0, monotonic_ns()) == [requests[0], requests[2]]
-    assert requests[0].inputs["x"].shape == (1, 2)
+    assert batcher.next_batch(0, monotonic_ns()) == [requests[0], *requests[2:]]
+    assert requests[0].inputs["x"].shape == (1, 4)
 
 
 class FolderModel(StoredModel):

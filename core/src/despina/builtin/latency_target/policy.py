@@ -1,55 +1,29 @@
-"""A latency target in place of a hand-picked delay: learns what a batch costs, and sizes, waits and sheds by it."""
+"""A latency target in place of a hand-picked batch size, delay and timeout.
+
+Each request may spend some time on waiting and on the other rows of its batch: its *patience*. The older it is, the
+smaller the batch that it can still afford. Cutting every batch to what the oldest can afford would be a trap, since
+small batches serve fewer rows a second, and so the queue would only grow older. Instead, when an instance is free, the
+policy finds the largest batch whose members would all be in time, and sheds the requests that are too old for a batch
+nearly as efficient. This is the "early drop" of the Nexus serving system.
+
+No estimate can keep an instance from working: however slow the model seems, a new request has some patience.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
+from despina.builtin.latency_target.cost import CostModel
 from despina.plugins.errors import Unavailable
 from despina.plugins.gateway import Request
 from despina.plugins.scheduling import BatchPolicy, BatchRule, DynamicBatcher
 
-_MEMORY = 0.95  # The weight that the past keeps at each new observation.
-_HEADROOM = (0.5, 0.8)  # The share of the target that plans may use. The rest is for the wire and for noise.
-
-
-class CostModel:
-    """A batch's time as `fixed + per_row * rows`, fitted by least squares in which older batches count less."""
-
-    def __init__(self) -> None:
-        self.fixed = self.per_row = 0.0
-        self.most_rows = 0
-        # Until sizes differ, assume that batching pays. The opposite belief would never be put to the test.
-        self._fixed_share = 0.9
-        self._weight = self._rows = self._time = self._rows_squared = self._time_squared = self._product = 0.0
-
-    def __call__(self, rows: float) -> float:
-        return self.fixed + self.per_row * rows
-
-    def observe(self, rows: int, time: float) -> None:
-        if self._weight > 3:
-            time = min(time, 3 * self(rows))  # One stall says little about the next batch.
-        self._weight = self._weight * _MEMORY + 1
-        self._rows = self._rows * _MEMORY + rows
-        self._time = self._time * _MEMORY + time
-        self._rows_squared = self._rows_squared * _MEMORY + rows * rows
-        self._time_squared = self._time_squared * _MEMORY + time * time
-        self._product = self._product * _MEMORY + rows * time
-        mean_rows, mean_time = self._rows / self._weight, self._time / self._weight
-        variance = self._rows_squared / self._weight - mean_rows**2
-        if variance > 0.04 * mean_rows**2:
-            slope = (self._product / self._weight - mean_rows * mean_time) / variance
-            noise = max(self._time_squared / self._weight - mean_time**2 - slope**2 * variance, 0.0)
-            # Noisy times could make batching look useless by chance, so the slope is taken one standard error lower.
-            slope -= (noise / variance / self._weight) ** 0.5
-            fixed = min(max(mean_time - slope * mean_rows, 0.0), 0.98 * mean_time)
-            self._fixed_share = fixed / (fixed + (mean_time - fixed) / mean_rows)
-        # With one size seen, only the scale can be learnt.
-        one_row = mean_time / (self._fixed_share + (1 - self._fixed_share) * mean_rows)
-        self.fixed, self.per_row = self._fixed_share * one_row, (1 - self._fixed_share) * one_row
-        self.most_rows = max(self.most_rows, rows)
-
-    def doubt(self) -> None:
-        """Assume that a little more of a batch's time is fixed, so that a larger batch is tried in the end."""
-        self._fixed_share += 0.002 * (0.98 - self._fixed_share)
+_EFFICIENCY = 0.98  # To save older requests, a batch may shrink until it serves this share of the rows a second.
+_LEAST_SHARE, _MOST_SHARE = 0.4, 0.75  # The bounds of `_share`.
+_CLOSE = 0.9  # An answer past this share of the target counts as late. The rest is for sockets and the network.
+_LATE = 0.005  # The share of late answers to aim for: half of what a 99th percentile allows.
+_GAIN = 0.1  # How far `_share` falls when the whole of a large batch is late.
+_LONG_QUEUE = 4  # A queue is long if a request has the patience to wait for more full batches than this.
+_GROWTH = 4  # A batch has at most this many times the rows of any before it.
 
 
 class LatencyTarget(BatchPolicy):
@@ -58,94 +32,141 @@ class LatencyTarget(BatchPolicy):
     def __init__(self, batcher: DynamicBatcher, config: Mapping[str, Any], target: int, instances: int) -> None:
         """`target` is in nanoseconds, as all times here are."""
         self._batcher = batcher
+        self._queue = batcher.queue
         self._model = config["name"]
         self.target = target
         self._max_rows = max(1, config["max_batch_size"])
+        self._has_priorities = config["dynamic_batching"].get("priority_levels", 0) > 1
         self.instances = instances
-        self._cost = CostModel()
-        self._share = _HEADROOM[1]
-        self._running: dict[int, tuple[int, int]] = {}
-        """For each busy instance, when its batch began and how many rows it has."""
-        self._last_arrival: int | None = None
+        self._cost = CostModel(guess=max(target, 1) / 3)
+        self._largest = min(self._max_rows, _GROWTH)
+        """The most rows to try in a batch."""
+        self._share = _MOST_SHARE
+        """How much of a request's spare time plans may use. The rest is for batches that take longer than expected."""
+        self._started: dict[int, int] = {}
+        """For each busy instance, when its batch began."""
+        self._finished: list[tuple[int, list[Request]]] = []
+        """The batches whose answers are being sent, each with the time at which it began."""
+        self._last_arrival = 0
         self._gap = float(target)
         """The moving average of the time between arrivals."""
 
-    @property
-    def _budget(self) -> float:
-        return self._share * self.target
+    def _patience(self, rows: int) -> float:
+        """How much longer than a run of its own a request of `rows` may take."""
+        alone = self._cost(rows)
+        # However close to the target a lone run comes, the model needs batches to keep up.
+        return min(self._share * max(self.target - alone, alone), self.target)
 
-    @property
-    def _largest(self) -> int:
-        """A request may wait out one batch and then run in the next, so each gets half the budget."""
-        cost = self._cost
-        if not cost.per_row:
-            return 1
-        # If even the fixed part takes that long, smaller batches would only lose throughput.
-        room = max(self._budget / 2 - cost.fixed, min(self._budget - cost.fixed, cost.fixed))
-        return max(1, min(self._max_rows, 2 * cost.most_rows, int(room / cost.per_row)))
+    def _affordable(self, request: Request, now: int) -> int:
+        """The rows of the largest batch that could start now and answer it in time. Below its own, there is none."""
+        spare = request.arrived + self._patience(request.rows) - now
+        return min(request.rows + int(spare // self._cost.per_row), max(self._largest, request.rows))
+
+    # Arriving and waiting.
 
     def admit(self, request: Request, now: int) -> None:
-        if not self._has_time_for(self._batcher.queue.rows(request), request.rows, now):
-            raise self._too_busy()
-
-    def adjust_rule(self, rule: BatchRule, now: int) -> BatchRule:
-        queue = self._batcher.queue
-        while queue.size > 1 and self._hopeless(first := next(iter(queue)), queue.rows(), now):
-            self._batcher.drop(first, self._too_busy())
-        return self._rule(next(iter(queue)), queue.rows())
+        """Refuse at once what would time out in a long queue. In a short one, the newest are the best to keep."""
+        self._gap += 0.05 * (min(now - self._last_arrival, self.target) - self._gap)
+        self._last_arrival = now
+        batch_time, patience = self._cost(self._max_rows), self._patience(self._max_rows)
+        if self._cost.most_rows and _LONG_QUEUE * batch_time < patience:
+            batches_ahead = self._queue.rows(request) / self._max_rows / max(self.instances, 1)
+            if (batches_ahead + 1) * batch_time > patience:
+                raise self._too_busy()
 
     def expire(self, now: int) -> None:
-        """Shed the requests that have waited out the whole target, as they may behind a stuck batch."""
-        while (oldest := self._batcher.queue.oldest()) is not None and oldest.arrived + self.target <= now:
+        # A dispatch follows a batch's answers, so a batch that is timed up to here includes their encoding.
+        while self._finished:
+            self._learn(*self._finished.pop(), now)
+        while (oldest := self._queue.oldest()) is not None and now - oldest.arrived >= self._patience(oldest.rows):
             self._batcher.drop(oldest, self._too_busy())
 
     def wake_at(self) -> int | None:
-        oldest = self._batcher.queue.oldest()
+        """For requests behind a stuck batch. The dispatches that follow arrivals and batches shed the others."""
+        oldest = self._queue.oldest()
         return None if oldest is None else oldest.arrived + self.target
+
+    def _too_busy(self) -> Unavailable:
+        message = f"model '{self._model}' is too busy to answer within its latency target of {self.target / 1e6:g} ms"
+        if (alone := self._cost(1)) > self.target / 2:
+            message += f"; even a batch of one row takes about {alone / 1e6:.1f} ms, so the target may be too low"
+        return Unavailable(message)
+
+    # Forming a batch.
+
+    def adjust_rule(self, rule: BatchRule, now: int) -> BatchRule:
+        oldest, queued = self._queue.oldest(), self._queue.rows()
+        assert oldest is not None
+        size = self._affordable(oldest, now)
+        if size < min(queued, self._max_rows):
+            self._cost.doubt()  # The estimate holds this batch back, and only a larger one could show it to be wrong.
+        if size >= min(queued, self._largest):
+            return BatchRule(size, (size,), self._delay(oldest, queued))
+        size = self._shed_for_a_batch(now)
+        return BatchRule(size, (size,), 0)
+
+    def _delay(self, oldest: Request, queued: int) -> int:
+        """Wait for another arrival only if that costs those who wait less than a batch of its own would cost it."""
+        if self._gap * (queued + 1) >= self._cost.fixed:
+            return 0
+        longest = (self._patience(oldest.rows) - self._cost.per_row * self._largest) / 2
+        return int(max(0.0, min(self._last_arrival + 2 * self._gap - oldest.arrived, longest)))
+
+    def _shed_for_a_batch(self, now: int) -> int:
+        """Shed the requests that are too old for an efficient batch, and return the size that the others can afford."""
+        front = self._front(now)
+        needed = self._cost.smallest_batch(_EFFICIENCY, _largest_in_time(front))
+        size, rows = self._largest, 0
+        for request, affordable in front:
+            if rows and rows + request.rows > size:
+                break
+            # A request makes way only for those of its own priority or a higher one, which `Queue.rows` counts.
+            if affordable >= max(rows + request.rows, min(needed, size, self._queue.rows(request))):
+                size, rows = min(size, affordable), rows + request.rows
+            elif self._queue.size > 1:
+                self._batcher.drop(request, self._too_busy())
+        return size
+
+    def _front(self, now: int) -> list[tuple[Request, int]]:
+        """The queue with what each request can afford, as far as it takes to fill the largest batch."""
+        front, rows = [], 0
+        for request in self._queue:
+            affordable = self._affordable(request, now)
+            front.append((request, affordable))
+            if affordable >= self._largest:
+                rows += request.rows
+                if rows >= self._largest:
+                    break
+        return front
+
+    # Learning from batches.
+
+    def batch_started(self, instance: int, batch: list[Request], now: int) -> None:
+        self._started[instance] = now
+
+    def batch_finished(self, instance: int, batch: list[Request], now: int) -> None:
+        self._finished.append((self._started.pop(instance), batch))
+
+    def _learn(self, started: int, batch: list[Request], now: int) -> None:
+        rows = sum(request.rows for request in batch)
+        self._cost.observe(max(1, rows), max(1, now - started))
+        self._largest = min(self._max_rows, _GROWTH * self._cost.most_rows)
+        if self._has_priorities:
+            # An urgent request that arrives just as a batch starts must be able to wait it out.
+            self._largest = min(self._largest, 1 + int(self._patience(1) / 2 / self._cost.per_row))
+        late = sum(request.rows for request in batch if now - request.arrived > _CLOSE * self.target)
+        step = _GAIN * (_LATE * rows - late) / self._cost.most_rows
+        self._share = min(max(self._share + step, _LEAST_SHARE), _MOST_SHARE)
 
     def instances_changed(self, change: int) -> None:
         self.instances += change
 
-    def _too_busy(self) -> Unavailable:
-        return Unavailable(
-            f"model '{self._model}' is too busy to answer within its latency target of {self.target / 1e6:g} ms"
-        )
 
-    def _has_time_for(self, queued: int, rows: int, now: int) -> bool:
-        """Whether a request of `rows` can be answered in time behind `queued` rows."""
-        if self._last_arrival is not None:
-            self._gap += (1 - _MEMORY) * (min(now - self._last_arrival, self.target) - self._gap)
-        self._last_arrival = now
-        wait = 0.0
-        if len(self._running) >= max(self.instances, 1):
-            wait = max(0.0, min(start + self._cost(size) for start, size in self._running.values()) - now)
-        elif not queued:
-            return True  # An idle instance always works, which also corrects an estimate that has grown too high.
-        ahead, own = divmod(queued + rows - 1, self._largest)
-        wait += ahead // max(self.instances, 1) * self._cost(self._largest)
-        return wait + self._cost(own + 1) <= self._budget
-
-    def _hopeless(self, request: Request, queued: int, now: int) -> bool:
-        """Whether a waiting request would miss the target in the batch that starts now."""
-        return now - request.arrived + self._cost(min(queued, self._largest)) > (self._budget + self.target) / 2
-
-    def _rule(self, oldest: Request, queued: int) -> BatchRule:
-        """Wait for another arrival only if that costs those who wait less than a batch of its own would cost it."""
-        largest = self._largest
-        delay = 0
-        if self._last_arrival is not None and self._gap * (queued + 1) < self._cost.fixed:
-            slack = (self._budget - self._cost(largest)) / 2
-            delay = int(max(0.0, min(self._last_arrival + 2 * self._gap - oldest.arrived, slack)))
-        return BatchRule(largest, (largest,), delay)
-
-    def batch_started(self, instance: int, batch: list[Request], now: int) -> None:
-        self._running[instance] = (now, sum(request.rows for request in batch))
-
-    def batch_finished(self, instance: int, batch: list[Request], now: int) -> None:
-        start, rows = self._running.pop(instance)
-        self._cost.observe(rows, max(1, now - start))
-        if self._largest == 1:
-            self._cost.doubt()  # Lone rows teach nothing about batches, so a pair must get a try now and then.
-        # Settles where about one request in two hundred comes close to the target.
-        close = sum(now - request.arrived > 0.9 * self.target for request in batch) / len(batch)
-        self._share = min(max(self._share + 0.1 * (0.005 - close), _HEADROOM[0]), _HEADROOM[1])
+def _largest_in_time(front: list[tuple[Request, int]]) -> int:
+    """The rows of the largest batch that all its members can afford."""
+    rows = 0
+    for request, affordable in sorted(front, key=lambda each: each[1], reverse=True):
+        if rows + request.rows > affordable:
+            break
+        rows += request.rows
+    return max(rows, 1)
