@@ -27,7 +27,7 @@ spec:
   protocolVersions: [v2, grpc-v2]
   containers:
     - name: kserve-container
-      image: registry.example.com/despina:0.1.0
+      image: registry.example.com/despina:0.2.0
       args:
         - despina
         - serve
