@@ -1,14 +1,10 @@
 """The response cache in a real Redis. A recorder's report holds the time of its run, so an equal report is a hit."""
 
 import asyncio
-import contextlib
 import signal
-import socket
-import subprocess
 
 import pytest
-import redis
-from support.programs import program
+from support.redis_server import PASSWORD, Redis
 from support.traffic import RECORDER, ensemble, python_model, serve
 from support.triton import wait_until
 
@@ -16,39 +12,12 @@ from despina import Server
 from despina.base.errors import InvalidArgument
 
 CACHED = "response_cache { enable: true }"
-PASSWORD = "a secret, with=signs"
-
-
-class Redis:
-    def __init__(self, folder):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
-        self._folder = folder
-        self.client = redis.Redis("127.0.0.1", self.port, password=PASSWORD)
-
-    def start(self):
-        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--requirepass", PASSWORD]
-        self.process = subprocess.Popen(
-            [program("redis-server"), *options], cwd=self._folder, stdout=subprocess.DEVNULL
-        )
-        wait_until(self._answers)
-
-    def _answers(self):
-        with contextlib.suppress(redis.ConnectionError):
-            return self.client.ping()
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
 
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    store = Redis(tmp_path_factory.mktemp("redis"))
-    store.start()
-    yield store
-    store.client.close()
-    store.stop()
+    with Redis(tmp_path_factory.mktemp("redis")) as store:
+        yield store
 
 
 def replica(store, folder, code=RECORDER, password=PASSWORD):
