@@ -8,6 +8,7 @@ import uuid
 import zipfile
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 import tomllib
@@ -32,6 +33,13 @@ import triton_python_backend_utils as pb_utils
 class TritonPythonModel:
     def execute(self, requests):
         return [pb_utils.InferenceResponse([pb_utils.Tensor("y", r.inputs()[0].as_numpy())]) for r in requests]
+"""
+FUNCTION = """
+import despina
+
+@despina.model
+def double(x: int) -> int:
+    return 2 * x
 """
 
 
@@ -100,7 +108,10 @@ def check_server(venv, repository, *, with_python):
     write_model(repository, "onnx", None, {"1/model.onnx": add_sub([2])})
     if with_python:
         write_model(repository, "echo", ECHO_CONFIG, {"1/model.py": ECHO})
-    with ServerProcess(repository, command=[str(venv / "bin/despina")]) as server:
+        Path("app.py").write_text(FUNCTION)
+    with ServerProcess(repository, *["app.py"] if with_python else [], command=[str(venv / "bin/despina")]) as server:
+        if with_python:
+            assert httpx.post(f"http://{server.http}/v2/models/double/predict", json={"x": 21}, timeout=60).json() == 42
         for protocol in PROTOCOLS:
             assert ask(server, protocol, "onnx", [({"a": a, "b": b}, ())])[0]["sum"].tolist() == [11, 22]
             if with_python:
