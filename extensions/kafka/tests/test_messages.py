@@ -156,11 +156,15 @@ def test_only_the_message_that_kills_its_worker_is_given_up(topics):
 
 
 def test_an_overloaded_model_loses_nothing(topics, server):
-    retries = metric(server, "retries_total")
-    topics.send([v2("narrow", n, timeout=1) for n in range(200)])
-    answers, dead = topics.finish()
-    assert ([first_value(answer) for answer in answers], dead) == (list(range(200)), [])
-    assert metric(server, "retries_total") > retries
+    def overloads():
+        topics.mark()
+        retries = metric(server, "retries_total")
+        topics.send([v2("narrow", n, timeout=1) for n in range(200)])
+        answers, dead = topics.finish()
+        assert ([first_value(answer) for answer in answers], dead) == (list(range(200)), [])
+        return metric(server, "retries_total") > retries
+
+    wait_until(overloads, 120)  # An earlier overload may have lowered the model's limit.
 
 
 def test_the_steps_of_a_sequence_run_in_order(topics):
@@ -182,15 +186,37 @@ def test_a_model_that_is_not_loaded_yet_pauses_only_its_partition(topics, server
     wait_until(lambda: metric(server, "paused") == 0)
 
 
-def test_a_model_that_falls_behind_pauses_every_partition(topics, server, tmp_path):
+def test_a_model_that_falls_behind_pauses_only_its_partition(topics, server, tmp_path):
     gate = tmp_path / "gate"
     try:
-        topics.send([v2("echo", 0, gate=str(gate)), *(v2("same", n) for n in range(1, 5000))])
-        wait_until(lambda: metric(server, "paused") == 4)
-        assert topics.count() == 0
+        # More than the model may hold, and than the server fetches ahead.
+        topics.send([v2("echo", n, gate=str(gate)) for n in range(200)] + [v2("same", n) for n in range(200, 5000)])
+        wait_until(lambda: metric(server, "paused", partition="0") == 1)
+        topics.send([v2("same", -1, partition=1)])
+        wait_until(lambda: topics.count() == 1)
     finally:
         gate.touch()
-    assert [first_value(answer) for answer in topics.finish()[0]] == list(range(5000))
+    assert [first_value(answer) for answer in topics.finish()[0]] == list(range(-1, 5000))
+
+
+def test_a_message_that_is_tried_again_holds_up_only_its_own_model(topics, server, tmp_path):
+    told, first, second = tmp_path / "told", tmp_path / "first", tmp_path / "second"
+    try:
+        # The first fails, and then cannot run alone while the second hangs.
+        retries = metric(server, "retries_total")
+        topics.send([v2("echo", 0, tell=str(told), gate=str(first), fail="oh")])
+        wait_until(told.exists)
+        topics.send([v2("echo", 1, gate=str(second))])
+        wait_until(lambda: value(scrape(server), "nv_inference_pending_request_count", model="echo") == 1)
+        first.touch()
+        wait_until(lambda: metric(server, "retries_total") > retries)
+        topics.send([v2("same", 2, partition=1)])
+        wait_until(lambda: topics.count() == 1)
+    finally:
+        first.touch()
+        second.touch()
+    answers, dead = topics.finish()
+    assert ([first_value(answer) for answer in answers], [letter.key() for letter in dead]) == ([2, 1], [b"0"])
 
 
 def test_an_outage_loses_nothing_and_the_ports_go_on(topics, server, broker, tmp_path):

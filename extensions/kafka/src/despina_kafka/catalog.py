@@ -1,4 +1,4 @@
-"""Tells a model that is not loaded yet from one that does not exist. The engine answers "not found" for both."""
+"""What the pipeline needs to know of the server's models: whether one may yet be loaded, and which others it calls."""
 
 import math
 import time
@@ -24,7 +24,10 @@ class Catalog:
         self._reading = False
 
     def may_come(self, model: str, version: str, since: float) -> bool:
-        """False only if an index that is newer than `since` shows that waiting is in vain."""
+        """The engine answers "not found" both for a model that is not loaded yet and for one that does not exist.
+
+        This is false only if an index that is newer than `since` shows that waiting is in vain.
+        """
         if model == self._default_model and not version:
             return True  # Otherwise one missing folder would turn a whole topic into dead letters.
         if (record := self._engine.registry.record(model)) is not None and record.changing:
@@ -40,6 +43,14 @@ class Catalog:
         if time.monotonic() - self._read_at > _MAX_AGE:
             self._refresh()
         return True
+
+    def models_behind(self, model: str) -> set[str]:
+        """That model, and all that it is known to call, at any depth."""
+        found = [model]
+        for name in found:
+            for record in self._engine.registry.named(name):
+                found += {callee for each in record.serving.values() for callee, _ in each.callees} - set(found)
+        return set(found)
 
     def _refresh(self) -> None:
         if not self._reading:

@@ -32,6 +32,9 @@ class Job:
 
     headers: Sequence[tuple[str, bytes | None]] = ()
     inference: Inference | None = None
+    model = ""
+    is_busy = False
+    """Whether it is in the engine or in a thread."""
     request: Request | None = None
     """While it is in the engine."""
     record: Record | None = None
@@ -80,7 +83,7 @@ class Partition:
         self.sent: deque[Job] = deque()
         """With the producer. One that has been acknowledged waits here for those before it."""
         self.retries: list[Job] = []
-        """Those of `running` that need another request, by offset. Nothing new starts while there are any."""
+        """Those of `running` that wait to make a request, by offset. Nothing new starts while there are any."""
         self.busy = 0
         """How many of `running` are in the engine or in a thread."""
         self.decoding = False

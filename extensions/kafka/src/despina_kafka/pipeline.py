@@ -4,7 +4,7 @@ A failure decides a message's fate by its code:
 
 - Unavailable, or a model that is not loaded yet: the partition stalls, and the message is tried again for ever.
 - Internal, as when a worker dies or hangs: the message may be the cause or a bystander. It is tried again with no other
-  message in the engine, and becomes a dead letter after `ATTEMPTS` failures.
+  message in its model, and becomes a dead letter after `ATTEMPTS` failures.
 - Any other: it becomes a dead letter at once.
 """
 
@@ -13,7 +13,7 @@ import bisect
 import contextlib
 import math
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from operator import attrgetter
@@ -24,6 +24,7 @@ from despina.plugins.json_values import TOO_DEEP
 from despina.plugins.tasks import Signal, Tasks, offload
 from despina_kafka.catalog import Catalog
 from despina_kafka.clients import Clients
+from despina_kafka.inflight import Inflight
 from despina_kafka.messages import Parser, Record
 from despina_kafka.partition import Fetched, Job, Partition
 from despina_kafka.settings import KafkaSettings
@@ -35,7 +36,6 @@ ATTEMPTS = 3
 _TURN_WEIGHT = 512 << 10  # Of the messages that one turn of the loop decodes, so that the ports get theirs.
 _BUSY_TICK, _IDLE_TICK = 0.005, 0.5  # Seconds between looks at the producer, which cannot wake the loop.
 _SHORTEST_BACKOFF, _LONGEST_BACKOFF = 0.001, 1.0
-_RECOVERY_STEP = 0.5  # Seconds between two increases of a lowered limit.
 _WORTH_A_WARNING = 1.0  # Seconds of a stall.
 _MAY_PASS = (Code.INTERNAL, Code.UNKNOWN, Code.CANCELLED)
 _OFFSET = attrgetter("offset")
@@ -66,15 +66,10 @@ class Pipeline:
         self._catalog = catalog
         self._partitions: deque[Partition] = deque()
         """They take turns at being first."""
-        self._max_inflight = settings.kafka_max_inflight
-        self._limit = self._max_inflight
-        """Lower for a while after an overload."""
-        self._limit_changed_at = 0.0
-        self._busy = 0
-        """Jobs that are in the engine or in a thread."""
-        self._suspects: deque[Job] = deque()
-        """Those that have failed, and wait to run alone."""
-        self._alone: Job | None = None
+        self._inflight: defaultdict[str, Inflight] = defaultdict(partial(Inflight, settings.kafka_max_inflight))
+        """By the model's name. An idle one is dropped, since a message may name anything."""
+        self._most_running = 4 * settings.kafka_max_inflight
+        """For one partition. Its answers wait behind a slow message, and they may be large."""
         self._watchdog = Watchdog(settings.kafka_timeout_secs or math.inf)
         self._watched_at = 0.0
         self._stopping = False
@@ -127,11 +122,11 @@ class Pipeline:
             for job in partition.running:
                 if job.request is not None:
                     self._gateway.cancel(job.request)
+                if job.is_busy:
+                    # A model may never end a cancelled request, and that must not hold back the other partitions.
+                    self._leave(job)
             for jobs in (partition.waiting, partition.running, partition.sent, partition.retries):
                 jobs.clear()
-            # A model may never end a cancelled request, and that must not hold back the other partitions.
-            self._busy -= partition.busy
-            partition.busy = 0
         self._partitions = deque(each for each in self._partitions if not each.closed)
         self._schedule()
 
@@ -151,8 +146,10 @@ class Pipeline:
         if partitions and not self._ticks_quickly:
             self._timer.cancel()
             self._timer, self._ticks_quickly = self._loop.call_later(_BUSY_TICK, self._tick), True
-        if self._stopping or self._writer.full or self._run_suspect():
+        if self._stopping or self._writer.full:
             return
+        for model in [model for model, inflight in self._inflight.items() if inflight.isolated]:
+            self._run_suspect(model)
         partitions.rotate(-1)
         allowance = _TURN_WEIGHT
         for partition in partitions:
@@ -172,17 +169,20 @@ class Pipeline:
             is_blocked |= bool(partition.retries or (partition.running and partition.running[0].record))
         self._ticks_quickly = is_blocked or self._writer.waiting
         self._timer = self._loop.call_later(_BUSY_TICK if self._ticks_quickly else _IDLE_TICK, self._tick)
-        if self._limit < self._max_inflight and (now := time.monotonic()) - self._limit_changed_at > _RECOVERY_STEP:
-            self._limit, self._limit_changed_at = min(self._limit + self._limit // 4 + 1, self._max_inflight), now
+        now = time.monotonic()
+        for model, inflight in list(self._inflight.items()):
+            inflight.recover_limit(now)
+            if inflight.is_idle:
+                del self._inflight[model]
         if is_blocked:
             self._schedule()
-        self._cancel_overdue()
+        self._cancel_overdue(now)
         self._progressed()
         self._ticked.notify()
 
-    def _cancel_overdue(self) -> None:
+    def _cancel_overdue(self, now: float) -> None:
         """Each then fails, and so is tried again alone. The server replaces a worker that nobody waits for."""
-        if (now := time.monotonic()) - self._watched_at < _IDLE_TICK:
+        if now - self._watched_at < _IDLE_TICK:
             return
         self._watched_at = now
         requests = (job.request for each in self._partitions for job in each.running if job.request is not None)
@@ -194,9 +194,8 @@ class Pipeline:
 
     def _start_waiting(self, partition: Partition, allowance: int) -> int:
         """Start messages while there is room, and return what is left of the turn's allowance."""
-        waiting, running, limit, parse = partition.waiting, partition.running, self._limit, self._parser.parse
-        # Answers wait in `running` behind a slow message, and they may be large.
-        while waiting and self._busy < limit and len(running) < 4 * limit and allowance > 0:
+        waiting, running, parse = partition.waiting, partition.running, self._parser.parse
+        while waiting and len(running) < self._most_running and allowance > 0:
             if partition.retries or partition.decoding:
                 break
             messages, fetched_at = waiting[0]
@@ -210,15 +209,21 @@ class Pipeline:
                 job.inference = parse(message.key(), message.value(), job.headers, job.origin)
             except Exception as error:
                 self._bury(job, _error_of(error))
-            else:
+                continue
+            job.model = job.inference.model
+            if self._inflight[job.model].has_room():
                 self._attempt(job)
+            else:
+                partition.retries.append(job)
         return allowance
 
     def _retry(self, partition: Partition) -> None:
         if partition.retry_at > time.monotonic():
             return
-        while partition.retries and self._busy < self._limit and not partition.decoding:
+        while partition.retries and not partition.decoding:
             job = partition.retries[0]
+            if not self._inflight[job.model].has_room():
+                return
             if not job.sequence and job.parked_behind in partition.sequences:
                 return
             del partition.retries[0]
@@ -226,20 +231,38 @@ class Pipeline:
             if partition.retries and partition.retries[0] is job:
                 return  # It has been refused at once, as the others would be.
 
-    def _run_suspect(self) -> bool:
-        """Returns whether the other messages must wait for one that has failed."""
-        while self._suspects and not self._busy:
-            if not (job := self._suspects.popleft()).partition.closing:
-                self._alone = job
+    def _run_suspect(self, model: str) -> None:
+        """Once the model holds no other message, try the next of those that have failed."""
+        inflight = self._inflight[model]
+        while inflight.suspects and not inflight.busy:
+            inflight.runs_suspect = False
+            if self._shares_steps_with_a_suspect(model):
+                return
+            if not (job := inflight.suspects.popleft()).partition.closing:
+                inflight.runs_suspect = True
                 self._attempt(job)
-        if not self._busy:
-            self._alone = None
-        return bool(self._suspects or self._alone)
+        if not inflight.busy:
+            inflight.runs_suspect = inflight.isolated = False
+
+    def _shares_steps_with_a_suspect(self, model: str) -> bool:
+        """A message for an ensemble, and one for its step, could each be the cause of the other's failure."""
+        others = [name for name, inflight in self._inflight.items() if inflight.runs_suspect and inflight.busy]
+        return any(self._catalog.models_behind(model) & self._catalog.models_behind(name) for name in others)
+
+    def _enter(self, job: Job) -> None:
+        """Count a message that goes into the engine or a thread."""
+        job.is_busy = True
+        job.partition.busy += 1
+        self._inflight[job.model].busy += 1
+
+    def _leave(self, job: Job) -> None:
+        job.is_busy = False
+        job.partition.busy -= 1
+        self._inflight[job.model].busy -= 1
 
     def _attempt(self, job: Job) -> None:
         assert job.inference is not None
-        self._busy += 1
-        job.partition.busy += 1
+        self._enter(job)
         try:
             request = job.inference.request()
         except Exception as error:
@@ -280,8 +303,7 @@ class Pipeline:
         partition = job.partition
         if sequence in partition.sequences:
             job.parked_behind = sequence
-            self._busy -= 1
-            partition.busy -= 1
+            self._leave(job)
             bisect.insort(partition.retries, job, key=_OFFSET)
             return False
         job.sequence = sequence
@@ -296,8 +318,7 @@ class Pipeline:
         if partition.closed:
             return
         assert inference is not None
-        self._busy -= 1
-        partition.busy -= 1
+        self._leave(job)
         if not self._pump_is_due:
             self._schedule()
         if response.error is not None:
@@ -312,8 +333,7 @@ class Pipeline:
             elif work is None:
                 self._attempt(job)
             else:
-                self._busy += 1
-                partition.busy += 1
+                self._enter(job)
                 offload(work, inference.answer).add_done_callback(partial(self._encoded, job))
         except Exception as error:
             self._bury(job, _error_of(error))
@@ -322,8 +342,7 @@ class Pipeline:
         error = done.exception()
         if job.partition.closed:
             return
-        self._busy -= 1
-        job.partition.busy -= 1
+        self._leave(job)
         self._schedule()
         if error is None:
             self._finish(job, done.result())
@@ -363,7 +382,9 @@ class Pipeline:
             # A step of a sequence is never repeated, since the model's state may have changed or gone.
             job.failures += 1
             self._outcomes.retries += 1
-            self._suspects.append(job)
+            inflight = self._inflight[job.model]
+            inflight.suspects.append(job)
+            inflight.isolated = True
         else:
             self._bury(job, error)
 
@@ -376,17 +397,15 @@ class Pipeline:
         job.was_refused = True
         bisect.insort(partition.retries, job, key=_OFFSET)
         self._outcomes.retries += 1
-        if self._busy // 2 < self._limit and self._is_working_on_others(job):
-            # So it is overloaded. If messages kept its queue full, it would refuse every other caller.
-            self._limit, self._limit_changed_at = max(self._busy // 2, 1), now
+        if self._is_working_on_others(job):
+            self._inflight[job.model].lower_limit(now)
         if age > _WORTH_A_WARNING:
             self._clients.warn("stall", "Kafka message %s holds up its partition: %s", job.origin, error.message)
 
     def _is_working_on_others(self, job: Job) -> bool:
-        """Whether the job's model holds other messages."""
-        assert job.inference is not None
+        """Whether the job's model holds other messages, so that its refusal means an overload."""
         requests = (other.request for partition in self._partitions for other in partition.running)
-        return any(request is not None and request.model == job.inference.model for request in requests)
+        return any(request is not None and request.model == job.model for request in requests)
 
 
 def _error_of(exception: BaseException) -> Error:

@@ -19,7 +19,7 @@ log = logging.getLogger("despina.kafka")
 
 _BATCH = 512
 _WINDOW = 4 << 20  # The weight of unanswered messages at which fetching waits.
-_MOST_HELD = 256 << 20  # The same, with those of stalled partitions, which must not hold up the others.
+_MOST_HELD = 256 << 20  # The same, with those of paused partitions, which must not hold up the others.
 _POLL_SECS = 0.1
 _STORE_SECS = 0.2
 _PAUSE_AFTER_SECS = 0.5  # A pause throws away what librdkafka has fetched ahead, so a short wait goes without one.
@@ -54,6 +54,8 @@ class Reader:
         self._revoked: set[tuple[str, int]] = set()
         """During the present fetch."""
         self._window = max(_WINDOW, 4 * OVERHEAD * settings.kafka_max_inflight)
+        self._behind: set[Partition] = set()
+        """Those that are paused because they hold more than their share of the window."""
         self._full_since = self._stored_at = self._asked_at = 0.0
         self._deadline: float | None = None
 
@@ -99,20 +101,22 @@ class Reader:
             self._stored_at = now
             self._store(list(self.partitions.values()))
             self._note_ends(now)
-        stalled = {each for each in self.partitions.values() if 0 < each.stalled_since < now - _PAUSE_AFTER_SECS}
-        held = sum(each.held for each in self.partitions.values())
-        flowing = held - sum(each.held for each in stalled)
-        is_paused = 0 < self._full_since < now - _PAUSE_AFTER_SECS
-        if flowing < (self._window // 2 if is_paused else self._window) and held < _MOST_HELD:
+        assigned = set(self.partitions.values())
+        share = self._window // max(len(assigned), 1)
+        self._behind = {each for each in self._behind & assigned if each.held > share // 2}
+        paused = self._behind | {each for each in assigned if 0 < each.stalled_since < now - _PAUSE_AFTER_SECS}
+        has_memory = sum(each.held for each in assigned) < _MOST_HELD
+        if has_memory and sum(each.held for each in assigned - paused) < self._window:
             self._full_since = 0.0
-            self._pause_only(stalled)
-        elif is_paused:
+        elif 0 < self._full_since < now - _PAUSE_AFTER_SECS:
             # The consumer must go on polling, or the group would think it dead.
-            self._pause_only(set(self.partitions.values()))
+            self._behind |= {each for each in assigned - paused if each.held >= share}
+            paused = paused | self._behind if has_memory else assigned
         else:
             self._full_since = self._full_since or now
             self._wake.wait(_POLL_SECS)
             return
+        self._pause_only(paused)
         self._fetch()
 
     def _pause_only(self, wanted: set[Partition]) -> None:

@@ -28,7 +28,7 @@ class KafkaSettings:
     kafka_group: str = _setting("", "the consumer group that replicas share; by default despina-OUTPUT", value="NAME")
     kafka_model: str = _setting("", "the model of a message whose headers name none", value="NAME")
     kafka_format: str = _setting("plain", "the form of a message with no mlserver-model", choices=("plain", "v2"))
-    kafka_max_inflight: int = _setting(128, "the most messages that the models hold at once", least=1, most=16384)
+    kafka_max_inflight: int = _setting(128, "the most messages that one model holds at once", least=1, most=16384)
     kafka_timeout_secs: float = _setting(300.0, "cancel messages whose model answers none for this long; 0 is never")
 
     def __post_init__(self) -> None:
