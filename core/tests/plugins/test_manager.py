@@ -183,6 +183,13 @@ def test_a_hook_that_raises_at_start_or_at_load_is_named_and_the_plugins_are_clo
     assert scaler.events[-1] == "closed"
 
 
+def test_a_failure_to_configure_closes_the_plugins_that_were_configured(repository):
+    with pytest.raises(despina.Error, match=BLAMED + "despina_configure"):
+        # The plugin that was added last is configured first.
+        despina.Server(repository, plugins=[raising("despina_configure"), scaler := Scaler()]).start()
+    assert scaler.events == ["closed"]
+
+
 def test_a_failure_to_configure_is_named_and_leaves_no_descriptor_open(repository):
     server = despina.Server(repository, plugins=[raising("despina_configure")])
     counts = []

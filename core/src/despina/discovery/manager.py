@@ -121,11 +121,17 @@ class PluginManager:
 
     def configure(self, **arguments: Any) -> None:
         """Call `despina_configure`. What a plugin returns holds its state, and its hooks count as the plugin's."""
-        for plugin, state in self.collect_by_plugin("despina_configure", **arguments):
-            try:
-                self._register(plugin, state)
-            except Error as error:
-                raise Error(f"{plugin} cannot be used: {error.message}") from None
+        states = []
+        try:
+            for result in self._call("despina_configure", arguments):
+                states.append(result)
+        finally:
+            # Also if a later plugin has raised, since the earlier ones may have something to close.
+            for plugin, state in states:
+                try:
+                    self._register(plugin, state)
+                except Error as error:
+                    raise Error(f"{plugin} cannot be used: {error.message}") from None
 
     def collect_by_plugin(self, hook: str, /, **arguments: Any) -> list[tuple[Plugin, Any]]:
         """Every plugin's result."""

@@ -92,6 +92,8 @@ class Engine(LocalGateway):
         self.pending: dict[str, PendingRequests] = {}
         """By name, the requests that a plugin holds while their model loads."""
         self.custom_metrics: dict[str, Family] = {}
+        self.setup_failure: Error | None = None
+        """What a plugin raised in `despina_configure`, which keeps the engine from starting."""
         self.stopping = False
         """Whether shutdown has begun to wait for open sequences. No model is loaded or unloaded by a call then."""
         self._unready = False
@@ -136,6 +138,8 @@ class Engine(LocalGateway):
 
     async def start(self) -> dict[str, Error]:
         """Load what the settings ask for, and return the failures."""
+        if self.setup_failure is not None:
+            raise self.setup_failure
         settings, models = self.repository, self.models
         if settings.model_control_mode == "poll" and not models.polled:
             raise InvalidArgument(f"--model-control-mode=poll needs the plugin 'polling'{self.plugins.absent()}")

@@ -166,7 +166,7 @@ def despina_drain(deadline: float) -> Awaitable[None] | None:
 def despina_close() -> Awaitable[None] | None:
     """Every model has closed. Release what the plugin holds.
 
-    It is called even if the start failed, unless that was in some plugin's `despina_configure`.
+    It is called even if the start failed. If that was in `despina_configure`, later plugins were not configured.
     """
 
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from despina.base.errors import InvalidArgument
+from despina.base.errors import Error, InvalidArgument
 from despina.discovery.manager import PluginManager
 from despina.engine.engine import Engine
 from despina.engine.settings import HostingSettings, RepositorySettings
@@ -15,14 +15,16 @@ from despina.server.options import Options
 
 
 def create_engine(paths: Sequence[str], options: Options, plugins: PluginManager) -> Engine:
-    """An engine that its plugins have set up, and that has loaded nothing yet. Call it on the loop."""
+    """An engine that its plugins have set up, and that has loaded nothing yet. Call it on the loop.
+
+    If a plugin fails to set it up, the engine's `start` raises that, so that its `close` reaches the other plugins.
+    """
     plugins = plugins.copy()
     engine = Engine(paths, options[RepositorySettings], options[HostingSettings], plugins)
     try:
         plugins.configure(engine=engine, options=options)
-    except Exception:
-        engine.clock.close()
-        raise
+    except Error as error:
+        engine.setup_failure = error
     return engine
 
 
@@ -44,6 +46,8 @@ class ServerRuntime(FrontendManager):
         super().__init__(options, engine.plugins, logs, engine, engine, named_ports_only=named_ports_only)
 
     async def _start(self) -> None:
+        if self.engine.setup_failure is not None:
+            raise self.engine.setup_failure  # Before any port is bound.
         await super()._start()
         await self._plugins.notify("despina_serving")
 
