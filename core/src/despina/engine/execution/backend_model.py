@@ -15,10 +15,11 @@ from despina.base.memory import release
 from despina.base.records import Request, Response
 from despina.base.timers import Clock, Timer
 from despina.base.turns import defer, turn_is_spent
-from despina.discovery.manager import survive
 from despina.engine.execution.instance import Instance
+from despina.engine.execution.instance_set import InstanceSet
 from despina.engine.execution.limiter import InstanceLimiter
 from despina.engine.execution.model_version import Health, ModelVersion, Readiness, VersionDescription
+from despina.engine.execution.scheduler_faults import SchedulerFaults
 from despina.hosting.runner import Times
 from despina.scheduling.ordering import Ordering
 from despina.scheduling.scheduler import Scheduler
@@ -29,11 +30,10 @@ _Deferred = tuple[Callable[..., None], tuple[Any, ...]]
 
 _WORTH_FILLING = 200_000  # Nanoseconds of a batch, from which a fuller one is worth more turns of the loop.
 _ANSWERED_AT_ONCE = 64
-_CLOSE_TIMEOUT = 30.0  # Seconds for a removed instance's own clean-up.
 
 
 class BackendModel(ModelVersion):
-    """Owns a scheduler and a set of instances, and joins the two.
+    """Owns a scheduler and an `InstanceSet`, and joins the two.
 
     Requests go into the scheduler as they come. At the end of that turn of the loop, and whenever an instance
     finishes or the scheduler's timer fires, `dispatch` gives a batch to each free instance. Instances report back
@@ -51,14 +51,9 @@ class BackendModel(ModelVersion):
         super().__init__(description)
         self.scheduler = scheduler
         scheduler.cuts = self.statistics.cuts
-        self.instances: list[Instance] = []
-        """Those that take requests. The scheduler knows each by its `index`, which is never used again."""
         self.limiter = limiter
-        self._passive: list[Instance] = []
-        self._idle: list[Instance] = []
-        self._leaving: dict[Instance, asyncio.Task[None]] = {}
-        """Instances that are being removed, each with the task that waits for it to finish its work."""
-        self._next_index = 0
+        self.instance_set = members = InstanceSet(scheduler, limiter, self.activity)
+        self.instances, self._idle, self._leaving = members.active, members.idle, members.leaving
         self._shared = shared
         batching = self.config.get("dynamic_batching") or self.config.get("sequence_batching", {}).get("oldest", {})
         self._ordering = Ordering() if batching.get("preserve_ordering") else None
@@ -84,8 +79,7 @@ class BackendModel(ModelVersion):
         """Why it takes no requests, if it does not."""
         self._may_warn_of_shapes = scheduler.expects_equal_shapes
         self._draining = False
-        self._scheduler_fault = ""
-        """What the scheduler last raised."""
+        self._faults = SchedulerFaults(scheduler, self.name)
 
     # From a request to a batch.
 
@@ -191,25 +185,10 @@ class BackendModel(ModelVersion):
         return started
 
     def _fail_waiting(self, exception: Exception) -> None:
-        """The scheduler has raised in a dispatch, and nothing says that it will ever give up its requests."""
-        error = self._scheduler_failed(exception)
-        with contextlib.suppress(Exception):
-            self.scheduler.drop_all(error)
-        with contextlib.suppress(Exception):
-            self.scheduler.dropped += [(request, error) for request in self.scheduler.waiting()]
+        self._faults.drop_waiting(exception)
         # It answers the dropped requests before it asks the scheduler anything.
         with contextlib.suppress(Exception):
             self._follow_scheduler()
-
-    def _scheduler_failed(self, exception: Exception) -> Error:
-        """Log a fault, unless it is of the same kind as the last, and return what clients are told."""
-        fault = (
-            f"the scheduler {type(self.scheduler).__name__} of model '{self.name}' raised {type(exception).__name__}"
-        )
-        if fault != self._scheduler_fault:
-            self._scheduler_fault = fault
-            log.error("%s: %s", fault, exception, exc_info=exception)
-        return Error(f"{fault}; the server's log has the details")
 
     def _run_next_batch(self, instance: Instance, now: int) -> bool:
         if self._leaving and instance in self._leaving and not self.scheduler.needs_instance(instance.index):
@@ -278,7 +257,7 @@ class BackendModel(ModelVersion):
                 scheduler.batch_finished(instance.index, batch, now)
             except Exception as exception:
                 # It may have been about to change the responses, so they cannot go out as they are.
-                error = self._scheduler_failed(exception)
+                error = self._faults.report(exception)
                 responses = [response and Response(error=error) for response in responses]
         respond = self.respond
         for index, response in enumerate(responses):
@@ -308,7 +287,7 @@ class BackendModel(ModelVersion):
         try:
             self.scheduler.responded(request, response, now)
         except Exception as exception:
-            response = Response(final=response.final, error=self._scheduler_failed(exception))
+            response = Response(final=response.final, error=self._faults.report(exception))
         self.respond(request, response, now)
         if self.scheduler.observes_results:
             self.dispatch()
@@ -336,23 +315,14 @@ class BackendModel(ModelVersion):
 
     # Instances come and go.
 
-    def register_instance(self, instance: Instance) -> None:
-        """For the instances that the scheduler was made for, before they start."""
-        instance.index = self._next_index
-        if instance.group["passive"]:
-            self._passive.append(instance)
-        else:
-            self._next_index += 1
-            self.instances.append(instance)
-
     def add_instance(self, instance: Instance) -> None:
-        """For a further one, which has started already."""
-        self.register_instance(instance)
+        """For one that has started already, and that the scheduler was not made for."""
+        self.instance_set.add(instance)
         if instance.group["passive"]:
             return
-        with self._survive("add_instance"):
+        with self._faults.survive("add_instance"):
             self.scheduler.add_instance(instance.index, monotonic_ns())
-        with self._survive("a dispatch"):
+        with self._faults.survive("a dispatch"):
             if instance.working:
                 self.instance_up(instance)
             else:
@@ -361,29 +331,9 @@ class BackendModel(ModelVersion):
     def remove_instance(self, instance: Instance) -> None:
         """It first finishes its batch, its streams and its sequences."""
         if not instance.group["passive"]:
-            with self._survive("retire_instance"):
+            with self._faults.survive("retire_instance"):
                 self.scheduler.retire_instance(instance.index)
-        self._leaving[instance] = asyncio.create_task(self._remove_when_idle(instance))
-
-    async def _remove_when_idle(self, instance: Instance) -> None:
-        def idle() -> bool:
-            needed = instance in self.instances and self.scheduler.needs_instance(instance.index)
-            return not (instance.batch or instance.open or needed)
-
-        await self.activity.wait_until(idle)
-        for group in (self.instances, self._passive, self._idle):
-            if instance in group:
-                group.remove(instance)
-        if self.limiter is not None:
-            self.limiter.remove([instance])
-        try:
-            await instance.stop(Unavailable(f"instance '{instance.name}' was removed"), _CLOSE_TIMEOUT)
-        finally:
-            del self._leaving[instance]
-
-    def staying_instances(self) -> list[Instance]:
-        """All that are not being removed, passive ones included."""
-        return [instance for instance in (*self.instances, *self._passive) if instance not in self._leaving]
+        self.instance_set.remove(instance)
 
     def instance_up(self, instance: Instance) -> None:
         """An instance has started or restarted, and is warm."""
@@ -421,7 +371,7 @@ class BackendModel(ModelVersion):
             error = Unavailable(f"model '{self.name}' is stuck, and is being unloaded or replaced; try again")
             for instance in self.instances:
                 instance.refuse_ahead(error)
-            with self._survive("drop_all"):
+            with self._faults.survive("drop_all"):
                 self.scheduler.drop_all(error)
             self.dispatch()
 
@@ -430,15 +380,7 @@ class BackendModel(ModelVersion):
     async def health(self) -> Health:
         if self._outage:
             return Health(Readiness.UNAVAILABLE, self._outage)
-        troubles = [instance.trouble for instance in self.instances if not instance.working]
-        if len(troubles) == len(self.instances) > 0:
-            return Health(Readiness.LOADING, troubles[0])
-        troubles += [instance.watch.stuck for instance in self.instances if instance.watch.stuck]
-        if probes := [each.probe() for each in self.instances if each.working and each.has_readiness_check]:
-            for complaint in await asyncio.gather(*probes):
-                if complaint:
-                    return Health(Readiness.UNAVAILABLE, complaint)
-        return Health(Readiness.READY, troubles[0] if troubles else self.notice)
+        return await self.instance_set.health(self.notice)
 
     @property
     def health_is_slow(self) -> bool:
@@ -468,7 +410,7 @@ class BackendModel(ModelVersion):
         return request.instance is not None and request in request.instance.batch
 
     def worker_pids(self, *, shared: bool = False) -> list[int]:
-        hosts = [each.host for each in self.staying_instances()]
+        hosts = [each.host for each in self.instance_set.staying()]
         return list({host.pid: None for host in hosts if host.pid is not None and host.shares_worker == shared})
 
     def requests(self) -> Iterable[Request]:
@@ -478,34 +420,22 @@ class BackendModel(ModelVersion):
 
     def stop_delaying(self) -> None:
         self._draining = True
-        with self._survive("stop_delaying"):
+        with self._faults.survive("stop_delaying"):
             self.scheduler.stop_delaying()
-        with self._survive("a dispatch"):
+        with self._faults.survive("a dispatch"):
             self.dispatch()
 
     async def close(self, timeout: float) -> None:
         self._outage = "it has been unloaded"
         self._idle.clear()
         error = Unavailable(f"model '{self.name}' was closed before it could answer")
-        with self._survive("drop_all"):
+        with self._faults.survive("drop_all"):
             self.scheduler.drop_all(error)
         self._answer_dropped(at_once=True)
-        instances = self.instances + self._passive
-        for instance, task in list(self._leaving.items()):
-            if instance in instances:
-                task.cancel()
-        if self.limiter is not None:
-            self.limiter.remove(self.instances)
-        await asyncio.gather(*(instance.stop(error, timeout) for instance in instances))
-        await asyncio.gather(*self._leaving.values(), return_exceptions=True)
-        self.instances, self._passive = [], []
+        await self.instance_set.close(error, timeout)
         self._timer.cancel()
         # Freeing weights can take long.
         await asyncio.to_thread(release, self._shared.clear)
-
-    def _survive(self, step: str) -> contextlib.AbstractContextManager[None]:
-        """The scheduler may be a plugin's, and a fault in it must not interrupt a commit, a drain or a close."""
-        return survive(f"the scheduler {type(self.scheduler).__name__} of model '{self.name}'", step)
 
 
 @functools.cache

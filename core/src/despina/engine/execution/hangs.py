@@ -1,10 +1,11 @@
 """Finds instances that are stuck, and ends the work that nobody waits for. docs/operating/hangs.md states the rules."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from despina.base.records import Request
+from despina.base.records import Request, Response
 from despina.base.timers import SECOND, Clock, Timer
 from despina.engine.statistics.counters import Statistics
 
@@ -96,7 +97,7 @@ class HangWatch:
         """Whether, since the last check, a request has ended or a client has had a response."""
         self.stuck = ""
         """What the index says of the instance while it is stuck."""
-        self.paused_at = 0
+        self._paused_at = 0
         """When it was last seen waiting for a slow reader. Such time says nothing about the model."""
         self._progress_at = self._none_open_at = self._awaited_at = 0
         self._cancelled_at: dict[Request, int] = {}
@@ -117,6 +118,18 @@ class HangWatch:
         """The instance's host is new, or has come back to life."""
         self.stuck, self._left_hanging = "", False
 
+    def remember_batch(self, responses: Sequence[Response | None], took: int) -> None:
+        """The batch that has just ended took longer than any in the history."""
+        succeeded = any(response is None or response.error is None for response in responses)
+        if succeeded and self._paused_at < self._instance.batch_started:
+            self._history.batch = took
+
+    def remember_request(self, request: Request, response: Response, took: int) -> None:
+        """The same for a request that outlived its batch."""
+        succeeded = request.owner is not None and response.error is None and not request.cancelled
+        if succeeded and self._paused_at < request.arrived:
+            self._history.open_request = took
+
     def start_limit(self) -> float:
         """The seconds that a new worker gets to load the model and warm it up, or 0 for no limit."""
         history, limit = self._history, self._detector.limit
@@ -126,7 +139,7 @@ class HangWatch:
         instance = self._instance
         wanted = [each for each in (*instance.batch, *instance.open) if each.owner is not None and not each.cancelled]
         if any(request.paused for request in wanted):
-            self.paused_at, self.progressed = now, True
+            self._paused_at, self.progressed = now, True
         if self.progressed:
             self._progress_at, self.progressed, self._left_hanging = now, False, False
         if not instance.open:

@@ -13,6 +13,9 @@ from despina.base.records import Request, Response
 from despina.base.timers import Clock, Timer
 from despina.engine.execution.hangs import HangDetector, HangWatch, History
 from despina.engine.execution.inner_calls import InnerCalls
+from despina.engine.execution.readiness import ReadinessCheck
+from despina.engine.execution.requeueing import requeue_overlapped, requeue_unstarted
+from despina.engine.execution.warmup_run import WarmUpBatches, WarmUpRun
 from despina.engine.statistics.counters import Statistics
 from despina.hosting.host import Host
 from despina.hosting.runner import WINDOW, InstanceSpec, Times, cost
@@ -21,14 +24,11 @@ from despina.scheduling.scheduler import Scheduler
 
 log = logging.getLogger("despina")
 
-_PROBE_TIMEOUT = 5.0  # Seconds.
 _STOP_TIMEOUT = 5.0  # Seconds for a worker that failed to restart to close.
 _STUCK_STOP_TIMEOUT = 0.1  # Seconds for a stuck thread, which cannot be expected to close.
 
 # After a batch that took fewer nanoseconds than this, up to so many requests are sent ahead.
 _QUICK, _AHEAD = 1_000_000, 64
-
-WarmUpBatches = Callable[[], list[tuple[str, list[Request]]]]
 
 
 class InstanceOwner(Protocol):
@@ -104,6 +104,7 @@ class Instance:
         self.set_aside = False
         """Whether it takes no work because its thread is stuck in a batch that nobody waits for."""
         self.has_readiness_check = False
+        self.readiness = ReadinessCheck(name)
         self.watch = HangWatch(self, setup.hangs, setup.history, setup.statistics)
         self._history = setup.history
         self._made_at = setup.clock.now()
@@ -113,8 +114,7 @@ class Instance:
         self._supervisor = Supervisor(self._restart, self._failed, max_restarts=setup.max_restarts, clock=setup.clock)
         self.batch_started = self._deadline_from = 0
         self._last_was_quick = self._batch_was_sent_ahead = False
-        self._warming_up: asyncio.Future[Error | None] | None = None
-        self._probe: asyncio.Task[str] | None = None
+        self._warming_up: WarmUpRun | None = None
         self._death = ""
         self._killed = False
         self.calls = setup.make_calls(self)
@@ -166,25 +166,12 @@ class Instance:
             raise Error(self._death)
 
     async def _warm_up(self, name: str, batch: list[Request]) -> None:
-        self._warming_up = asyncio.get_running_loop().create_future()
+        self._warming_up = WarmUpRun(self.host, name, batch)
         try:
-            self.batch = batch
-            self.open = set(batch)
-            self.host.execute(batch)
-            if (error := await self._warming_up) is not None:
-                raise Error(f"warm-up sample '{name}' failed: {error.message}", error.code)
+            self.batch, self.open = batch, set(batch)
+            await self._warming_up.run()
         finally:
             self._warming_up, self.batch, self.open = None, [], set()
-
-    def _warm_up_answered(self, request: Request, response: Response | None) -> None:
-        assert self._warming_up is not None
-        if response is not None and response.final:
-            self.open.discard(request)
-        elif response is not None:
-            self.host.confirm(request, cost(response))
-        error = None if response is None else response.error
-        if not self._warming_up.done() and (error is not None or not (self.open or self.batch)):
-            self._warming_up.set_result(error)
 
     # Running batches.
 
@@ -271,8 +258,7 @@ class Instance:
     def batch_done(self, responses: Sequence[Response | None], times: Times) -> None:
         batch, self.batch = self.batch, []
         if self._warming_up is not None:
-            for request, response in zip(batch, responses, strict=True):
-                self._warm_up_answered(request, response)
+            self._warming_up.batch_done(responses)
         elif batch:
             self._supervisor.failures = 0
             if None in responses:
@@ -285,7 +271,7 @@ class Instance:
             started, busy = self.batch_started, times[0] + times[1] + times[2]
             self._last_was_quick = busy < _QUICK
             if busy > self._history.batch:
-                self._remember_batch(responses, busy)
+                self.watch.remember_batch(responses, busy)
             if self._batch_was_sent_ahead or self.ahead:
                 started = self._advance_ahead(
                     max(request.arrived for request in batch) if self.overlaps else batch[0].arrived, busy
@@ -293,11 +279,6 @@ class Instance:
             self.model.batch_done(self, batch, responses, started, times)
         elif self.set_aside:
             self._return_to_service()
-
-    def _remember_batch(self, responses: Sequence[Response | None], busy: int) -> None:
-        succeeded = any(response is None or response.error is None for response in responses)
-        if succeeded and self.watch.paused_at < self.batch_started:
-            self._history.batch = busy
 
     def _advance_ahead(self, last_arrival: int, busy: int) -> int:
         """Make the next request that was sent ahead the running one. Returns when the finished one began."""
@@ -314,7 +295,7 @@ class Instance:
 
     def responded(self, request: Request, response: Response) -> None:
         if self._warming_up is not None:
-            self._warm_up_answered(request, response)
+            self._warming_up.responded(request, response)
             return
         if response.final or not request.cancelled:
             self.watch.progressed = True
@@ -322,21 +303,16 @@ class Instance:
             self.open.discard(request)
             took = monotonic_ns() - request.arrived
             if took > self._history.open_request:
-                self._remember_request(request, response, took)
+                self.watch.remember_request(request, response, took)
         else:
             request.owed += cost(response)
         self.model.responded(request, response)
         if request.owed >= WINDOW // 2 and not request.paused:
             self._confirm_delivery(request)
 
-    def _remember_request(self, request: Request, response: Response, took: int) -> None:
-        succeeded = request.owner is not None and response.error is None and not request.cancelled
-        if succeeded and self.watch.paused_at < request.arrived:
-            self._history.open_request = took
-
     def rescheduled(self, request: Request) -> None:
         if self._warming_up is not None:
-            self._warm_up_answered(request, Response())
+            self._warming_up.responded(request, Response())
         else:
             self.watch.progressed |= not request.cancelled
             self.model.rescheduled(request)
@@ -409,71 +385,36 @@ class Instance:
                 self.model.fail(request, error)
                 self.host.cancel(request)
 
-    # Readiness.
-
-    async def probe(self) -> str:
-        """The complaint of the model's own readiness check, or nothing. A check that hangs is not started again."""
-        if self._probe is None or self._probe.done():
-            self._probe = asyncio.create_task(self._ask_ready())
-        done, _ = await asyncio.wait([self._probe], timeout=_PROBE_TIMEOUT)
-        if not done:
-            return f"instance '{self.name}' did not answer its readiness check in {_PROBE_TIMEOUT:g} s"
-        return done.pop().result()
-
-    async def _ask_ready(self) -> str:
-        try:
-            return "" if await self.host.ready() else f"instance '{self.name}' reports that it is not ready"
-        except Error as error:
-            return f"the readiness check of instance '{self.name}' failed: {error.message}"
-
     # Dying, restarting and stopping.
 
     def died(self, reason: str) -> None:
         self._death = reason
-        if self._warming_up is not None and not self._warming_up.done():
-            self._warming_up.set_result(Error(reason))
+        if self._warming_up is not None:
+            self._warming_up.end(Error(reason))
         if not self.working:
             return  # `start` raises for it.
         log.error("model '%s': %s; restarting it", self.model_name, reason)
         error = Error(f"model '{self.model_name}' failed: {reason}")
-        if self.ahead and self.overlaps:
-            self._requeue_suspects(error)
-        elif self.ahead:
-            self._requeue_ahead()
+        if self.ahead:
+            self._requeue_ahead(error)
         self._killed = False
         self._fail_held(error)
         self.calls.reset()
         self.watch.clear()
         self._supervisor.died(reason)
 
-    def _requeue_ahead(self) -> None:
-        """The worker died before it began these, so they go back to the head of the queue."""
-        scheduler, now = self.model.scheduler, monotonic_ns()
-        waiting = [request for request in self.ahead if request.owner is not None]
+    def _requeue_ahead(self, error: Error) -> None:
+        requests, scheduler = list(self.ahead), self.model.scheduler
         self.ahead.clear()
-        while batch := scheduler.next_batch(self.index, now):
-            waiting += batch
-        for request in waiting:
-            request.instance, request.ticket = None, 0
-            scheduler.append(request, now)
-
-    def _requeue_suspects(self, error: Error) -> None:
-        """Either of the worker's two batches may have crashed it, so both get one more try. A hang is the first's."""
-        suspects = list(self.ahead) if self._killed else [*self.batch, *self.ahead]
-        self.ahead.clear()
-        if not self._killed:
-            self.batch = []
-        for request in suspects:
-            if request.owner is None:
-                continue
-            if request.cancelled or (request.repeated and not self._killed):
-                self.model.fail(request, error)
-                continue
-            request.instance, request.ticket, request.repeated = None, 0, not self._killed
-            try:
-                self.model.scheduler.append(request, monotonic_ns())
-            except Exception as refusal:
-                self.model.fail(request, as_error(refusal))
+        if not self.overlaps:
+            requeue_unstarted(requests, scheduler, self.index)
+        elif self._killed:
+            # A hang is the fault of the batch that was running.
+            requeue_overlapped(requests, scheduler, self.model.fail, error, suspected=False)
+        else:
+            # Either of the worker's two batches may have crashed it.
+            running, self.batch = self.batch, []
+            requeue_overlapped(running + requests, scheduler, self.model.fail, error, suspected=True)
 
     def _fail_held(self, error: Error) -> None:
         self.working = False

@@ -343,7 +343,7 @@ class VersionLoader:
             if number == len(self._instances):
                 self._instances.append(self.new_instance(place.name))
             await self.assign(self._instances[number], model, config, place)
-            model.register_instance(self._instances[number])
+            model.instance_set.add(self._instances[number])
         if len(used := gpus_of(config)) == 1:
             model.metric_labels["gpu_uuid"] = self._gpus[used.pop()].uuid
         model.properties = await self._instances[0].start()

@@ -22,7 +22,7 @@ class Resize:
         self._model = model
         self._config = config
         self._added: list[Instance] = []
-        self._spare = model.staying_instances()
+        self._spare = model.instance_set.staying()
 
     @classmethod
     async def prepare(cls, loader: VersionLoader, file: ConfigFile) -> "Resize | None":
