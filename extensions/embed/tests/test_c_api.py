@@ -32,16 +32,6 @@ def c_api(tmp_path_factory):
     return programs.build_c_api(tmp_path_factory.mktemp("c") / "a földer")
 
 
-@pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    root = tmp_path_factory.mktemp("models")
-    embedded_models.write_double(root)
-    embedded_models.write_double(root, "sequence", " sequence_batching {}")
-    embedded_models.write_count(root)
-    embedded_models.write_onnx(root)
-    return root
-
-
 def exported(library):
     return set(re.findall(r" T (\w+)", programs.checked(["nm", "--dynamic", "--defined-only", library])))
 

@@ -17,7 +17,6 @@ import pydantic
 import pytest
 import tritonclient.grpc
 import tritonserver
-from support import embedded_models
 from support.triton import wait_until
 from tritonfrontend import KServeGrpc, KServeHttp, Metrics
 from tritonserver import (
@@ -35,17 +34,6 @@ from despina.backend import BFLOAT16, DLTensor, to_bfloat16
 ROOT = Path(__file__).parents[3]
 X = np.float32([1, 2, 3])
 ROWS = np.arange(8, dtype=np.float32).reshape(2, 4)
-
-
-@pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    root = tmp_path_factory.mktemp("models")
-    embedded_models.write_double(root)
-    embedded_models.write_double(root, "sequence", " sequence_batching {}")
-    embedded_models.write_count(root)
-    embedded_models.write_onnx(root)
-    embedded_models.write_onnx(root, "spare")
-    return root
 
 
 @pytest.fixture(scope="module")
