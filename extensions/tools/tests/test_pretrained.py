@@ -9,7 +9,9 @@ import sys
 from pathlib import Path
 
 import httpx
+import huggingface_hub
 import numpy as np
+import psutil
 import pytest
 from huggingface_hub import snapshot_download
 from support import minilm_reference, pretrained
@@ -69,6 +71,17 @@ def test_files_that_were_cleared_come_again_from_the_same_commit(folder, monkeyp
     link.symlink_to("gone")
     serving.model_path(MINILM, HostingSettings(), BACKENDS)
     assert asked == [None, commit] and link.exists()
+
+
+def test_no_connection_to_the_hub_outlasts_the_download(folder, monkeypatch):
+    def connections():
+        return {each.laddr for each in psutil.Process().net_connections("tcp")}
+
+    monkeypatch.setenv("DESPINA_CACHE", str(folder / "cache"))
+    huggingface_hub.close_session()
+    before = connections()
+    serving.model_path(MINILM, HostingSettings(), BACKENDS)
+    assert connections() <= before
 
 
 def test_a_refusal_comes_before_the_weights(folder):

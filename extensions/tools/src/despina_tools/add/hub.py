@@ -55,6 +55,10 @@ class HubRepository:
         with self._explained():
             return Path(self._hub.hf_hub_download(self.id, name, revision=self.commit))
 
+    def close(self) -> None:
+        """The hub's client would keep its connection for as long as the process runs."""
+        self._hub.close_session()
+
     def settings(self) -> dict[str, Any]:
         return dict(json.loads(self.download("config.json").read_bytes())) if "config.json" in self.files else {}
 

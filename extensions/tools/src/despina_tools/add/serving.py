@@ -42,8 +42,9 @@ def _from_hub(source: hub.HubId, choices: pretrained.Choices, backends: Backends
         commit = pin.read_text() if pin.exists() else ""
         if not commit or not _is_whole(folder):
             log.info("fetching %s from Hugging Face", source.id)
-            repository = hub.HubRepository(source._replace(revision=commit or source.revision))
-            parts, commit = hub.from_hub(repository, choices, backends), repository.commit
+            pinned = source._replace(revision=commit or source.revision)
+            with contextlib.closing(hub.HubRepository(pinned)) as repository:
+                parts, commit = hub.from_hub(repository, choices, backends), repository.commit
             backends.get(parts.backend)
             _lay_out(parts, folder)
             (draft := pin.with_name(".commit.draft")).write_text(commit)
