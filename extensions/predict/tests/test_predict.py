@@ -31,6 +31,23 @@ def refusal(http, model, body, query="", status=400):
     return reply.json()["error"]
 
 
+def test_a_broken_form_leaves_nothing_in_the_log(http, server):
+    form = {"Content-Type": "multipart/form-data; boundary=b"}
+    reply = http.post("/v2/models/bytes/predict", content=b"--b\r\nno header\r\n", headers=form)
+    assert "invalid character" in reply.json()["error"]
+    http.get("/v2/after-the-broken-form")
+    server.wait_for_log("after-the-broken-form")
+    assert "python_multipart" not in server.log
+
+
+def test_nan_and_the_infinities_can_be_told_apart(http):
+    row = ["NaN", "Infinity", "-Infinity", 0.5]
+    for model in ("fp16", "fp32", "bf16"):
+        assert predict(http, model, {"x": row}, "?nan=text") == {"y": row}
+    assert predict(http, "fp32", [{"x": [0.1] * 4}, {"x": row}], "?nan=text") == [{"y": [0.1] * 4}, {"y": row}]
+    assert "must be null or text" in refusal(http, "fp32", {"x": row}, "?nan=0")
+
+
 def png(size=(20, 12)):
     pixels = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
     Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")

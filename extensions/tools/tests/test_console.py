@@ -148,7 +148,7 @@ def test_numbers_and_rows(visit, tmp_path):
     for unclear in ("36,6", "1,000", "1.000,5"):
         expect(send(page, f"1 2 {unclear}")).to_contain_text(f"“{unclear}” in x could be one number or several")
     rows = send(page, "1, .5, -3e2, NaN\n[0, 0, 1, 0.1]").locator("pre")
-    expect(rows).to_have_text(["2.0, 1.0, -600.0, null", "0.0, 0.0, 2.0, 0.2"])
+    expect(rows).to_have_text(["2.0, 1.0, -600.0, NaN", "0.0, 0.0, 2.0, 0.2"])
     assert run_snippets(page, tmp_path) == [[{"y": [2, 1, -600, None]}, {"y": [0, 0, 2, 0.2]}]] * 2
     page.get_by_label("Write JSON").check()
     page.get_by_label("The body").fill('{"x": [4, 3, 2, 1]}')
@@ -200,7 +200,7 @@ def test_the_form_fits_the_task(visit, tmp_path):
 
     page = visit("churn")
     page.get_by_label("age").fill("60")
-    with page.expect_request("**/predict") as sent:
+    with page.expect_request("**/predict?*") as sent:
         expect(send(page).locator("pre")).to_have_text(re.compile(r"^0\.[5-9]"))
     assert sent.value.post_data_json == {"age": 60, "income": None}
 

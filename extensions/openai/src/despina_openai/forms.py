@@ -1,6 +1,7 @@
 """Reads a request that was sent as multipart/form-data."""
 
 import io
+import logging
 import math
 from typing import Any
 
@@ -12,6 +13,9 @@ from despina_openai.errors import Refusal
 from despina_openai.schema import Object
 
 _MAX_PARTS = 32
+
+# It logs every fault that it also raises, so any client could fill the log.
+logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
 
 
 def read_form(body: bytes, content_type: str) -> Object:

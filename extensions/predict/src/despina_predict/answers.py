@@ -1,6 +1,7 @@
 """From a model's output tensors to plain values, one answer for each row."""
 
 import base64
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from despina.plugins.json_values import parse
 from despina.plugins.tensors import from_bfloat16, show_shape
 from despina_predict.model import Model, Slot, Tensors
 
+_NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+
 
 class Style(NamedTuple):
     """What a request may choose about its answer."""
@@ -24,6 +27,8 @@ class Style(NamedTuple):
     files: tuple[str, ...] = ()
     """BYTES outputs to give as files."""
     outputs: tuple[str, ...] = ()
+    nan_as_text: bool = False
+    """Whether NaN and the infinities are written as the strings that inputs take, and not as null."""
 
 
 def to_json(document: Any) -> bytes:
@@ -107,13 +112,22 @@ def _numbers(array: Array) -> list[Any]:
     return values
 
 
+def _numbers_or_text(array: Array) -> list[Any]:
+    if array.dtype.kind != "f" or np.isfinite(array).all():
+        return _numbers(array)
+    if array.ndim > 1:
+        return list(map(_numbers_or_text, array))
+    return [value if math.isfinite(value) else _NOT_FINITE[str(value)] for value in _numbers(array)]
+
+
 def _writer(slot: Slot, style: Style, streams: bool) -> Callable[[Array], list[Any]]:
     """A function from an output, as `with_row_axis` gives it, to its value in each row."""
     if slot.datatype == "BYTES":
         write = _write_value(slot, style, streams)
         return lambda array: _nested(write, array.tolist(), array.ndim)
+    numbers = _numbers_or_text if style.nan_as_text else _numbers
     if not has_labels(slot) or style.top == 0 or (style.v1 and style.top is None):
-        return _numbers
+        return numbers
     labels, spans_row = slot.labels, labels_span_row(slot)
 
     def ranked(scores: Array) -> list[Any]:
@@ -122,7 +136,7 @@ def _writer(slot: Slot, style: Style, streams: bool) -> Callable[[Array], list[A
         order = best_first(scores)[: style.top]
         return [
             {"label": labels[index] if index < len(labels) else str(index), "score": score}
-            for index, score in zip(order.tolist(), _numbers(scores[order]), strict=True)
+            for index, score in zip(order.tolist(), numbers(scores[order]), strict=True)
         ]
 
     return lambda array: ranked(array.reshape(len(array), array[0].size) if spans_row else array)

@@ -2,6 +2,7 @@
 
 import encodings.aliases
 import enum
+import logging
 import re
 from typing import Any
 from urllib.parse import parse_qsl
@@ -23,6 +24,9 @@ _FORM = "application/x-www-form-urlencoded"
 _STARTS_AS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
 # Not every codec of Python: punycode takes quadratic time, and each unknown name that is looked up stays in memory.
 _CHARSETS = frozenset({*encodings.aliases.aliases, *encodings.aliases.aliases.values()})
+
+# It logs every fault that it also raises, so any client could fill the log.
+logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
 
 
 class Envelope(enum.Enum):

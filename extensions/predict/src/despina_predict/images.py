@@ -1,6 +1,7 @@
 """An image as the tensor that a vision model takes."""
 
 import io
+import logging
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,9 @@ MAX_REQUEST_PIXELS = 1 << 30
 # Pillow has many more, and gives some of them to other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+# It logs a damaged file as an error besides raising, so any client could fill the log.
+logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)
 
 
 class ImageLayout(NamedTuple):

@@ -18,6 +18,7 @@ OPTIONS: dict[str, tuple[dict[str, Any], str]] = {
     "outputs": ({"type": "string"}, "Only these outputs, with commas between them."),
     "top": ({"type": "integer", "minimum": 0}, "Only so many of the best labels. 0 gives the scores alone."),
     "files": ({"type": "string"}, "Give these BYTES outputs as files."),
+    "nan": ({"enum": ["null", "text"]}, "Write NaN and the infinities as null, or as strings."),
     "pixels": ({"enum": list(SCALES)}, "How to scale an image's values."),
     "timing": ({"type": "boolean"}, "Add the header Server-Timing."),
     "id": ({"type": "string"}, "The request's id, for the model, logs and traces."),
@@ -54,6 +55,8 @@ def read_query(query: bytes, *, v1: bool) -> Query:
         raise InvalidArgument(f"option 'top' is {quote(top)} but must be a whole number, 0 or more")
     if timing not in ("true", "false"):
         raise InvalidArgument(f"option 'timing' is {quote(timing)} but must be true or false")
+    if (nan := given.get("nan", "null")) not in ("null", "text"):
+        raise InvalidArgument(f"option 'nan' is {quote(nan)} but must be null or text")
     if pixels and pixels not in SCALES:
         raise InvalidArgument(f"option 'pixels' is {quote(pixels)} but must be one of {', '.join(SCALES)}")
     parameters = {
@@ -65,7 +68,7 @@ def read_query(query: bytes, *, v1: bool) -> Query:
         parameters["sequence_id"] = given["sequence_id"]
     apply_parameters(Request("", "", {}), parameters)  # It raises if one is not valid.
     files, outputs = (tuple(filter(None, given.get(key, "").split(","))) for key in ("files", "outputs"))
-    style = Style(v1, None if top is None else int(top), files, outputs)
+    style = Style(v1, None if top is None else int(top), files, outputs, nan == "text")
     return Query(style, pixels, timing == "true", given.get("id", ""), parameters)
 
 

@@ -10,18 +10,21 @@ const isRanking = (value) => Array.isArray(value) && value.length > 0 && value.l
   value.every((each) => isObject(each) && typeof each.label === "string" && "score" in each && Object.keys(each).length === 2);
 
 function ranking(items) {
-  const scores = items.map(({ score }) => Number(String(score)) || 0);
+  const scores = items.map(({ score }) => Number(String(score))).map((score) => (Number.isFinite(score) ? score : 0));
   const [min, max] = [Math.min(0, ...scores), Math.max(1, ...scores)];
   return html("ol", { class: "classes", tabindex: 0 }, items.map(({ label, score }, index) =>
     html("li", {}, html("span", {}, label), html("meter", { value: scores[index], min, max, "aria-hidden": "true" }),
-      html("span", { title: String(score) }, score instanceof Digits ? String(Number(scores[index].toPrecision(4))) : write(score)))));
+      html("span", { title: String(score) }, score instanceof Digits ? String(Number(scores[index].toPrecision(4))) : write(score, bare)))));
 }
 
-function text(value) {
+// Among numbers, a string is NaN or an infinity.
+const bare = (value) => (typeof value === "string" ? value : undefined);
+
+function text(value, special) {
   if (typeof value === "string") return value;
-  if (!Array.isArray(value) || !value.length) return write(value);
-  if (value.every((each) => typeof each === "string")) return value.join("\n");
-  return value.map((each) => write(each)).join(value.some((each) => Array.isArray(each) || isObject(each)) ? "\n" : ", ");
+  if (!Array.isArray(value) || !value.length) return write(value, special);
+  if (!special && value.every((each) => typeof each === "string")) return value.join("\n");
+  return value.map((each) => write(each, special)).join(value.some((each) => Array.isArray(each) || isObject(each)) ? "\n" : ", ");
 }
 
 function view(value, { kind, labelled }) {
@@ -32,9 +35,7 @@ function view(value, { kind, labelled }) {
     if (kind === "audio") return html("audio", { src: value, controls: true });
     if (kind === "file") return html("p", {}, html("a", { href: value, download: "answer" }, "Save the file"));
   }
-  const shown = text(value);
-  return [html("pre", { tabindex: 0 }, shown),
-    kind === "number" && shown.includes("null") && html("small", {}, "null is NaN, an infinity, or an output that the model left out.")];
+  return html("pre", { tabindex: 0 }, text(value, kind === "number" ? bare : undefined));
 }
 
 const block = (name, copied, content) =>
@@ -71,13 +72,14 @@ export async function showStream(response, outputs, sole, target) {
       if (!line.startsWith("data:")) continue;
       const event = parse(line.slice(5));
       if (failed) throw new Error(event.error);
-      for (const [{ name }, value] of entries(event, outputs, sole).filter(([, each]) => each !== null)) {
+      for (const [{ name, kind }, value] of entries(event, outputs, sole).filter(([, each]) => each !== null)) {
         if (!panes.has(name)) {
           panes.set(name, html("pre", { tabindex: 0 }));
           target.append(block(name, () => panes.get(name).textContent, panes.get(name)));
         }
         const pieces = [value].flat();
-        panes.get(name).append(pieces.every((each) => typeof each === "string") ? pieces.join("") : `${text(value)}\n`);
+        const isText = kind !== "number" && pieces.every((each) => typeof each === "string");
+        panes.get(name).append(isText ? pieces.join("") : `${text(value, kind === "number" ? bare : undefined)}\n`);
       }
     }
   }

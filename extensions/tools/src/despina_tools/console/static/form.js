@@ -98,7 +98,8 @@ export function form({ name, version, inputs, outputs, sole, streams, stateful }
   async function exchange(signal) {
     await Promise.all(fields.map((field) => field.ready()));
     const current = request();
-    const response = await send(current.path, { body: write(current.body), signal });
+    // Plain JSON would have null for NaN and the infinities.
+    const response = await send(`${current.path}${current.path.includes("?") ? "&" : "?"}nan=text`, { body: write(current.body), signal });
     if (streams) await showStream(response, outputs, sole, answer);
     else answer.append(html("div", { class: "outputs" }, answerView(await response.text(), current, outputs, sole)));
   }
