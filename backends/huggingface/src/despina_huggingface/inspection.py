@@ -210,7 +210,9 @@ def _model_files(settings: Settings, modules: list[dict[str, Any]]) -> list[str]
             routes = settings.object(inside(module, "router_config.json")) or settings.object(
                 inside(module, "config.json")
             )
-            folders += [inside(module, name) for name in routes.get("types", ())]
+            if not isinstance(types := routes.get("types", {}), dict):
+                raise InvalidArgument("it has a Router whose 'types' is not a JSON object")
+            folders += [inside(module, name) for name in types]
     return [
         name
         for name in sorted(settings.files)

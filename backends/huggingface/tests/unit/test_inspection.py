@@ -8,6 +8,7 @@ from despina.backend import InvalidArgument, Unavailable
 from despina_huggingface import inspection, packages
 from despina_huggingface.inspection import GeneratesText, plan_model
 
+ROUTED = [{"type": "sentence_transformers.models.Router", "path": ""}]
 POOLED = [
     {"type": "sentence_transformers.models.Transformer", "path": ""},
     {"type": "own.Pooling", "path": "1_Pooling"},
@@ -53,6 +54,7 @@ def test_the_task(architecture, config, hub_task, task):
         ("BertModel", {}, {"config.json": []}, "config.json that is not a JSON object"),
         ("BertModel", {}, {"adapter_config.json": {}}, "merge it into its base model"),
         ("BertModel", {}, {"modules.json": [{"type": "x", "path": "../y"}]}, "leaves its folder"),
+        ("BertModel", {}, {"modules.json": ROUTED, "router_config.json": {"types": 4}}, "'types' is not a JSON object"),
         ("BertModel", {}, {"modules.json": POOLED}, r"code of its own \(the module own.Pooling\)"),
         ("BertModel", {"auto_map": {"AutoModel": "own.Model"}}, {}, "auto_map in config.json"),
         ("BertModel", {"_attn_implementation": "someone/kernel"}, {}, "code of its own"),

@@ -171,7 +171,7 @@ class Column:
             zone = getattr(self.dtype, "tz", None)
             if zone is not None:
                 return moment.tz_localize(zone) if moment.tz is None else moment.tz_convert(zone)
-        except ValueError:
+        except (ValueError, NotImplementedError):  # The second is for a time that a zone moves past the year 9999.
             message = f"field '{self.name}' is {reprlib.repr(text)} but must be a date in ISO 8601"
             raise InvalidArgument(f"{message}, such as {self.example()}") from None
         if moment.tz is not None:
