@@ -24,20 +24,31 @@ class _Stream(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
-def read_parts(data: bytes, rate: int, max_seconds: int) -> Iterator[Array]:
-    """One channel of FP32 at `rate`, in one or more parts."""
-    blocks, held = [], 0
-    for block in _blocks(data, rate, max_seconds):
-        blocks.append(block)
-        held += len(block)
-        if held > PART_SECONDS * rate:
-            samples = np.concatenate(blocks)
-            end = _quietest(samples[: PART_SECONDS * rate], rate)
-            blocks, held = [samples[end:].copy()], held - end
-            yield samples[:end]
-    if not held:
-        raise InvalidArgument("input 'audio' has no samples")
-    yield np.concatenate(blocks)
+class Recording:
+    """Gives one channel of FP32 at `rate`, a part at a time. Between two parts it holds only a few seconds."""
+
+    def __init__(self, data: bytes, rate: int, max_seconds: int) -> None:
+        self._blocks = _blocks(data, rate, max_seconds)
+        self._rate = rate
+        self._rest: Array = np.empty(0, np.float32)
+        """What followed the pause in which the last part ended."""
+        self.ended = False
+
+    def next_part(self) -> Array:
+        """Call it until the recording has `ended`."""
+        blocks, held, most = [self._rest], len(self._rest), PART_SECONDS * self._rate
+        for block in self._blocks:
+            blocks.append(block)
+            held += len(block)
+            if held > most:
+                samples = np.concatenate(blocks)
+                end = _quietest(samples[:most], self._rate)
+                self._rest = samples[end:].copy()
+                return samples[:end]
+        if not held:
+            raise InvalidArgument("input 'audio' has no samples")
+        self.ended = True
+        return np.concatenate(blocks)
 
 
 def _quietest(samples: Array, rate: int) -> int:
@@ -58,10 +69,12 @@ def _blocks(data: bytes, rate: int, max_seconds: int) -> Iterator[Array]:
             stated, frames = file.frames if file.frames < 2**62 else 0, 0
             while max(stated, frames) <= max_seconds * file.samplerate:
                 block = file.read(size, "float32", always_2d=True).mean(1)
-                if not np.isfinite(block).all():
-                    raise InvalidArgument("input 'audio' has samples that are not finite numbers")
                 frames += len(block)
-                yield resampler.resample_chunk(block, last=not len(block)) if resampler else block
+                # Resampling can make huge samples overflow.
+                samples = resampler.resample_chunk(block, last=not len(block)) if resampler else block
+                if not np.isfinite(samples).all():
+                    raise InvalidArgument("input 'audio' has samples that are not finite numbers")
+                yield samples
                 if not len(block):
                     return
     except soundfile.LibsndfileError as error:

@@ -63,13 +63,21 @@ class LengthQueue:
         """The tokens that a request would have been served, had it always been waiting and had its equal share."""
 
     def append(self, owner: Any, items: Iterable[Item]) -> Job:
-        job = Job(owner, dict.fromkeys(sorted(items, key=lambda item: item.length)), self._clock)
-        for item in job.waiting:
+        job = Job(owner, {}, self._clock)
+        for item in sorted(items, key=lambda item: item.length):
             item.job, item.order = job, (item.length, next(self._serials))
-            bisect.insort(self._by_length.setdefault(item.kind, []), item, key=_order)
-            self.tokens += item.length
-        self.jobs[job] = None
+            self._add(item)
         return job
+
+    def put_back(self, item: Item) -> None:
+        """For an item that has run only in part. Its request goes behind those that have waited meanwhile."""
+        item.job.turn = max(item.job.turn, self._clock)
+        self._add(item)
+
+    def _add(self, item: Item) -> None:
+        item.job.waiting[item] = self.jobs[item.job] = None
+        bisect.insort(self._by_length.setdefault(item.kind, []), item, key=_order)
+        self.tokens += item.length
 
     def next_batch(self, limits: BatchLimits) -> list[Item]:
         """The queue must not be empty."""

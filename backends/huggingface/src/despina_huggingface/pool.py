@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from despina.backend import Cancelled, Error, InvalidArgument, Request
 from despina_huggingface.batching import BatchLimits, Item, Job, LengthQueue
-from despina_huggingface.tasks.base import Task, Work, in_row, text_bytes
+from despina_huggingface.tasks.base import UNFINISHED, Task, Work, in_row, text_bytes
 
 _QUICK_BYTES = 65536
 """A request with more text is tokenized on a thread of its own, so that others are not kept waiting."""
@@ -159,7 +159,13 @@ class BatchPool:
         complete = []
         with self._lock:
             for item, result in zip(batch, results, strict=True):
-                item.result, opened = result, item.job.owner
+                opened = item.job.owner
+                if result is UNFINISHED:
+                    if not opened.ended:
+                        self._queue.put_back(item)
+                        self._has_work.notify()
+                    continue
+                item.result = result
                 opened.missing -= 1
                 if not opened.missing and not opened.ended:
                     opened.ended = True

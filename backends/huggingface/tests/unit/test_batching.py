@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from despina.backend import Cancelled, InvalidArgument
 from despina_huggingface.batching import BatchLimits, Item, LengthQueue
 from despina_huggingface.pool import BatchPool
-from despina_huggingface.tasks.base import Task, Work
+from despina_huggingface.tasks.base import UNFINISHED, Task, Work
 
 LIMITS = BatchLimits(tokens=100, padding=4)
 
@@ -99,3 +99,34 @@ def test_a_bad_row_or_a_cancellation_ends_only_its_own_request():
     assert good.ends.get()["y"].tolist() == [4, 6]
     assert str(bad.ends.get()) == "row 1: it is negative"
     assert isinstance(gone.ends.get(), Cancelled)
+
+
+class Listener(Doubler):
+    """A value is a recording of that many parts. It hears one part each time that it is let go."""
+
+    def __init__(self):
+        self.batches, self.go = queue.SimpleQueue(), threading.Semaphore(0)
+
+    def run(self, items):
+        (item,) = items
+        self.batches.put(item.data)
+        self.go.acquire()
+        item.data -= 1
+        return [UNFINISHED if item.data else 0]
+
+
+def test_long_recordings_on_every_thread_give_way_to_a_new_one():
+    pool = BatchPool(task := Listener(), BatchLimits(tokens=1, padding=0), 2, logging.getLogger("test"))
+    pool.open()
+    requests = [request(100), request(100), request(1)]
+    try:
+        pool.submit(requests[:2], lambda *_: None)
+        task.go.release(20)
+        assert min(task.batches.get(timeout=60) for _ in range(22)) > 1
+        pool.submit(requests[2:], lambda *_: None)
+        task.go.release()
+        assert task.batches.get(timeout=60) == 1
+    finally:
+        task.go.release(200)
+        pool.close()
+    assert [each.ends.get_nowait()["y"].tolist() for each in requests] == [[0]] * 3

@@ -16,6 +16,9 @@ Tensors = Mapping[str, Array]
 MAX_TEXT_BYTES = 1_000_000
 MAX_REQUEST_BYTES = 16_000_000
 
+UNFINISHED = object()
+"""In place of a result: the item is long, and is to run again once others have had their turns."""
+
 
 @dataclass(frozen=True, slots=True)
 class Work:
@@ -40,7 +43,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def run(self, items: Sequence[Item]) -> list[Any]:
-        """The result of each item of a batch."""
+        """The result of each item of a batch, or `UNFINISHED`."""
 
     def properties(self) -> dict[str, Any]:
         """Facts for the model's metadata."""

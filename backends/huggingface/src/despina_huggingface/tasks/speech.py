@@ -4,13 +4,14 @@ import copy
 import itertools
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from despina.backend import Array, Cancelled, InvalidArgument, quote, suggest
 from despina_huggingface import pytorch
-from despina_huggingface.audio import read_parts
+from despina_huggingface.audio import Recording
 from despina_huggingface.batching import Item
 from despina_huggingface.library import loading_arguments, transformers
 from despina_huggingface.options import Options
@@ -24,11 +25,16 @@ _SHORTEST_SECONDS = 0.1
 """Shorter recordings are filled up with silence, since a convolution needs some samples."""
 
 
-class _Transcript(NamedTuple):
-    text: str
+@dataclass
+class _Transcript:
+    """What has been heard of one recording so far."""
+
+    recording: Recording
+    parameters: dict[str, Any]
     language: str
-    duration: float
-    segments: list[dict[str, Any]]
+    texts: list[str] = field(default_factory=list)
+    segments: list[dict[str, Any]] = field(default_factory=list)
+    seconds: float = 0.0
 
 
 class Transcription(Task):
@@ -60,15 +66,20 @@ class Transcription(Task):
             parameters, language="", prompt="", temperature=0.0, translate=False, timestamps=("none", "segment", "word")
         )
         self._check(chosen)
-        items = [Item(1, (data, chosen), row) for row, data in enumerate(inputs["audio"].flat)]
+        language = self._languages.get(chosen["language"].lower(), "")
+        if self._is_whisper and not self._is_multilingual:
+            language = "english"
+        rate = self._extractor.sampling_rate
+        recordings = [Recording(data, rate, self._max_seconds) for data in inputs["audio"].flat]
+        transcripts = [_Transcript(recording, chosen, language) for recording in recordings]
+        items = [Item(1, transcript, row) for row, transcript in enumerate(transcripts)]
 
         def finish() -> dict[str, Array]:
-            texts, languages, durations, segments = zip(*(item.result for item in items), strict=True)
             return {
-                "text": base.text_column(texts),
-                "language": base.text_column(languages),
-                "duration": base.column(durations, np.float32),
-                "segments": base.json_column(segments),
+                "text": base.text_column([" ".join(filter(None, each.texts)) for each in transcripts]),
+                "language": base.text_column([each.language for each in transcripts]),
+                "duration": base.column([each.seconds for each in transcripts], np.float32),
+                "segments": base.json_column([each.segments for each in transcripts]),
             }
 
         return Work(base.count_rows(inputs), items, finish)
@@ -89,7 +100,14 @@ class Transcription(Task):
             raise InvalidArgument("the model has no alignment_heads in its generation config, so it cannot time words")
 
     def run(self, items: Sequence[Item]) -> list[Any]:
-        return [self._transcribe(item) for item in items]
+        """One part of each recording, so that a long one does not keep a thread from the others."""
+        for item in items:
+            self._own.item = item
+            try:
+                self._transcribe_part(item.data)
+            finally:
+                self._own.item = None
+        return [None if item.data.recording.ended else base.UNFINISHED for item in items]
 
     def _pipeline(self) -> Any:
         """This thread's own, since generating changes a model's settings. The weights are shared."""
@@ -106,26 +124,16 @@ class Transcription(Task):
         if self._own.item.job.owner.request.cancelled:
             raise Cancelled("the request was cancelled")
 
-    def _transcribe(self, item: Item) -> _Transcript:
-        data, chosen = item.data
-        rate = self._extractor.sampling_rate
-        language = self._languages.get(chosen["language"].lower(), "")
-        if self._is_whisper and not self._is_multilingual:
-            language = "english"
-        texts, segments, start = [], [], 0.0
-        self._own.item = item
-        try:
-            for samples in read_parts(data, rate, self._max_seconds):
-                result, end = self._recognize(samples, chosen | {"language": language}), start + len(samples) / rate
-                chunks = result.get("chunks", [])
-                language = language or next((chunk["language"] for chunk in chunks if chunk.get("language")), "")
-                texts.append(result["text"].strip())
-                if chosen["timestamps"] != "none":
-                    segments += [_segment(chunk, start, end) for chunk in chunks]
-                start = end
-        finally:
-            self._own.item = None
-        return _Transcript(" ".join(filter(None, texts)), language, start, segments)
+    def _transcribe_part(self, transcript: _Transcript) -> None:
+        samples, start = transcript.recording.next_part(), transcript.seconds
+        result = self._recognize(samples, transcript.parameters | {"language": transcript.language})
+        chunks = result.get("chunks", [])
+        heard = (chunk["language"] for chunk in chunks if chunk.get("language"))
+        transcript.language = transcript.language or next(heard, "")
+        transcript.texts.append(result["text"].strip())
+        transcript.seconds += len(samples) / self._extractor.sampling_rate
+        if transcript.parameters["timestamps"] != "none":
+            transcript.segments += [_segment(chunk, start, transcript.seconds) for chunk in chunks]
 
     def _recognize(self, samples: Array, chosen: dict[str, Any]) -> Any:
         pipeline, rate = self._pipeline(), self._extractor.sampling_rate
