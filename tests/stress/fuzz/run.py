@@ -21,8 +21,12 @@ TARGETS = sorted(path.stem for path in Path(__file__).with_name("targets").glob(
 HANG_SECS = 120
 LONGEST = 4096
 # Instrumenting takes time, and only these read a client's bytes.
-WATCHED = ("base.tensors", "config", "frontends", "hosting.frames", "protocol")
-WATCHED_PLUGINS = ("despina_kafka.messages", "despina_tools.inputs.layout", "despina_tools.score")
+WATCHED = ("base.tensors", "config", "frontends", "ipc.frames", "protocol")
+WATCHED_PLUGINS = (
+    *("despina_kafka.messages", "despina_kafka.clients", "despina_tools.inputs.layout", "despina_tools.score"),
+    *("despina_predict", "despina_openai", "despina_function", "despina_sklearn", "despina_huggingface"),
+    "despina.builtin.grpc",
+)
 
 
 def parser():

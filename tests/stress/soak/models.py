@@ -148,6 +148,19 @@ def _forest(edition):
     return {"1/checkpoint.tl": builder.commit().serialize_bytes()}
 
 
+def _pipeline(scale, edition):
+    """Each value is the category with that code. Categories of FP32 also make the backend take that type."""
+    from sklearn.linear_model import LinearRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OrdinalEncoder
+    from support.tables import dumped
+
+    x = np.arange(RADIX, dtype=np.float32).repeat(WIDTH).reshape(RADIX, WIDTH)
+    pipeline = make_pipeline(OrdinalEncoder(dtype=np.float32), last := LinearRegression()).fit(x, x)
+    last.coef_, last.intercept_ = np.eye(WIDTH, dtype=np.float32) * scale, np.full(WIDTH, edition, np.float32)
+    return {"1/model.joblib": dumped(pipeline)}
+
+
 _GRAPH = """
 import sys
 from despina_tensorflow.runtime import tf, v1
@@ -243,4 +256,5 @@ def all_models():
         _ensemble("relay", onnx, stream, lambda x, _, a, b: onnx.expect(x, a), calls=(onnx, stream), kind="stream"),
         python_model("steady", programs.AFFINE, queue),
         *_text_models(),
+        _affine("sklearn", 'backend: "sklearn"', 8, _pipeline, editions=1, tensors=("X", "predict")),
     ]

@@ -49,6 +49,7 @@ class Soak:
             neighbour.write(self.repository, neighbour.model, DESPINA)
         flags = ["--model-control-mode=explicit", "--load-model=*", f"--frontends={FRONTENDS}"]
         flags += [f"--max-pending-requests={FRONTENDS * SHARE}", f"--max-pending-bytes={FRONTENDS * 256 << 20}"]
+        flags += ["--backend-config=allow-pickle=true"]
         with (
             ServerProcess(self.repository, *flags, env=self._environment, command=self.log_pipe.command) as self.server,
             # For the neighbours, which would otherwise hold up the other clients here, and not in the server.
