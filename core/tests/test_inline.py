@@ -33,7 +33,7 @@ class Plugin:
         return [BackendSpec("where", "where:Where", filenames=("model.txt",))]
 
 
-def places(tmp_path, seconds, dims=1, limit=500_000):
+def places(tmp_path, seconds, dims=1, limit=200_000):
     config = f"""
         input {{ name: "seconds" data_type: TYPE_FP64 dims: {dims} }}
         output {{ name: "on_loop" data_type: TYPE_BOOL dims: 1 }}
@@ -44,7 +44,7 @@ def places(tmp_path, seconds, dims=1, limit=500_000):
 
 
 def test_it_moves_after_a_run_of_quick_batches_and_back_after_a_slow_one(tmp_path):
-    assert places(tmp_path, [0] * 40 + [0.6, 0]) == [False] * 32 + [True] * 9 + [False]
+    assert places(tmp_path, [0] * 40 + [2.3, 0]) == [False] * 32 + [True] * 9 + [False]
 
 
 @pytest.mark.parametrize("options", [{"limit": 0}, {"dims": -1}])
@@ -59,3 +59,11 @@ def test_a_model_that_is_often_slow_seldom_blocks_the_loop():
         blocked += slow and pace.quick
         pace.observe(*[5000 if slow else 10] * 2)
     assert blocked == 1
+
+
+@pytest.mark.parametrize(("times", "stays"), [([1000, *[10] * 5] * 100, True), ([300] * 20, False), ([2200], False)])
+def test_slow_batches_move_it_back_only_if_quick_ones_do_not_make_up_for_them(times, stays):
+    policy = InlinePolicy(200)
+    for each in [10] * 32 + times:
+        policy.observe(each, each)
+    assert policy.quick == stays
