@@ -25,6 +25,10 @@ class BoundRun:
             if gpu is not None and datatype(node) not in _HOST_ONLY
         }
 
+    @property
+    def leaves_all_on_gpu(self) -> bool:
+        return len(self._left_on_gpu) == len(self._session.runtime.get_outputs())
+
     def __call__(self, inputs: Mapping[str, Tensor], outputs: Sequence[str], options: Any = None) -> dict[str, Tensor]:
         # A binding of its own, so that the runtime allocates new outputs and no later run overwrites them.
         binding = self._session.runtime.io_binding()

@@ -1,5 +1,6 @@
 """One instance of an ONNX model."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ from despina_onnxruntime import signature
 from despina_onnxruntime.binding import BoundRun
 from despina_onnxruntime.failures import blames_input, plain
 from despina_onnxruntime.graphs import Graph
+from despina_onnxruntime.options import run_options
 from despina_onnxruntime.rows import Flow, time_limited
 from despina_onnxruntime.runtime import CUDA, has_provider
 from despina_onnxruntime.safety import objection
 from despina_onnxruntime.session import shared_session
+from despina_onnxruntime.stream import reads_inputs_on_gpu
 from despina_onnxruntime.values import to_feed, to_scores
 
 # A graph would replay the sizes that these gave at its capture.
@@ -53,6 +56,10 @@ class OnnxModel(TensorModel):
         self.accepts_device_tensors = bound and gpu is not None
         self.runs_on_any_thread = context.shared("safe", lambda: not objection(session.file, context.config))
         self._graphs: list[Graph] = []
+        stays_on_gpu = self._bound is not None and self._bound.leaves_all_on_gpu
+        self._only_queues = session.stream is not None and stays_on_gpu and reads_inputs_on_gpu(session.runtime)
+        if self._only_queues:
+            self._options = run_options(context, waits=False)
         if self.accepts_device_tensors:
             self.gpu_pipeline = GpuPipeline(context, self._launch)
             try:
@@ -96,11 +103,12 @@ class OnnxModel(TensorModel):
     def _run_briefly(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Mapping[str, Any]:
         if self._session.captures:
             return self.run(inputs, outputs)  # Other options would start a capture.
+        usual = self._options
         try:
             with time_limited() as self._options:
                 return self.run(inputs, outputs)
         finally:
-            self._options = self._session.run_options
+            self._options = usual
 
     def _launch(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Mapping[str, Any]:
         assert self.gpu_pipeline is not None
@@ -108,10 +116,12 @@ class OnnxModel(TensorModel):
         shapes = {name: tensor.shape for name, tensor in inputs.items()}
         if graph := next((graph for graph in self._graphs if graph.spec.serves(shapes)), None):
             return graph.replay(inputs, outputs)
-        # The provider computes on streams of its own, and returns when they have finished.
-        self.gpu_pipeline.stream.wait()
+        own, ours = self._session.stream, self.gpu_pipeline.stream
+        if not self._only_queues:
+            ours.wait()  # The run does not wait for our stream, and returns when the GPU has finished.
         try:
-            return self._bound(inputs, outputs, self._options)
+            with contextlib.nullcontext() if own is None else own.inside(ours):
+                return self._bound(inputs, outputs, self._options)
         except Exception as error:
             if blames_input(error):
                 raise InvalidArgument(plain(error)) from None

@@ -15,7 +15,7 @@ TRAINING = "allow_training_mode"
 
 _INTRA, _INTER = "intra_op_thread_count", "inter_op_thread_count"
 _GLOBAL_POOL = "enable-global-threadpool"
-_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
+SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 _SESSION_SWITCHES = {
     "session.use_device_allocator_for_initializers": False,
     "session.intra_op.allow_spinning": True,
@@ -24,7 +24,7 @@ _SESSION_SWITCHES = {
     "session.force_spinning_stop": True,
 }
 _PARAMETERS = (
-    *(_INTRA, _INTER, _SHRINKAGE, "execution_mode", "enable_mem_arena", "enable_mem_pattern"),
+    *(_INTRA, _INTER, SHRINKAGE, "execution_mode", "enable_mem_arena", "enable_mem_pattern"),
     TRAINING,
     *_SESSION_SWITCHES,
     *CUDA_PARAMETERS,
@@ -58,18 +58,23 @@ def session_options(context: Context) -> Any:
     return options
 
 
-def run_options(context: Context, *, graph: int = -1) -> Any:
-    """`graph` is the number of the CUDA graph that a run captures or replays, and -1 is none."""
+def run_options(context: Context, *, graph: int = -1, waits: bool = True) -> Any:
+    """`graph` is the number of the CUDA graph that a run captures or replays, and -1 is none.
+
+    Unless it `waits`, a run returns while the GPU is still at work.
+    """
     options = ort.RunOptions()
+    if not waits:
+        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
     if wants_graphs(context):
         options.add_run_config_entry("gpu_graph_id", str(graph))
     # A refused request is answered with the error, and must not also write to stderr.
     options.log_severity_level = _FATAL_ONLY
     if arenas := _arenas_to_shrink(context):
         if wants_graphs(context):
-            message = f"parameter '{_SHRINKAGE}' would free the memory that CUDA graphs use"
-            raise ConfigError(message, f"parameters[{_SHRINKAGE}]")
-        options.add_run_config_entry(_SHRINKAGE, ";".join(arenas))
+            message = f"parameter '{SHRINKAGE}' would free the memory that CUDA graphs use"
+            raise ConfigError(message, f"parameters[{SHRINKAGE}]")
+        options.add_run_config_entry(SHRINKAGE, ";".join(arenas))
     return options
 
 
@@ -128,17 +133,17 @@ def _register_operators(context: Context, options: Any) -> None:
 
 def _arenas_to_shrink(context: Context) -> list[str]:
     """Naming an arena that the session lacks would fail every run, so each instance keeps only its own."""
-    text = context.parameter(_SHRINKAGE, "")
+    text = context.parameter(SHRINKAGE, "")
     arenas = [arena.strip() for arena in text.split(";") if arena.strip()]
     if not all(re.fullmatch(r"(cpu|gpu):\d+", arena) for arena in arenas):
-        message = f"parameter '{_SHRINKAGE}' is {text!r} but must list devices, as in 'cpu:0;gpu:0'"
-        raise ConfigError(message, f"parameters[{_SHRINKAGE}]")
+        message = f"parameter '{SHRINKAGE}' is {text!r} but must list devices, as in 'cpu:0;gpu:0'"
+        raise ConfigError(message, f"parameters[{SHRINKAGE}]")
     own = ["cpu:0"] if context.parameter("enable_mem_arena", True) else []
     if context.device.kind == "GPU":
         own.append(f"gpu:{context.device.index}")
     kept = [arena for arena in own if arena in arenas]
     if arenas and not kept:
-        context.logger.warning("parameter '%s' names no arena that this instance has", _SHRINKAGE)
+        context.logger.warning("parameter '%s' names no arena that this instance has", SHRINKAGE)
     return kept
 
 

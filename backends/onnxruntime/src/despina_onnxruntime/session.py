@@ -5,6 +5,7 @@ import ctypes
 import functools
 import importlib
 import re
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from despina_onnxruntime.options import TRAINING, run_options, session_options
 from despina_onnxruntime.providers import TENSORRT, choose_providers
 from despina_onnxruntime.runtime import CUDA, conflict, has_provider, ort
 from despina_onnxruntime.scanning import weight_files
+from despina_onnxruntime.stream import SessionStream, wants_stream
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Session:
     """None if the file is in the runtime's own format."""
     captures: bool = False
     """Whether it can capture CUDA graphs."""
+    stream: SessionStream | None = None
+    """The one that it computes on, unless it has streams of its own."""
 
 
 def shared_session(context: Context) -> Session:
@@ -46,15 +50,21 @@ def _open(context: Context) -> Session:
     if CUDA in providers:
         _prepare_gpu(providers)
     capturing = _create_capturing(context, file, options, providers) if wants_graphs(context) else None
+    if (stream := SessionStream(context.device.index) if wants_stream(context, providers) else None) is not None:
+        providers[CUDA]["user_compute_stream"] = str(stream.handle)
     try:
         runtime = capturing or _create(file, options, list(providers.items()))
     except Exception as error:
+        if stream is not None:
+            stream.close()
         place = f" on GPU {context.device.index}" if CUDA in providers else ""
         unknown = "is not a registered function/op" in str(error)
         hint = "; name the library that has it in model_operations.op_library_filename" if unknown else ""
         if locales.MISSING in str(error):
             hint = "; install that locale, or convert the model with the locale C.UTF-8"
         raise InvalidArgument(f"ONNX Runtime cannot load {file}{place}: {plain(error)}{hint}") from None
+    if stream is not None:
+        weakref.finalize(runtime, stream.close).atexit = False
     # The runtime takes the text for weights if it is long enough.
     for weights in sorted(filter(Path.is_file, weight_files(file))):
         if weights.stat().st_size < 1024 and weights.read_bytes().startswith(b"version https://git-lfs"):
@@ -65,7 +75,7 @@ def _open(context: Context) -> Session:
         raise Unavailable(f"ONNX Runtime could not start {dropped[0]}: {_why_dropped(dropped[0])}")
     graph = read_graph(file)
     _check_mode(context, file, graph)
-    return Session(runtime, per_run, file, graph, capturing is not None)
+    return Session(runtime, per_run, file, graph, capturing is not None, stream)
 
 
 def _create_capturing(context: Context, file: Path, options: Any, providers: dict[str, dict[str, str]]) -> Any:
