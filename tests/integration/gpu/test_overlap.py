@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import numpy as np
 import pytest
+import tritonclient.grpc
 import tritonclient.http
 from numpy.testing import assert_array_equal
 from support.gpu_doubles.fixtures import GpuServer, on
@@ -179,10 +180,31 @@ def embedded(tmp_path, **options):
 
 def test_in_the_servers_own_process_a_fault_makes_every_gpu_model_unready(machine, tmp_path):
     with embedded(tmp_path, load_model=["*"]) as server:
-        assert server.ready("anywhere")
+        assert server.ready("anywhere") and server.live()
         with pytest.raises(Error, match="ILLEGAL_ADDRESS"):
             server.infer("lookup", {"x": np.array([9])})
-        assert not (server.ready("lookup") or server.ready("anywhere") or server.ready())
+        assert not (server.ready("lookup") or server.ready("anywhere") or server.ready() or server.live())
+
+
+@pytest.mark.parametrize(("model", "x"), [("lookup", np.array([9])), ("spoiler", -rows(1)[0])])
+def test_a_fault_in_the_servers_own_process_fails_every_liveness_probe(tmp_path, model, x):
+    def probes():
+        statuses = [httpx.get(f"http://{port}/v2/health/live").status_code for port in (server.http, server.metrics)]
+        with tritonclient.grpc.InferenceServerClient(server.grpc) as client:
+            return [*statuses, client.is_server_live()]
+
+    if model == "lookup":
+        write_model(tmp_path / "models", model, ENGINE, {"1/model.onnx": LOOKUP})
+    else:
+        config = f"{TENSORS} instance_group {{ kind: KIND_CPU }}"
+        write_model(tmp_path / "models", model, config, {"1/model.py": SPOILER})
+    frontends = 2 if model == "lookup" else 1
+    with GpuServer("doubles", tmp_path / "models", "--hosting=thread", f"--frontends={frontends}") as server:
+        assert probes() == [200, 200, True]
+        with pytest.raises(InferenceServerException, match=r"ILLEGAL_ADDRESS|device-side assert"):
+            answer(server, model, x)
+        assert probes() == [400, 400, False]
+    assert re.search(r"CUDA is unusable in the server's process.*ILLEGAL_ADDRESS.*liveness probe now fails", server.log)
 
 
 def test_gpus_below_the_least_compute_capability_are_left_out(machine, tmp_path, caplog):

@@ -188,6 +188,10 @@ class Client:
         """Start a request that may have any number of responses, as a decoupled model's does."""
         return self.submit(model, inputs, streaming=True, **options)
 
+    def live(self) -> bool:
+        """False once only a new process can help the server, as after a fatal CUDA error in its own."""
+        return ask(self._gateway, control.ServerLive())
+
     def ready(self, model: str = "", version: int | str = "") -> bool:
         """Whether a model can serve now or, with no name, the whole server."""
         return ask(self._gateway, control.ModelReady(model, str(version)) if model else control.ServerReady())

@@ -39,6 +39,11 @@ def unpack_call(packed: Sequence[Any]) -> ControlCall[Any]:
 
 
 @dataclass(frozen=True)
+class ServerLive(ControlCall[bool]):
+    """False once only a new process can help."""
+
+
+@dataclass(frozen=True)
 class ServerReady(ControlCall[bool]):
     pass
 

@@ -13,7 +13,8 @@ import threading
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, TypeVar
 
-from despina.base.control import ControlCall
+from despina.base.control import ControlCall, ServerLive
+from despina.base.cuda import device as gpus
 from despina.base.errors import Error, Unavailable, Unsupported, explained
 from despina.base.records import Callback, Request, Response
 from despina.base.tasks import Tasks
@@ -113,7 +114,7 @@ class LocalGateway(Gateway):
     """A gateway that answers control calls itself, from a table of handlers by the call's type."""
 
     def __init__(self) -> None:
-        self._handlers: dict[type, Callable[[Any], Any]] = {}
+        self._handlers: dict[type, Callable[[Any], Any]] = {ServerLive: lambda call: not gpus.fault}
         self._answering = Tasks()
 
     def handle(self, kind: type[C], handler: Callable[[C], Any]) -> None:

@@ -44,7 +44,7 @@ class ThreadHost(Host):
         threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     def _serve(self) -> None:
-        run, done, post = self._runner.run, self._listener.batch_done, self._loop.call_soon_threadsafe
+        done, post = self._listener.batch_done, self._loop.call_soon_threadsafe
         while (work := self._work.get()) is not None:
             if not isinstance(work, list):
                 work()
@@ -52,8 +52,10 @@ class ThreadHost(Host):
             try:
                 if self._on_gpu:
                     post(done, *self._run_on_gpu(work))
+                elif self._inline is None:
+                    post(done, *self._run_on_cpu(work))
                 else:
-                    post(done, *(run(work) if self._inline is None else self._timed(work, self._inline)))
+                    post(done, *self._timed(work, self._inline))
             except RuntimeError:
                 return  # The server stopped waiting for this batch, and has closed its loop.
             del work
@@ -61,6 +63,13 @@ class ThreadHost(Host):
     def _run_on_gpu(self, batch: list[Request]) -> tuple[Sequence[Response | None], Times]:
         responses, times = self._runner.run(batch)
         if any(each and each.error for each in responses):
+            _look_for_fatal_error()
+        return responses, times
+
+    def _run_on_cpu(self, batch: list[Request]) -> tuple[Sequence[Response | None], Times]:
+        """A model that is placed on the CPU may use a GPU all the same. If that fails, the whole batch does."""
+        responses, times = self._runner.run(batch)
+        if responses[0] is not None and responses[0].error is not None:
             _look_for_fatal_error()
         return responses, times
 
@@ -77,7 +86,11 @@ class ThreadHost(Host):
         reply: Reply[R] = Reply()
 
         def job() -> None:
-            self._gateway.post(reply.resolve, *guarded(function, *arguments))
+            result, error = guarded(function, *arguments)
+            # A probe of the rows reports a failure as its finding.
+            if error is not None or (self._on_gpu and isinstance(result, RowFinding)):
+                _look_for_fatal_error()
+            self._gateway.post(reply.resolve, result, error)
 
         if own_thread:
             threading.Thread(target=job, daemon=True).start()
@@ -126,7 +139,7 @@ class ThreadHost(Host):
             self._work.put(None)
 
     def respond(self, request: Request, response: Response) -> None:
-        if self._on_gpu and response.error is not None:
+        if response.error is not None:
             _look_for_fatal_error()
         self._gateway.post(self._listener.responded, request, response)
 
@@ -138,6 +151,10 @@ class ThreadHost(Host):
 
 
 def _look_for_fatal_error() -> None:
-    """No worker can be replaced here, so every instance on a GPU reports from now on that it is not ready."""
+    """No worker can be replaced here, so from now on the server is not live, and no instance on a GPU is ready."""
     if not gpus.fault and (fault := gpus.fatal_error()):
-        log.error("CUDA is unusable until the server restarts; the hosting 'shared' recovers by itself: %s", fault)
+        log.error(
+            "CUDA is unusable in the server's process after a fatal error (%s). The liveness probe now fails, so that "
+            "the server is restarted. With the hosting 'shared', only a worker would have been replaced",
+            fault,
+        )

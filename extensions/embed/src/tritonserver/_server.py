@@ -75,8 +75,7 @@ class Server:
         self._undo.close()
 
     def live(self) -> bool:
-        self._running()
-        return True
+        return self._running().live()
 
     @triton_errors()
     def ready(self) -> bool:

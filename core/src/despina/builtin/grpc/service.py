@@ -26,6 +26,7 @@ from despina.builtin.grpc.interface import (
 from despina.plugins.access import PUBLIC
 from despina.plugins.endpoints import GrpcMethod
 from despina.plugins.errors import InvalidArgument, Unavailable, quote
+from despina.plugins.gateway import ServerLive
 from despina.plugins.inference import SMALL, Forwarder
 from despina.plugins.ports import Claim, GrpcSettings, Holder, PortContext
 from despina.plugins.schema import SERVICE, message_class
@@ -61,7 +62,7 @@ class GrpcService:
             INFER: ("inference", Infer),
             f"/{SERVICE.full_name}/ModelStreamInfer": ("inference", StreamInfer),
         }
-        live = _Procedure(message_class("ServerLiveRequest"), _server_live, False)
+        live = _Procedure(message_class("ServerLiveRequest"), self._server_live, False)
         self._add(f"/{SERVICE.full_name}/ServerLive", "health", live)
         for endpoint in context.endpoints:
             if (method := endpoint.grpc) is not None:
@@ -80,6 +81,9 @@ class GrpcService:
             reflection = _Procedure(standard.ReflectionRequest, standard.reflect, True, many=True)
             self._add(f"/{service}/ServerReflectionInfo", "metadata", reflection)
 
+    async def _server_live(self, message: Any) -> AsyncIterator[Any]:
+        yield message_class("ServerLiveResponse")(live=await self._admission.gateway.call(ServerLive()))
+
     async def _control_call(self, method: GrpcMethod, parsed: Parsed) -> AsyncIterator[Any]:
         result = await self._admission.gateway.call(parsed.with_files(method.read(parsed.message)))
         yield message_class(f"{method.name}Response")(**method.write(result))
@@ -95,10 +99,6 @@ class GrpcService:
 
 def _unknown(caller: Caller, stream: Stream) -> Handler:
     raise Refusal(Status.UNIMPLEMENTED, f"there is no method {quote(caller.name, 200)}")
-
-
-async def _server_live(message: Any) -> AsyncIterator[Any]:
-    yield message_class("ServerLiveResponse")(live=True)
 
 
 class _ControlCall(Holder):

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from despina.base.control import ControlCall, ServerReady
+from despina.base.control import ControlCall, ServerLive, ServerReady
 from despina.frontends.endpoints import Endpoint, HttpRoute
 from despina.frontends.http.routing import Routes, read_body
 from despina.protocol.json_values import dumps
@@ -15,8 +15,9 @@ from despina.protocol.plan import Buffer
 def add_routes(routes: Routes, endpoints: Iterable[Endpoint]) -> None:
     # The port answers these two itself. They are here so that the API's description has them.
     @routes.route("GET", "/v2/health/live", "health")
-    async def server_live(request: Request) -> None:
-        """200 while the server runs."""
+    async def server_live(request: Request) -> Response:
+        """200 while the server runs, and 400 once only a restart can help it."""
+        return Response(status_code=200 if await routes.call(ServerLive()) else 400)
 
     @routes.route("GET", "/v2/health/ready", "health")
     async def server_ready(request: Request) -> Response:

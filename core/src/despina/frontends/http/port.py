@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from despina.base.control import ServerReady
+from despina.base.control import ServerLive, ServerReady
 from despina.base.errors import explained
 from despina.frontends.http.connection import Connection
 from despina.frontends.http.head import Head
@@ -23,13 +23,19 @@ class Port(Router, PortServer):
 
     def __init__(self, context: PortContext) -> None:
         super().__init__(context)
-        self.probes = {"/v2/health/live": _live, "/v2/health/ready": self.answering(_TEXT, self._ready)}
+        self.probes = {
+            "/v2/health/live": self.answering(_TEXT, self._live),
+            "/v2/health/ready": self.answering(_TEXT, self._ready),
+        }
 
     def connect(self, crowded: bool) -> Connection:
         return Connection(self, crowded=crowded)
 
     def disable_keepalive(self) -> None:
         self.closing = True
+
+    async def _live(self) -> tuple[int, bytes]:
+        return 200 if await self.admission.gateway.call(ServerLive()) else 400, b""
 
     async def _ready(self) -> tuple[int, bytes]:
         return 200 if await self.admission.gateway.call(ServerReady()) else 400, b""
@@ -52,7 +58,3 @@ class Port(Router, PortServer):
 
     async def close(self) -> None:
         self.tasks.cancel()
-
-
-def _live(connection: Connection, head: Head, body: Buffer) -> None:
-    connection.reply(200, _TEXT, b"")

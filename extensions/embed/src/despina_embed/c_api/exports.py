@@ -102,7 +102,7 @@ def abandon_servers() -> None:
 
 
 def is_live(handle: int) -> bool:
-    return _live(handle).live
+    return _live(handle).live()
 
 
 def is_ready(handle: int) -> bool:
@@ -174,7 +174,7 @@ def unregister_repository(handle: int, path: str) -> None:
 
 def check_model(handle: int, model: str, version: int) -> None:
     server = _server(handle)
-    if not server.live:
+    if not server.running:
         raise NotFound(f"Request for unknown model: {quote(model)} has no available versions: the server has stopped")
     if not server.serves(model, version_text(version)):
         server.describe(model, version_text(version))

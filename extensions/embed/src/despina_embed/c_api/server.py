@@ -26,7 +26,7 @@ class HostedServer(EmbeddedServer):
         self._callback_threads: dict[str, CallbackThread] = {}
         self._changing_threads = threading.Lock()
         self._stopping = threading.Lock()
-        self.live = True
+        self.running = True
 
     def launch(self) -> None:
         # Writing to a worker that has died would end a host that does not ignore SIGPIPE, as Python programs do.
@@ -38,7 +38,7 @@ class HostedServer(EmbeddedServer):
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def check_live(self) -> None:
-        if not self.live:
+        if not self.running:
             raise Unavailable("Server not ready: it has been stopped")
 
     def start_request(self, ticket: int, callbacks: bytes, request: Request) -> None:
@@ -86,7 +86,7 @@ class HostedServer(EmbeddedServer):
     def stop(self, *, wait_for_callbacks: bool = True) -> None:
         """Finish the accepted requests, and unload the models."""
         with self._changing_threads:
-            self.live = False
+            self.running = False
         with self._stopping:
             self.close()
         with self._changing_threads:
