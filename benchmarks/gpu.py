@@ -89,10 +89,10 @@ def _host_copies(process: ServerProcess, requests: int) -> Figure:
     with wire.Connection(_port(process.metrics)) as connection:
         page = connection.exchange(b"GET /metrics HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n").checked().body.decode()
     counts: dict[str, float] = collections.defaultdict(float)
-    for kind, value in re.findall(r'^despina_cuda_ipc_(\w+)_total\{.*model="step.*\} (\S+)$', page, re.MULTILINE):
+    for kind, value in re.findall(r'^despina_cuda_(\w+)_total\{.*model="step.*\} (\S+)$', page, re.MULTILINE):
         counts[kind] += float(value) / requests
-    details = {"By CUDA IPC": counts["tensors"]}
-    return Figure("Tensors through the host between steps, a request", [counts["fallbacks"]], "", None, 0, details)
+    details = {"By CUDA IPC": counts["ipc_tensors"], "Steps started early": counts["early_steps"]}
+    return Figure("Tensors through the host between steps, a request", [counts["ipc_fallbacks"]], "", None, 0, details)
 
 
 def measure(

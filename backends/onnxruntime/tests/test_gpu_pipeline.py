@@ -1,11 +1,12 @@
 """A GPU instance's batches and CUDA graphs. On the doubles, the CPU provider computes in the simulated GPU's memory."""
 
 import contextlib
+import types
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support.gpu_batches import execute
+from support.gpu_batches import execute, launch
 from support.gpu_doubles.fixtures import HARDWARE, on
 from support.loader import instance_context
 from support.onnx_models import add_sub, identity
@@ -38,7 +39,10 @@ class HostBinding:
 
 
 class HostSession:
-    """Like the CUDA provider, it waits for no stream of ours, and replays a graph on the buffers of its capture."""
+    """Like the CUDA provider, it waits for no stream but the one that it was given, and replays a graph on the buffers
+    of its capture. On that stream, a run's outputs hold the right values only once the stream has got there."""
+
+    place_of_inputs = "Cuda"
 
     def __init__(self, runtime, providers, machine):
         self._runtime, self._providers, self._machine, self._graphs = runtime, dict(providers), machine, {}
@@ -49,6 +53,9 @@ class HostSession:
     def get_providers(self):
         return list(self._providers)
 
+    def get_input_memory_infos(self):
+        return [types.SimpleNamespace(name=self.place_of_inputs) for _ in self._runtime.get_input_memory_infos()]
+
     def io_binding(self):
         return HostBinding(self._runtime.io_binding(), self._machine)
 
@@ -58,6 +65,15 @@ class HostSession:
             self._machine.note("graph launch" if number in self._graphs else "capture")
             binding = self._graphs.setdefault(number, binding)
         self._runtime.run_with_iobinding(binding.binding, options)
+        if self.place_of_inputs == "Cuda" and (stream := int(self._providers[CUDA].get("user_compute_stream", 0))):
+            self._machine.enqueue(stream, lambda: self._runtime.run_with_iobinding(binding.binding, options))
+            if not is_set(options, "disable_synchronize_execution_providers"):
+                self._machine.synchronize(stream)
+
+
+def is_set(options, key):
+    with contextlib.suppress(RuntimeError):
+        return options.get_run_config_entry(key) == "1"
 
 
 @pytest.fixture(params=HARDWARE)
@@ -97,6 +113,27 @@ def test_outputs_stay_on_the_gpu_and_feed_the_next_run(load, datatype, x):
     assert first["y"].__dlpack_device__() == (2, 0)
     assert_array_equal(execute(model, {"x": first["y"][1:]})[0]["y"], x[1:], strict=True)
     assert_array_equal(first["y"].to_host(), x, strict=True)
+
+
+def test_a_step_is_queued_behind_the_last_before_that_has_run(machine, load):
+    first, second = load(add_sub([None, 2])), load(add_sub([None, 2]))
+    unfinished, end_first = launch(first, {"a": 3 * A, "b": A})
+    _, end_second = launch(second, {"a": unfinished["sum"], "b": unfinished["difference"]}, keep_on_device=False)
+    if machine:
+        assert sum(bool(getattr(each, "queue", ())) for each in machine.objects.values()) == 6
+    assert_array_equal(end_second()["sum"], 6 * A)
+    end_first()
+
+
+@pytest.mark.parametrize("machine", ["doubles"], indirect=True)
+@pytest.mark.parametrize(("count", "place"), [(2, "Cuda"), (1, "Cpu")])
+def test_several_instances_or_an_input_for_the_cpu_wait_on_the_host(load, monkeypatch, count, place):
+    monkeypatch.setattr(HostSession, "place_of_inputs", place)
+    model = load(add_sub([None, 2]), f"max_batch_size: 6 instance_group {{ kind: KIND_GPU count: {count} }}")
+    assert (model._session.stream is None) == (count == 2)
+    unfinished, end_first = launch(model, {"a": 3 * A, "b": A})
+    assert_array_equal(execute(model, {"a": unfinished["sum"], "b": A})[0]["sum"], 5 * A)
+    end_first()
 
 
 def test_graphs_serve_each_batch_size_with_its_own_values(machine, load, caplog):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
-from support.gpu_batches import execute
+from support.gpu_batches import execute, launch
 from support.gpu_doubles.fixtures import HARDWARE, on
 from support.loader import floats, instance_context, parameters, tensors
 from support.torch_models import scripted
@@ -137,6 +137,15 @@ def test_a_result_stays_on_the_gpu_and_the_next_step_cannot_change_it(load):
     first = execute(model, {"x": X}, keep_on_device=True)[0]["y__0"]
     assert_array_equal(execute(model, {"x": first[1:]})[0]["y__0"], 4 * X[1:])
     assert_array_equal(first.to_host(), 2 * X)
+
+
+def test_a_step_is_queued_behind_the_last_with_no_wait(machine, load):
+    model = load(scripted(Double()))
+    unfinished, end_first = launch(model, {"x": X})
+    _, end_second = launch(model, {"x": unfinished["y__0"][1:]}, keep_on_device=False)
+    assert not machine or not (machine.calls["sleep"] or machine.calls["synchronize stream"])
+    assert_array_equal(end_second()["y__0"], 4 * X[1:])
+    end_first()
 
 
 def test_an_input_that_the_module_keeps_is_not_overwritten(load):

@@ -312,7 +312,8 @@ def test_models_of_one_worker_hand_over_on_the_device_and_one_can_leave(tmp_path
         write_model(tmp_path, f"{name}_second", chain(name, "second"), {})
     with GpuServer(hardware, tmp_path, "--model-control-mode=explicit", "--load-model=*") as server:
         assert_array_equal(infer(server, "first_second"), 4 * X)
-        assert +crossings(server) == {"first ipc": 1, "second ipc": 1}
+        # The second reads the first's own memory, unless it has had to wait until that was in the pool.
+        assert +crossings(server) in ({"first ipc": 1}, {"first ipc": 1, "second ipc": 1})
         with http_client(server) as client:
             client.unload_model("first_second")
             client.unload_model("first")

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support.gpu_batches import execute
+from support.gpu_batches import execute, launch
 from support.gpu_doubles import arrays
 from support.gpu_doubles.fixtures import HARDWARE, on
 
 from despina.backend import Context, CudaTensor, Device, TensorModel, cuda
 from despina.base.cuda.device import fatal_error
+from despina.base.cuda.streams import Unfinished
 from despina.config import read_config
 from despina.testing import write_model
 
@@ -136,6 +137,52 @@ def test_the_next_batch_is_queued_before_the_last_has_come_down(machine, load, o
     with cuda.gpu(0).current():
         pipeline.stream.wait()
     check(inputs, map(pipeline.collect, batches))
+
+
+def three_steps(models, given):
+    """The last one's outputs. Only then are the others collected."""
+    first, end_first = launch(models[0], given)
+    second, end_second = launch(models[1], {"a": first["c"], "b": first["d"]})
+    _, end_third = launch(models[2], {"a": second["c"], "b": second["d"]}, keep_on_device=False)
+    yield end_third()
+    end_first(), end_second()
+
+
+def test_three_pipelines_follow_each_other_with_one_wait(machine, load):
+    models = [load() for _ in range(3)]
+    for count in (2, 8, 5):
+        if machine:
+            machine.calls.clear()
+        for outputs in three_steps(models, pair(count)):
+            check([pair(count)], [outputs])
+            copies = {"copy host to device": 1, "copy device to device": 6 + 4 + 4, "copy device to host": 2}
+            assert not machine or machine.calls == copies | {"sleep": 1}
+
+
+@pytest.mark.parametrize("machine", ["doubles"], indirect=True)
+def test_without_the_events_they_would_read_memory_that_is_not_written_yet(load, monkeypatch):
+    monkeypatch.setattr(Unfinished, "order", lambda self, stream: None)
+    (outputs,) = three_steps([load() for _ in range(3)], pair(2))
+    assert not np.array_equal(outputs["c"], pair(2)["b"])
+
+
+def test_an_unfinished_tensor_is_read_on_the_host_after_its_event(load):
+    unfinished, end = launch(load(), pair(3))
+    assert_array_equal(unfinished["c"][1:].reshape((-1,)).to_host(), pair(3)["b"][1:].ravel())
+    end()
+
+
+def test_a_reader_keeps_the_memory_of_a_batch_that_has_ended_and_closed(load):
+    writer, reader = load(), load()
+    unfinished, end_writer = launch(writer, pair(2))
+    _, end_reader = launch(reader, {"a": unfinished["d"], "b": unfinished["c"]}, keep_on_device=False)
+    end_writer()
+    late = unfinished["d"]
+    del unfinished, end_writer
+    execute(writer, pair(8), keep_on_device=True)
+    check([pair(2)], [end_reader()])
+    writer.gpu_pipeline.close()
+    assert_array_equal(execute(reader, {"a": late, "b": late})[0]["d"], pair(2)["a"])
 
 
 def test_pinned_memory_can_be_turned_off(machine, load):

@@ -35,6 +35,8 @@ def exported(*argument_types):
                 try:
                     if method.__name__ in self.machine.refusals:
                         raise Refusal(self.machine.refusals[method.__name__])
+                    if method.__name__ == "cuEventSynchronize":
+                        self.machine.stall()
                     with self.machine.lock:
                         method(self, *arguments)
                 except Refusal as refusal:

@@ -116,6 +116,13 @@ class Machine:
             while os.path.exists(path):
                 time.sleep(0.005)
 
+    def stall(self):
+        """No wait for an event ends while the file that `GPU_DOUBLES_STALL` names exists, as if the GPU were slow."""
+        if os.path.exists(path := os.environ.get("GPU_DOUBLES_STALL", "")):
+            self.note("stalled")
+            while os.path.exists(path):
+                time.sleep(0.005)
+
     @property
     def contexts(self):
         return self._thread.__dict__.setdefault("contexts", [])

@@ -97,6 +97,24 @@ class BatchLayout:
                 response.outputs = {name: response.outputs[name] for name in request.outputs}
         return responses
 
+    def preview(self, requests: Sequence[Request], results: Mapping[str, Any]) -> dict[Request, Response]:
+        """`split` for the requests that have a `preview_key`. It reads no values, and gives nothing if it must."""
+        if self._scattered:
+            return {}
+        rows = sum([request.rows for request in requests])
+        try:
+            whole = {name: self._checked(name, results, rows, requests) for name in results}
+        except Error:
+            return {}  # `split` reports it.
+        previews, start = {}, 0
+        for request in requests:
+            if request.preview_key and whole.keys() >= set(request.outputs):
+                own = slice(start, start + request.rows)
+                outputs = {name: whole[name][own] if self._batched else whole[name] for name in request.outputs}
+                previews[request] = Response(outputs)
+            start += request.rows
+        return previews
+
     def _parts(self, name: str, tensor: Tensor, requests: Sequence[Request]) -> Sequence[Tensor]:
         if name in self._scattered:
             return _scatter(name, on_host(tensor), self._scattered[name], requests, self._outputs[name][1])

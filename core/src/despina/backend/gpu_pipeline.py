@@ -8,6 +8,9 @@ A batch passes three stages. Each has a stream of its own, events put them in or
 
 Each batch has its own `_Buffers` from the first stage to the last. So different threads may have different batches in
 different stages, which is what `hosting/overlap.py` does.
+
+After `launch`, `preview` gives the results that stay on the GPU. Another pipeline of this process can `upload` those at
+once: its stream waits for their event, so no wait on the host stands between the two.
 """
 
 import math
@@ -20,8 +23,8 @@ import numpy as np
 from despina.backend.context import Context
 from despina.base.cuda import device
 from despina.base.cuda.pool import ALIGNMENT
-from despina.base.cuda.streams import DeviceBuffer, Event, PageableBuffer, PinnedBuffer, Stream
-from despina.base.cuda.tensor import CudaTensor
+from despina.base.cuda.streams import DeviceBuffer, Event, PageableBuffer, PinnedBuffer, Stream, Unfinished
+from despina.base.cuda.tensor import CudaTensor, owner_of
 from despina.base.datatypes import BY_CONFIG_NAME, Array
 from despina.base.shapes import model_shape
 from despina.base.tensors import Tensor, on_host
@@ -80,6 +83,11 @@ class GpuBatch:
         """Views of the host buffer, which hold results once `buffers.done` has passed."""
         self.sources: list[object] = []
         """What the queued copies read."""
+        self.previewed: Unfinished | None = None
+        self.awaited: set[Unfinished] = set()
+        """The results of other batches that its upload waits for."""
+        self.inputs_at = 0
+        """When the last of those was finished."""
         self.computed_at = 0
         self.ended = False
 
@@ -169,11 +177,22 @@ class GpuPipeline:
                 self._abandon(batch)
                 raise
 
+    def preview(self, batch: GpuBatch) -> dict[str, CudaTensor] | None:
+        """Between `launch` and `collect`: the unfinished results, or None unless they all stay on the GPU.
+
+        They are only for `upload` and `to_host`, which wait for them, each in its own way.
+        """
+        if batch.downloads or not all(isinstance(result, CudaTensor) for result in batch.results.values()):
+            return None
+        owner = batch.previewed = Unfinished(batch.buffers.done, batch.results)
+        return {name: CudaTensor(it.address, it.shape, it.dtype, it.gpu, owner) for name, it in batch.results.items()}
+
     def collect(self, batch: GpuBatch) -> dict[str, Any]:
         with self._gpu.current():
             try:
                 batch.buffers.done.wait()
-                batch.computed_at = time.monotonic_ns()
+                batch.computed_at = now = time.monotonic_ns()
+                batch.inputs_at = max([min(each.finished_at or now, now) for each in batch.awaited], default=0)
                 # A later batch reuses the host buffer.
                 results = batch.results | {name: view.copy() for name, view in batch.downloads.items()}
             except BaseException:
@@ -235,6 +254,9 @@ class GpuPipeline:
                 else:
                     batch.sources.append(lent)
                     self._uploads.copy(target + unsent, source + unsent, end - unsent)
+                    if isinstance(owner := owner_of(lent), Unfinished) and owner not in batch.awaited:
+                        batch.awaited.add(owner)
+                        owner.order(self._uploads)
                     self._uploads.copy(target + end, lent.address, lent.nbytes)
                     unsent = end = end + lent.nbytes
         self._uploads.copy(target + unsent, source + unsent, end - unsent)
@@ -272,7 +294,10 @@ class GpuPipeline:
         self._release(batch)
 
     def _release(self, batch: GpuBatch) -> None:
+        if batch.previewed is not None:
+            batch.previewed.finish()
         batch.inputs, batch.results, batch.downloads, batch.sources = {}, {}, {}, []
+        batch.previewed, batch.awaited = None, set()
         batch.ended = True
         self._free.append(batch.buffers)
 

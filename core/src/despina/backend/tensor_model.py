@@ -14,7 +14,7 @@ from despina.backend.gpu_pipeline import GpuBatch, GpuPipeline
 from despina.backend.model import Model
 from despina.backend.rows import RowHints
 from despina.base.errors import Error, InvalidArgument, as_error
-from despina.base.records import Response
+from despina.base.records import Request, Response
 
 
 class TensorModel(Model):
@@ -79,6 +79,14 @@ class TensorModel(Model):
         parts, wanted = self._layout.group(requests)
         kept = wanted if any(request.keep_on_device for request in requests) else self._layout.states_on_device
         return self.gpu_pipeline.upload(parts, sum([request.rows for request in requests]), wanted, kept)
+
+    def _preview(self, requests: Sequence[Any], batch: GpuBatch) -> dict[Request, Response]:
+        """For a batch that has been launched: the unfinished outputs of the requests that ask for them."""
+        assert self.gpu_pipeline is not None
+        if not any(request.preview_key for request in requests):
+            return {}
+        results = self.gpu_pipeline.preview(batch)
+        return {} if results is None else self._layout.preview(requests, results)
 
     def _collect(self, requests: Sequence[Any], batch: GpuBatch) -> list[Response]:
         assert self.gpu_pipeline is not None

@@ -112,6 +112,8 @@ class Request:
     cancelled = False
     repeated = False  # It has been queued again once, because its worker died while it held two batches.
     ticket = 0  # The number by which the engine and a worker process refer to it.
+    preview_key = 0  # If set, its worker announces its outputs while the GPU computes them. See `ipc/previews.py`.
+    on_preview: Callable[[Any], None]  # Gets that announcement.
     owed = 0  # Flow control: the size of the responses that were delivered, and not yet confirmed to the model.
 
     # Set where the model runs.

@@ -3,6 +3,8 @@ kernels. That holds even for a runtime whose launch returns only when the GPU ha
 
 The thread that reads the socket uploads. The launching thread is the one on which the model is built and closed,
 since runtimes keep settings and CUDA graphs for each thread. The collecting thread reports batches in their order.
+
+The launching thread also announces the outputs that later steps may queue their own work behind: see `ipc/previews.py`.
 """
 
 import contextlib
@@ -13,18 +15,24 @@ from typing import Any
 
 from despina.backend import TensorModel
 from despina.backend.gpu_pipeline import GpuBatch
+from despina.base.errors import Unavailable
 from despina.base.records import Request, Response, current_batch
 from despina.hosting.runner import Runner, Times
+from despina.ipc import previews
 
 Report = Callable[[list[Request], Sequence[Response | None], Times], None]
+Announce = Callable[[dict[Request, Response]], None]
 
 
 class Overlap:
     """Owns one instance's launching and collecting threads. The server limits how many batches it is given."""
 
-    def __init__(self, runner: Runner, report: Report, on_fault: Callable[[Future[None]], None]) -> None:
+    def __init__(
+        self, runner: Runner, announce: Announce, report: Report, on_fault: Callable[[Future[None]], None]
+    ) -> None:
         """`on_fault` gets the outcome of each `report`, which has no caller to raise to."""
         self._runner = runner
+        self._announce = announce
         self._report = report
         self._on_fault = on_fault
         self._launching = ThreadPoolExecutor(1, "launch")
@@ -39,16 +47,20 @@ class Overlap:
     def execute(self, model: TensorModel, requests: list[Request]) -> None:
         """Upload a batch, and leave the rest to the other threads."""
         started = time.monotonic_ns()
+        if not (runnable := [request for request in requests if previews.claim(request.inputs)]):
+            self.refuse(requests, [_lost() for _ in requests])
+            return
         launched: Future[tuple[GpuBatch, int]]
         try:
-            batch = model._upload(requests)
+            batch = model._upload(runnable)
         except Exception as error:
             launched = Future()
             launched.set_exception(error)
         else:
-            launched = self._launching.submit(_launch, model, requests, batch)
+            launched = self._launching.submit(self._launch, model, runnable, batch)
         uploading = time.monotonic_ns() - started
-        self._collecting.submit(self._collect, model, requests, launched, uploading).add_done_callback(self._on_fault)
+        collected = self._collecting.submit(self._collect, model, requests, runnable, launched, uploading)
+        collected.add_done_callback(self._on_fault)
 
     def refuse(self, requests: list[Request], responses: Sequence[Response]) -> None:
         """Report a batch that will not run, in its turn."""
@@ -58,25 +70,45 @@ class Overlap:
         self._launching.shutdown(wait=False)
         self._collecting.shutdown(wait=False)
 
-    def _collect(
-        self, model: TensorModel, requests: list[Request], launched: Future[tuple[GpuBatch, int]], uploading: int
-    ) -> None:
+    def _launch(self, model: TensorModel, requests: list[Request], batch: GpuBatch) -> tuple[GpuBatch, int]:
+        """Returns the batch, and when its launch began."""
+        assert model.gpu_pipeline is not None
         started = time.monotonic_ns()
+        with _logging_for(requests):
+            model.gpu_pipeline.launch(batch)
+        if unfinished := model._preview(requests, batch):
+            self._runner.reshape(list(unfinished.values()))
+            self._announce(unfinished)
+        return batch, started
+
+    def _collect(
+        self,
+        model: TensorModel,
+        requests: list[Request],
+        runnable: list[Request],
+        launched: Future[tuple[GpuBatch, int]],
+        uploading: int,
+    ) -> None:
+        started, inputs_at = time.monotonic_ns(), 0
         try:
             batch, started = launched.result()
-            responses = model._collect(requests, batch)
+            responses = model._collect(runnable, batch)
         except BaseException as failure:
-            responses = self._launching.submit(_recover, self._runner, requests, failure).result()
+            responses = self._launching.submit(_recover, self._runner, runnable, failure).result()
             computed = time.monotonic_ns()
         else:
             model._splitter.failed_probes = 0
-            computed = batch.computed_at
+            computed, inputs_at = batch.computed_at, batch.inputs_at
         del launched  # Its exception would refer to this frame, and so keep the requests' tensors alive.
         self._runner.reshape(responses)
-        # Its kernels could not start before those of the last batch had ended.
-        computing = computed - max(started, self._last_computed)
+        if len(runnable) < len(requests):
+            answers = dict(zip(runnable, responses, strict=True))
+            responses = [answers.get(request) or _lost() for request in requests]
+        # Its kernels could not start before those of the last batch, and of the steps that feed it, had ended.
+        free = max(started, self._last_computed)
+        began = max(free, inputs_at)
         self._last_computed = computed
-        self._report(requests, responses, (uploading, computing, time.monotonic_ns() - computed))
+        self._report(requests, responses, (uploading + began - free, computed - began, time.monotonic_ns() - computed))
 
 
 @contextlib.contextmanager
@@ -88,13 +120,8 @@ def _logging_for(requests: list[Request]) -> Iterator[None]:
         current_batch.reset(token)
 
 
-def _launch(model: TensorModel, requests: list[Request], batch: GpuBatch) -> tuple[GpuBatch, int]:
-    """Returns the batch, and when its launch began."""
-    assert model.gpu_pipeline is not None
-    started = time.monotonic_ns()
-    with _logging_for(requests):
-        model.gpu_pipeline.launch(batch)
-    return batch, started
+def _lost() -> Response:
+    return Response(error=Unavailable(previews.LOST))
 
 
 def _recover(runner: Runner, requests: list[Request], failure: BaseException) -> list[Response]:

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import dataclasses
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable
@@ -20,6 +21,7 @@ from despina.ipc import columns
 from despina.ipc.channel import DeviceExporter, LoopChannel
 from despina.ipc.gateway import GatewayServer
 from despina.ipc.logs import accept_logs
+from despina.ipc.previews import Forms, PreviewedOutputs
 
 log = logging.getLogger("despina")
 
@@ -54,6 +56,7 @@ class ProcessHost(Host):
         self._tickets = itertools.count(1)
         self._open: dict[int, Request] = {}
         self._batches: collections.deque[list[Request]] = collections.deque()
+        self._released_previews: list[int] = []
         self._ending = self._killed_for = ""
         self._hung_up = self._stopping = False
         self._gone = asyncio.Event()
@@ -65,6 +68,7 @@ class ProcessHost(Host):
         self._work.on("done_in_columns", self._on_done_in_columns)
         self._work.on_packed("streamed", self._on_streamed)
         self._work.on("reschedule", self._on_reschedule)
+        self._work.on("previews", self._on_previews)
         accept_logs(self._work)
         GatewayServer(self._control, gateway, parents=self._open)
         if exporter is not None:
@@ -194,6 +198,24 @@ class ProcessHost(Host):
     def _on_reschedule(self, ticket: int) -> None:
         if (request := self._open.get(ticket)) is not None:
             self._listener.rescheduled(request)
+
+    def _on_previews(self, previews: list[tuple[int, int, Forms]]) -> None:
+        for ticket, key, forms in previews:
+            release = functools.partial(self._release_preview, key)
+            if (request := self._open.get(ticket)) is None or request.owner is None:
+                release()
+            else:
+                request.on_preview(PreviewedOutputs(request, forms, self.pid, release))
+
+    def _release_preview(self, key: int) -> None:
+        """Those of one turn of the loop share a message."""
+        if not self._released_previews:
+            asyncio.get_running_loop().call_soon(self._send_released_previews)
+        self._released_previews.append(key)
+
+    def _send_released_previews(self) -> None:
+        keys, self._released_previews = self._released_previews, []
+        self._control.send("release_previews", keys)
 
     # A worker has gone once its process has ended and its last frame has been read.
 

@@ -26,6 +26,7 @@ from despina.ipc.devices import DeviceImporter
 from despina.ipc.frames import Codec, json_data
 from despina.ipc.gateway import RemoteGateway
 from despina.ipc.logs import LogForwarder
+from despina.ipc.previews import Offers
 
 FATAL_CUDA_ERROR = 213
 """The exit status of a worker whose GPU no longer works for it."""
@@ -47,6 +48,7 @@ class Worker:
         gateway = RemoteGateway(channel, importer)
         self._runner = Runner(self, gateway, shared or SharedObjects(), isolated=shared is None)
         self._overlap: Overlap | None = None
+        self._offers = Offers()
         self._on_gpu = False
         self._open: dict[int, Request] = {}
         self._newest = 0
@@ -63,6 +65,7 @@ class Worker:
         channel.on("withdraw", self._on_withdraw)
         channel.on("confirm", self._on_confirm)
         channel.on("ready", self._on_ready)
+        channel.on("release_previews", self._offers.release)
 
     # On the main thread.
 
@@ -73,8 +76,9 @@ class Worker:
         spec = InstanceSpec(**fields)
         self._on_gpu = spec.kind != "CPU"
         if may_overlap(spec):
-            self._overlap = overlap = Overlap(self._runner, self._finish, _exit_on_fault)
+            self._overlap = overlap = Overlap(self._runner, self._announce, self._finish, _exit_on_fault)
             self._channel.on_close.append(lambda _: overlap.close())
+            self._channel.on_close.append(lambda _: self._offers.close())
         started, error = self._call(self._runner.start, spec)
         if self._overlap is not None and self._runner.overlapping is not None:
             started = started._replace(overlaps=True)
@@ -155,6 +159,11 @@ class Worker:
         if responses[0] is not None and responses[0].error is not None:
             _exit_if_cuda_is_lost(responses[0].error)
         self._report(batch, responses, times)
+
+    def _announce(self, unfinished: dict[Request, Response]) -> None:
+        add = self._offers.add
+        forms = [(each.ticket, each.preview_key, add(each.preview_key, it.outputs)) for each, it in unfinished.items()]
+        self._channel.send("previews", forms)
 
     def _finish(self, batch: list[Request], responses: Sequence[Response | None], times: Times) -> None:
         """Report a batch that may have used a GPU."""

@@ -18,6 +18,7 @@ from despina.base.records import NO_PARAMETERS, Request, Response
 from despina.base.tensors import DeviceTensor, from_raw, on_host, packing_work, to_raw
 from despina.ipc import arena, long_texts
 from despina.ipc.devices import DeviceCodec
+from despina.ipc.previews import Preview
 
 Message = tuple[Any, ...] | list[Any]
 """A kind, and then its fields."""
@@ -40,6 +41,7 @@ RARE_FIELDS = (
     "sequence_start",
     "sequence_end",
     "cancelled",
+    "preview_key",
 )
 
 
@@ -123,6 +125,7 @@ class Codec:
             or request.sequence_start
             or request.sequence_end
             or request.cancelled
+            or request.preview_key
         ):
             rare = _json_dict(
                 {name: it for name in RARE_FIELDS if (it := getattr(request, name)) != getattr(_PLAIN_REQUEST, name)}
@@ -177,6 +180,8 @@ class Codec:
                 continue
             else:
                 if type(tensor) is not np.ndarray:
+                    if type(tensor) is Preview:
+                        tensor = tensor.latest()
                     if on_device and (place := self._place(tensor)):
                         packed.append((str(name), NAME_OF[tensor.dtype], tuple(map(int, tensor.shape)), place, 0, 0))
                         continue
@@ -197,15 +202,22 @@ class Codec:
             body += raw
         return packed
 
-    def _place(self, tensor: object) -> list[Any] | None:
+    def _place(self, tensor: object) -> list[Any] | dict[int, str] | None:
+        if isinstance(tensor, Preview):
+            return {tensor.key: tensor.name}
         return self.devices.pack(tensor) if self.devices is not None and isinstance(tensor, DeviceTensor) else None
 
     def _unpack(self, packed: list[Any], body: bytearray) -> dict[str, Any]:
-        tensors = {}
+        tensors: dict[str, Any] = {}
         for name, datatype, shape, shared, offset, size in packed:
             if shared:
-                if shared is True or self.devices is None:
+                if shared is True:
                     tensors[name] = from_raw(self._reader.view(offset, size), _DTYPES[datatype], shape)
+                elif type(shared) is dict:
+                    ((key, output),) = shared.items()
+                    tensors[name] = Preview(key, output, _DTYPES[datatype], shape)
+                elif self.devices is None:
+                    raise ValueError("a frame names a device tensor, which this channel does not carry")
                 else:
                     tensors[name] = self.devices.unpack(shared, _DTYPES[datatype], shape)
             elif datatype == _ONE_STRING:

@@ -87,6 +87,21 @@ class Flow:
             self._passed_on[step] = turn[1] + 1
             self._pass_on(step, *self._early.pop(turn))
 
+    def foresee(self, step: Step, coming: Mapping[str, Any]) -> Tensors | None:
+        """The inputs that a step will first fire with, if the ensemble's tensors in `coming` are all that it lacks."""
+        if step in self._fired:
+            return None
+        queues, inputs = self._entries.get(step, {}), {}
+        for name, tensor in self._plan.needs[step].items():
+            if queues.get(name):
+                inputs[name] = queues[name][0][0]
+            elif tensor in coming:
+                value, batched = coming[tensor], self._plan.wiring.batched_at_source(tensor)
+                inputs[name] = value if batched == step.batched else _fit(value, step.dims[name], batched)
+            else:
+                return None
+        return {name: value for name, value in inputs.items() if value is not None}
+
     def _pass_on(self, step: Step, outputs: Tensors, sequencing: Sequencing) -> None:
         for name in self._plan.outputs[step]:
             self._publish(step.outputs[name], outputs.get(name), sequencing)

@@ -6,6 +6,8 @@ Every method here expects its GPU to be `current()`.
 import collections
 import contextlib
 import ctypes
+import threading
+import time
 from typing import Any
 
 import numpy as np
@@ -86,6 +88,33 @@ class Stream:
         self.drain()
         self._event.close()
         self._spares.append(self.handle)
+
+
+class Unfinished:
+    """The owner of tensors that a stream may still be writing. A reader first calls `order` or `wait`."""
+
+    def __init__(self, event: Event, memory: object) -> None:
+        """It borrows `event` until `finish`, and keeps `memory` for good."""
+        self._event: Event | None = event
+        self._memory = memory
+        self._lock = threading.Lock()
+        self.finished_at = 0
+
+    def order(self, stream: Stream) -> None:
+        """What is queued on the stream from now on starts after the writing. The host does not wait."""
+        with self._lock:
+            if self._event is not None:
+                stream.follow(self._event)
+
+    def wait(self) -> None:
+        with self._lock:
+            if self._event is not None:
+                self._event.wait()
+
+    def finish(self) -> None:
+        """The writer has seen the event pass, and may now record it again or destroy it."""
+        with self._lock:
+            self._event, self.finished_at = None, time.monotonic_ns()
 
 
 def _size_class(size: int) -> int:

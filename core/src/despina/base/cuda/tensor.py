@@ -9,6 +9,7 @@ import numpy as np
 from despina.base import dlpack
 from despina.base.cuda import device
 from despina.base.cuda.pool import Lease
+from despina.base.cuda.streams import Unfinished
 from despina.base.datatypes import Array
 from despina.base.errors import InvalidArgument
 from despina.base.tensors import DeviceTensor, Tensor, on_host
@@ -71,6 +72,9 @@ class CudaTensor(DeviceTensor):
         return dlpack.CUDA, self.gpu
 
     def to_host(self) -> Array:
+        if isinstance(self._owner, Unfinished):
+            with device.gpu(self.gpu).current():
+                self._owner.wait()
         array = np.empty(self.shape, self.dtype)
         device.gpu(self.gpu).copy([(array.ctypes.data, self.address, array.nbytes)])
         return array

@@ -2,7 +2,8 @@
 
 They lie in the server's pool, which a worker maps through CUDA IPC. So no process opens a handle of its own, a worker's
 death takes no tensor with it, and a worker that hands on what it was given copies nothing. A tensor is finished before
-a frame names it, so the reader has no stream to wait for.
+a frame names it, so the reader has no stream to wait for. An interprocess event could not take the place of that wait:
+it carries no fault, and CUDA leaves it undefined once the process that made it has gone.
 """
 
 import asyncio

@@ -21,6 +21,7 @@ log = logging.getLogger("despina")
 
 _SHARED = ("despina_cuda_ipc_tensors_total", "counter", "Device tensors that passed to or from a worker by IPC")
 _COPIED = ("despina_cuda_ipc_fallbacks_total", "counter", "Device tensors that went through host memory instead")
+_EARLY = ("despina_cuda_early_steps_total", "counter", "Ensemble steps that were queued before their inputs were done")
 
 
 @dataclass(frozen=True)
@@ -116,5 +117,6 @@ def _crossings(model: ModelVersion) -> Iterator[Sample]:
     crossings = model.statistics.crossings
     if crossings or any(group["kind"] == "KIND_GPU" for group in model.config["instance_group"]):
         yield Sample(*_SHARED, crossings[IPC], model.metric_labels)
+        yield Sample(*_EARLY, model.statistics.early_steps, model.metric_labels)
         for reason in FALLBACKS:
             yield Sample(*_COPIED, crossings[reason], {**model.metric_labels, "reason": reason})

@@ -68,6 +68,7 @@ class BackendModel(ModelVersion):
         )
         self._overlaps = False
         """Whether a busy instance may be sent its next batch."""
+        self._has_shape_tensors = any(entry.get("is_shape_tensor") for entry in self.config["input"])
         self._shares_core = scheduler.joins_what_waits and _has_one_core()
         self._reads_first = False
         """Whether the next batch waits for the loop to read its sockets. See `_dispatch_when_quiet`."""
@@ -412,6 +413,16 @@ class BackendModel(ModelVersion):
     def worker_pids(self, *, shared: bool = False) -> list[int]:
         hosts = [each.host for each in self.instance_set.staying()]
         return list({host.pid: None for host in hosts if host.pid is not None and host.shares_worker == shared})
+
+    def pipeline_worker(self) -> int | None:
+        """The one worker in which all its instances pipeline their batches, if it may give and take previews there."""
+        if not (self._overlaps and self.takes_device_tensors):
+            return None
+        # An interceptor may read the tensors, as the check of a shape tensor does. A deadline would count the wait.
+        if self.entry_point != self.enqueue or self._has_shape_tensors:
+            return None
+        workers = {None if instance.deadline else instance.host.pid for instance in self.instances}
+        return workers.pop() if len(workers) == 1 else None
 
     def requests(self) -> Iterable[Request]:
         yield from self.scheduler.waiting()

@@ -11,6 +11,7 @@ from despina.base.errors import Cancelled, Error, InvalidArgument, Unavailable, 
 from despina.base.gateway import cancel, pause
 from despina.base.records import Request, Response
 from despina.base.tensors import on_host
+from despina.engine.execution.lookahead import Lookahead, was_lost, worker_of
 from despina.engine.execution.model_version import Health, ModelLookup, ModelVersion, Readiness, VersionDescription
 from despina.scheduling.ensemble import EnsemblePlan, Firing, Flow, Precedence, Sequencing, Tensors
 from despina.scheduling.wiring import Step, Wiring
@@ -32,6 +33,7 @@ class Ensemble(ModelVersion):
         self.models = models
         self.callees = {(step.model, step.version) for step in wiring.steps}
         self.limit: int = self.config["ensemble_scheduling"].get("max_inflight_requests", 0)
+        self.may_look_ahead = not (self.limit or self.decoupled or any(step.decoupled for step in wiring.steps))
         self.in_flight: collections.Counter[Step] = collections.Counter()
         self.held: dict[Step, collections.OrderedDict[object, tuple[_Run, Firing]]] = {
             step: collections.OrderedDict() for step in wiring.steps
@@ -98,6 +100,7 @@ class _Run:
     _parked: tuple[Firing, ...] = ()
     _held: dict[object, Step] | None = None
     """Its keys in the ensemble's `held`."""
+    _lookahead: Lookahead | None = None
 
     def __init__(
         self, ensemble: Ensemble, request: Request, plan: EnsemblePlan, members: dict[Step, ModelVersion]
@@ -165,6 +168,8 @@ class _Run:
                 self._result = response
         if ensemble.decoupled:
             self.apply_backpressure()
+        if self._lookahead is not None:
+            self._lookahead.advance()
         if not self._ended and not any(self._unfinished.values()) and not self._parked:
             self._end()
 
@@ -174,12 +179,31 @@ class _Run:
         self._ensemble.held[firing.step][key] = self, firing
 
     def _launch(self, firing: Firing) -> None:
-        step, parent = firing.step, self._request
-        request = Request(step.model, step.version, firing.inputs)
+        step = firing.step
+        if self._lookahead is not None and (early := self._lookahead.adopt(step)) is not None:
+            request = early.request
+            early.deliver_to(functools.partial(self._answered, request, firing, early=True))
+        else:
+            request = self._make_request(step, firing.inputs)
+            request.sequence_id, request.sequence_start, request.sequence_end = firing.sequencing
+            if request.keep_on_device:
+                self._look_ahead(step, request)
+            try:
+                member = self._holder(step, request) if request.sequence_id else self._members[step]
+                member.submit(request, functools.partial(self._answered, request, firing))
+            except Error as error:
+                self._unfinished[step] -= 1
+                self._failed(step, error)
+                return
+        self.steps[request] = step
+        self._ensemble.in_flight[step] += 1
+
+    def _make_request(self, step: Step, inputs: Tensors) -> Request:
+        parent = self._request
+        request = Request(step.model, step.version, inputs)
         request.outputs = self._plan.outputs[step]
         request.id, request.parameters, request.trace = parent.id, parent.parameters, parent.trace
         request.priority, request.timeout_us = parent.priority, parent.timeout_us
-        request.sequence_id, request.sequence_start, request.sequence_end = firing.sequencing
         request.inner = True
         # Outputs stay on the GPU only if something takes them there. Else the step copies its batch to the host once.
         keep = parent.keep_on_device
@@ -187,15 +211,14 @@ class _Run:
             keep = keep or self._members[later].takes_device_tensors
         request.keep_on_device = keep
         request.streaming = step.decoupled
-        try:
-            member = self._holder(step, request) if request.sequence_id else self._members[step]
-            member.submit(request, functools.partial(self._answered, request, firing))
-        except Error as error:
-            self._unfinished[step] -= 1
-            self._failed(step, error)
-        else:
-            self.steps[request] = step
-            self._ensemble.in_flight[step] += 1
+        return request
+
+    def _look_ahead(self, step: Step, request: Request) -> None:
+        if self._lookahead is None:
+            if not self._ensemble.may_look_ahead or self._request.sequence_id or not worker_of(self._members[step]):
+                return
+            self._lookahead = Lookahead(self._plan, self._flow, self._members, self._make_request)
+        self._lookahead.watch(step, request)
 
     def _holder(self, step: Step, request: Request) -> ModelVersion:
         """The version that holds the request's sequence. After a reload, this run may have chosen another."""
@@ -207,13 +230,17 @@ class _Run:
                 return other
         return member
 
-    def _answered(self, request: Request, firing: Firing, response: Response) -> None:
+    def _answered(self, request: Request, firing: Firing, response: Response, *, early: bool = False) -> None:
         step, ensemble = firing.step, self._ensemble
         if response.final:
             del self.steps[request]
             self._unfinished[step] -= 1
             ensemble.in_flight[step] -= 1
-        if response.error is not None:
+        if self._lookahead is not None:
+            self._lookahead.answered(step, response)
+        if early and was_lost(response):
+            self._flow.firings.append(firing)
+        elif response.error is not None:
             self._failed(step, response.error)
         elif self._error is None and not (step.decoupled and response.final and not response.outputs):
             self._flow.deliver(firing, response.outputs, response.parameters)
@@ -234,6 +261,8 @@ class _Run:
     def abort(self, error: Error, *, everything: bool) -> None:
         """Start no more steps. Cancelling a step would end its sequence, so a mere failure lets those finish."""
         self._error, self._parked = self._error or error, ()
+        if self._lookahead is not None:
+            self._lookahead.stop()
         while self._held:
             key, step = self._held.popitem()
             del self._ensemble.held[step][key]
@@ -269,6 +298,9 @@ class _Run:
         self._ended = True
         ensemble, request, now = self._ensemble, self._request, monotonic_ns()
         del ensemble.runs[request]
+        if self._lookahead is not None:
+            self._lookahead.stop()
+            self._lookahead = None  # It refers to this run.
         for step in self._places:
             self._leave_line(step)
         for member in self._members.values():

@@ -8,6 +8,7 @@ from typing import Protocol
 from despina.base.records import Request, Response
 from despina.base.timers import SECOND, Clock, Timer
 from despina.engine.statistics.counters import Statistics
+from despina.ipc.previews import awaits_earlier_step
 
 log = logging.getLogger("despina")
 
@@ -140,6 +141,8 @@ class HangWatch:
         wanted = [each for each in (*instance.batch, *instance.open) if each.owner is not None and not each.cancelled]
         if any(request.paused for request in wanted):
             self._paused_at, self.progressed = now, True
+        if any(map(awaits_earlier_step, instance.batch)):
+            self.progressed = True  # Its stream waits for that step, whose own instance is watched.
         if self.progressed:
             self._progress_at, self.progressed, self._left_hanging = now, False, False
         if not instance.open:

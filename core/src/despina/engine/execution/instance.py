@@ -109,7 +109,7 @@ class Instance:
         self._history = setup.history
         self._made_at = setup.clock.now()
         self._setup = setup
-        self._deadline = setup.deadline
+        self.deadline = setup.deadline
         self._deadline_timer = Timer(self._check_deadline, setup.clock)
         self._supervisor = Supervisor(self._restart, self._failed, max_restarts=setup.max_restarts, clock=setup.clock)
         self.batch_started = self._deadline_from = 0
@@ -180,8 +180,8 @@ class Instance:
         self.batch_started = self._deadline_from = now
         for request in batch:
             request.instance = self
-        if self._deadline and self._deadline_timer.when is None:
-            self._deadline_timer.start(self._deadline)
+        if self.deadline and self._deadline_timer.when is None:
+            self._deadline_timer.start(self.deadline)
         if not self.watch.running:
             self.watch.start(now)
         try:
@@ -245,12 +245,12 @@ class Instance:
             return
         if any(request.paused for request in self.batch):
             self._deadline_from = monotonic_ns()  # Waiting for a slow reader is not the model's fault.
-        left = self._deadline - (monotonic_ns() - self._deadline_from) / 1e9
+        left = self.deadline - (monotonic_ns() - self._deadline_from) / 1e9
         if left > 0:
             self._deadline_timer.start(max(left, 0.001))
         else:
             self._killed = True
-            self.host.kill(f"passed its execution deadline of {self._deadline * 1000:g} ms and was killed")
+            self.host.kill(f"passed its execution deadline of {self.deadline * 1000:g} ms and was killed")
 
     def done_already(self, responses: Sequence[Response | None], times: Times) -> None:
         self.model.after_dispatch(self.batch_done, responses, times)

@@ -33,6 +33,8 @@ class Statistics:
         self.cuts: collections.Counter[str] = collections.Counter()
         self.crossings: collections.Counter[str] = collections.Counter()
         """Device tensors to and from its workers, by their route."""
+        self.early_steps = 0
+        """Its requests that an ensemble submitted while a GPU was still computing their inputs."""
         self.last = 0
         self._by_size: dict[int, list[int]] = {}
 
