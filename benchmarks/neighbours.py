@@ -201,7 +201,8 @@ def _send_while_reading(port: int, data: bytes) -> None:
 
 
 def _pipeline(target: Target) -> None:
-    _send_while_reading(target.http_port, b"GET /v2/health/live HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n" * 200_000)
+    """Each lacks its input, and so is refused at once."""
+    _send_while_reading(target.http_port, _json(target.model).encode() * 50_000)
 
 
 def _send_empty_messages(target: Target) -> None:
@@ -273,7 +274,7 @@ NEIGHBOURS = {
     ),
     "unread": Neighbour("200 answers of 12 MiB, left unread", "bad_large", _python(), _leave_answers_unread),
     "flood": Neighbour("20,000 open requests to a slow model", *_SLOW, _flood),
-    "pipelined": Neighbour("200,000 pipelined probes", *_SLOW, _pipeline),
+    "pipelined": Neighbour("50,000 pipelined requests", *_SLOW, _pipeline),
     "messages": Neighbour("60,000 empty messages on one stream", *_SLOW, _send_empty_messages),
     "shm": Neighbour("24 inputs of 8 MiB in shared memory", *_SLOW, _send_shared_memory),
     "idle": Neighbour("900 idle connections", *_SLOW, _stay_idle),

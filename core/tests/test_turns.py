@@ -37,6 +37,24 @@ def test_a_run_keeps_its_order_and_lets_others_in_between(clock):
     assert {later - earlier for earlier, later in itertools.pairwise(seen)} == {2}
 
 
+def test_a_deferred_job_does_not_wait_behind_a_whole_run_of_calls(clock):
+    done = []
+
+    def job(name):
+        clock.now += 0.003
+        done.append(name)
+
+    async def main():
+        for _ in range(100):
+            call_or_defer(job, "call")
+        defer(lambda: job("other"))
+        while len(done) < 101:
+            await asyncio.sleep(0)
+
+    asyncio.run(main())
+    assert done.index("other") == 2
+
+
 def test_a_job_that_raises_stops_no_other(clock):
     done, reported = [], []
 

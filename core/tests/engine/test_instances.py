@@ -54,6 +54,19 @@ def test_an_unload_does_not_wait_for_that_delay(world):
     assert (sent.tag, world.hosts) == (10, [])
 
 
+def test_thousands_of_dropped_requests_are_all_answered_though_each_answer_cancels_another(world):
+    serve(world)
+    model, errors = world.registry.find("m"), []
+    _, *queued = (world.send("m").request for _ in range(8001))
+    for request, sibling in zip(queued, reversed(queued), strict=True):
+        request.callback = lambda answer, sibling=sibling: (errors.append(answer.error), world.engine.cancel(sibling))
+    model.scheduler.drop_all(outage := Unavailable("an outage"))
+    model.dispatch()
+    world.advance(0.001)
+    assert errors == [outage] * 8000
+    world.finish()
+
+
 def test_a_cancelled_request_leaves_the_queue(world):
     serve(world)
     running, queued = world.send("m"), world.send("m")

@@ -233,9 +233,9 @@ def test_many_classes_are_ranked(server):
     assert [int(each.split(":")[1]) for each in classes] == np.argsort(-scores).tolist()
 
 
-def test_a_hundred_thousand_pipelined_probes_are_all_answered(server):
-    count, probe = 100_000, b"GET /v2/health/live HTTP/1.1\r\nHost: 127.0.0.1\r\n%b\r\n"
+def test_pipelined_requests_that_are_refused_at_once_are_all_answered(server):
+    count, request = 30_000, b'POST /v2/models/numbers/infer HTTP/1.1\r\nContent-Length: 13\r\n%b\r\n{"inputs":[]}'
     with Bystander(server), Wire(server.http) as wire, ThreadPoolExecutor(1) as sender:
-        sender.submit(wire.send, probe % b"" * (count - 1) + probe % b"Connection: close\r\n")
+        sender.submit(wire.send, request % b"" * (count - 1) + request % b"Connection: close\r\n")
         answers = b"".join(iter(lambda: wire.socket.recv(MIB), b""))
-    assert answers.count(b"HTTP/1.1 200 ") == count
+    assert answers.count(b"HTTP/1.1 400 ") == answers.count(b"expected 1 inputs") == count

@@ -23,6 +23,8 @@ class _Turns:
 
     def __init__(self) -> None:
         self.deferred: collections.deque[Callable[[], None]] = collections.deque()
+        self.calls: collections.deque[Callable[[], None]] = collections.deque()
+        """Those of `call_or_defer`. They may be thousands, so together they have one place among the deferred jobs."""
         self._ends: float | None = None
         """When this turn's allowance ends. None until somebody has asked."""
 
@@ -31,6 +33,12 @@ class _Turns:
             self._begin(_ALLOWANCE)
             return False
         return time.monotonic() > self._ends
+
+    def make_next_call(self) -> None:
+        call = self.calls.popleft()
+        if self.calls:
+            self.deferred.append(self.make_next_call)
+        call()
 
     def _begin(self, allowance: float) -> None:
         self._ends = time.monotonic() + allowance
@@ -70,10 +78,14 @@ def defer(job: Callable[[], None]) -> None:
 
 
 def call_or_defer(function: Callable[..., None], *arguments: Any) -> None:
-    if turn_is_spent():
-        defer(functools.partial(function, *arguments))
-    else:
+    """Call a quick function now or, if this turn is spent, in a later one."""
+    turns = _turns()
+    if not turns.is_spent():
         function(*arguments)
+        return
+    if not turns.calls:
+        turns.deferred.append(turns.make_next_call)
+    turns.calls.append(functools.partial(function, *arguments))
 
 
 class ReadPacer:

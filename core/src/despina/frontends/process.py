@@ -18,14 +18,11 @@ def tune_process() -> None:
     # The loop waits this long for a thread that is busy in Python, after each of its own system calls.
     sys.setswitchinterval(0.001)
     tune_allocator()
+    # No request is served during a full collection, most of which would go on the modules that are imported by now.
+    # Frozen cycles are never freed, so this must come before any model loads.
+    gc.freeze()
 
 
 def relax_collector() -> None:
-    """Call it when start-up is over. Requests make few cycles, so the garbage collector can run less often.
-
-    It also stops looking at what start-up has made, mostly modules. That is most of the time of a full collection,
-    during which no request is served.
-    """
-    gc.collect(1)
-    gc.freeze()
+    """Call it when start-up is over. Requests make few cycles, so the garbage collector can run less often."""
     gc.set_threshold(20_000, 10, 10)

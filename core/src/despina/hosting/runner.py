@@ -308,7 +308,6 @@ class Runner:
                 del model
                 # A model in a reference cycle would keep its weights until the collector happened to run.
                 if survivor() is not None:
-                    gc.unfreeze()  # The server freezes what it has loaded at start.
                     gc.collect()
         finally:
             gpus.trim()

@@ -19,7 +19,7 @@ def add_routes(routes: Routes) -> None:
     gateway = routes.admission.gateway
 
     async def encode(response: ModelResponse) -> bytes:
-        return await routes.compute(text_weight(response, numbers=True), bodies.encode, response)
+        return await routes.compute(text_weight(response, numbers=True), bodies.encode, response, model=response.model)
 
     async def load_report(request: Request) -> dict[str, str]:
         format = request.headers.get(orca.FORMAT_HEADER, "").lower()

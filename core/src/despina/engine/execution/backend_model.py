@@ -74,6 +74,8 @@ class BackendModel(ModelVersion):
         """Whether the next batch waits for the loop to read its sockets. See `_dispatch_when_quiet`."""
         self._call_soon = asyncio.get_running_loop().call_soon
         self._dispatch_is_due = False
+        self._answering_dropped = False
+        """Whether `_answer_dropped` is running or deferred. An answer can cancel another request, and so dispatch."""
         self._after_dispatch: list[_Deferred] | None = None
         self._timer = Timer(self.dispatch, clock)
         self._outage = ""
@@ -210,7 +212,7 @@ class BackendModel(ModelVersion):
     def _follow_scheduler(self) -> None:
         """Answer the requests that the scheduler has dropped, and set the timer for when it must next be asked."""
         scheduler = self.scheduler
-        if scheduler.dropped:
+        if scheduler.dropped and not self._answering_dropped:
             self._answer_dropped()
         when = scheduler.wake_at()
         # A timer that is set for an earlier time stays: one needless dispatch is cheaper than a system call a batch.
@@ -221,17 +223,21 @@ class BackendModel(ModelVersion):
 
     def _answer_dropped(self, *, at_once: bool = False) -> None:
         """An outage can drop thousands. What this turn of the loop has no time for is answered in later ones."""
-        scheduler = self.scheduler
-        while scheduler.dropped:
-            dropped = scheduler.dropped[:_ANSWERED_AT_ONCE]
-            del scheduler.dropped[:_ANSWERED_AT_ONCE]
-            for request, error in dropped:
-                self.fail(request, error, "REJECTED" if error.code is Code.UNAVAILABLE else "OTHER")
-                if request.instance is not None:
-                    request.instance.forget(request)
-            if scheduler.dropped and not at_once and turn_is_spent():
-                defer(self._answer_dropped)
-                return
+        scheduler, deferred = self.scheduler, False
+        self._answering_dropped = True
+        try:
+            while scheduler.dropped and not deferred:
+                dropped = scheduler.dropped[:_ANSWERED_AT_ONCE]
+                del scheduler.dropped[:_ANSWERED_AT_ONCE]
+                for request, error in dropped:
+                    self.fail(request, error, "REJECTED" if error.code is Code.UNAVAILABLE else "OTHER")
+                    if request.instance is not None:
+                        request.instance.forget(request)
+                if scheduler.dropped and not at_once and turn_is_spent():
+                    defer(self._answer_dropped)
+                    deferred = True
+        finally:
+            self._answering_dropped = deferred
 
     def _warn_of_shapes(self) -> None:
         self._may_warn_of_shapes = False

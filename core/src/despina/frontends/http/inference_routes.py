@@ -52,7 +52,7 @@ def add_routes(routes: Routes) -> None:
         weight = 0
         if inference.takes_long(response, plan, head.route.coding):
             weight = HEAVY + 1 + text_weight(response, numbers=True)
-        lines, content = await routes.compute(weight, _write_whole, response, plan, head.route)
+        lines, content = await routes.compute(weight, _write_whole, response, plan, head.route, model=response.model)
         headers = dict(line.split(": ", 1) for line in lines.decode().splitlines())
         return Response(content, headers=headers)
 

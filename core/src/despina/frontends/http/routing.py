@@ -117,10 +117,13 @@ class Routes:
             return await _offload(request, size, function, *arguments)
         return function(*arguments)
 
-    async def compute(self, size: int, function: Callable[..., T], *arguments: Any) -> T:
-        """Call a function that reads or writes `size` bytes of text: in a thread, if that would stall the loop."""
+    async def compute(self, size: int, function: Callable[..., T], *arguments: Any, model: str = "") -> T:
+        """Call a function that reads or writes `size` bytes of text: in a thread, if that would stall the loop.
+
+        There, the jobs for one `model` take turns with those for others.
+        """
         if size > HEAVY:
-            return await offload(size, function, *arguments)
+            return await offload(size, function, *arguments, owner=model)
         return function(*arguments)
 
     def route(
