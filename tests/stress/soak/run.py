@@ -70,7 +70,7 @@ class Soak:
             self.ledger.find("unexplained", f"the server exited with status {status}")
         # A record's traceback is indented under it.
         for record in re.split(r"\n(?=\S)", self.server.log):
-            if re.search(r"^E\d{4} |^\s*Traceback", record, re.MULTILINE) and not _EXPECTED_ERRORS.search(record):
+            if re.search(r"^E\d{4} |^ *Traceback", record, re.MULTILINE) and not _EXPECTED_ERRORS.search(record):
                 self.ledger.find("logged", record)
         return dict(self.ledger.findings)
 

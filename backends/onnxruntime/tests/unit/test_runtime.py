@@ -52,6 +52,7 @@ def test_a_session_that_fell_back_to_the_cpu_is_refused(make_context, monkeypatc
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: listed)
     real = onnxruntime.InferenceSession
     monkeypatch.setattr(onnxruntime, "InferenceSession", lambda file, *_, **__: real(file, providers=listed[1:]))
+    monkeypatch.setattr("despina_onnxruntime.session.wants_stream", lambda *_: False)  # A stream needs a driver.
     assert OnnxModel.can_use_gpu()
     with pytest.raises(Unavailable, match="could not start CUDAExecutionProvider"):
         OnnxModel.describe(make_context(identity("FP32", [1]), device=Device("GPU", 0)))

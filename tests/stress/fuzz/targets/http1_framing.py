@@ -14,6 +14,10 @@ from despina.frontends.settings import LimitSettings
 from despina.plugins.ports import PortContext
 
 connection._LARGE = 16  # So that short bodies are read in place too.
+# There is no event loop. Every pipelined request is put off, and no read counts as slow.
+DEFERRED = []
+connection.turn_is_spent, connection.defer = lambda: True, DEFERRED.append
+connection.ReadPacer.rest_after = lambda self, seconds: 0
 ADMISSION = AdmissionController(None, Access(), LimitSettings(max_pending_bytes=1 << 20), log_access=False)
 
 REQUESTS = [
@@ -71,6 +75,8 @@ def ours(data, size):
     socket = Socket(port := Recorder())
     for at in range(0, len(data), size):
         socket.feed(data[at : at + size])
+        while DEFERRED:
+            DEFERRED.pop()()
     socket.hang_up()
     assert (ADMISSION.admitted, ADMISSION.held, ADMISSION.bytes) == ({}, {}, 0)
     return port.seen
