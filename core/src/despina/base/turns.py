@@ -1,8 +1,8 @@
 """Spreads long runs of small jobs over several turns of the event loop, so that other connections are served between.
 
 One read can bring thousands of requests, and one hang-up can cancel as many. Code that may have such a run asks
-`turn_is_spent` now and then, and passes what is left to `defer`. All runs share one allowance of time a turn. An
-ordinary request never asks, and so pays nothing.
+`turn_is_spent` now and then, and passes what is left to `defer`. All runs share one allowance of time a turn. A
+request that arrives by itself never asks, and so pays nothing.
 """
 
 import asyncio

@@ -12,7 +12,7 @@ from despina.frontends.http.replies import Refusal
 from despina.protocol.plan import Buffer
 
 _ALIGNMENT = 64
-_READ_AT_ONCE = 1 << 20
+_READ_AT_ONCE = 1 << 20  # A larger read into fresh memory would stall the loop.
 
 
 class BodyOwner(Protocol):
@@ -63,9 +63,9 @@ class SkippedBody(SizedBody):
     """The body of a request that has been refused. It is read and dropped, so that the connection can go on."""
 
     def feed(self, data: bytes) -> bytes:
-        size = min(len(data), self.missing)
-        self.missing -= size
-        return data[size:]
+        rest = super().feed(data)
+        self._parts.clear()
+        return rest
 
 
 class TensorBody(SizedBody, asyncio.BufferedProtocol):

@@ -21,7 +21,7 @@ from despina.frontends.net.tls import close_transport
 from despina.protocol.plan import Buffer
 
 _LARGE = 32 << 10  # From here on, bodies are not copied.
-_LONG = 4 << 20
+_LONG = 4 << 20  # Past this size, joining a body's parts would stall the loop.
 _SLOWEST = 16 << 10  # What a request must bring in each read timeout.
 _TLS_HANDSHAKE = b"\x16"
 _LINGER = 10.0  # Seconds for a refused client to finish sending, so that it gets to read why.
