@@ -1,6 +1,10 @@
 """`despina` as an operator starts it."""
 
+import fcntl
+import json
 import os
+import select
+import signal
 import socket
 import subprocess
 import sys
@@ -150,6 +154,25 @@ def test_a_reader_that_leaves_early_causes_no_traceback(arguments):
         command = [sys.executable, "-m", "despina", *arguments]
         result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, timeout=300)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_a_slow_reader_gets_the_whole_report_from_an_unbuffered_python(tmp_path):
+    names = [f"model{number}" for number in range(10)]
+    for name in names:
+        write_model(tmp_path, name, None, onnx_models.onnx_file(MODEL))
+    reading, writing = os.pipe()
+    capacity = fcntl.fcntl(reading, fcntl.F_SETPIPE_SZ, 4096)
+    command = [sys.executable, "-u", "-m", "despina", "check", str(tmp_path), "--json"]
+    with subprocess.Popen(command, stdout=writing) as process, os.fdopen(reading) as pipe:
+        os.close(writing)
+        select.select([pipe], [], [], 300)
+        # Ctrl-Z and `fg` interrupt the write that waits for room.
+        process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        process.send_signal(signal.SIGCONT)
+        report = pipe.read()
+    assert [model["name"] for model in json.loads(report)["models"]] == names
+    assert len(report) > capacity
 
 
 def test_an_error_cannot_steer_the_terminal(monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """The `despina` command."""
 
+import io
 import os
 import pkgutil
 import sys
@@ -21,6 +22,7 @@ _OWN = {command.name: command for command in _SPECS}
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if arguments is None else arguments
+    _buffer_lines()
     try:
         status = _run(*words or ["--help"])
         print(end="", flush=True)
@@ -29,6 +31,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 141
     return status
+
+
+def _buffer_lines() -> None:
+    """Have standard output written a line at a time, where `PYTHONUNBUFFERED` or `-u` has taken its buffer away.
+
+    With no buffer, Python drops the rest of a write that is interrupted while it waits for room in a pipe. A signal
+    does that, and so does the kernel, a moment after uvloop has closed a loop.
+    """
+    stream = sys.stdout
+    if stream is sys.__stdout__ and isinstance(stream, io.TextIOWrapper) and stream.write_through:
+        buffer = io.BufferedWriter(io.FileIO(stream.fileno(), "w", closefd=False))
+        sys.stdout = io.TextIOWrapper(buffer, stream.encoding, stream.errors, line_buffering=True)
 
 
 def _run(name: str, *rest: str) -> int:
