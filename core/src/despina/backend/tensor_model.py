@@ -13,7 +13,7 @@ from despina.backend.failures import BatchSplitter
 from despina.backend.gpu_pipeline import GpuBatch, GpuPipeline
 from despina.backend.model import Model
 from despina.backend.rows import RowHints
-from despina.base.errors import Error, InvalidArgument, as_error
+from despina.base.errors import Error, InvalidArgument, as_error, error_for
 from despina.base.records import Request, Response
 
 
@@ -110,4 +110,4 @@ def _explain(context: Context, exception: BaseException) -> Error:
         context.logger.error("run failed", exc_info=exception)
     error = as_error(exception)
     verb = "refused its input" if isinstance(error, InvalidArgument) else "failed"
-    return Error(f"model '{context.name}' {verb}: {error.message}", error.code)
+    return error_for(error.code, f"model '{context.name}' {verb}: {error.message}")

@@ -55,9 +55,7 @@ class HostingSettings:
     )
     execution_deadline_ms: int = setting(0, "kill a worker process whose batch takes longer; 0 means never")
     max_worker_restarts: int = setting(5, "restarts in a row, with no batch finished, before a model is unavailable")
-    inline_below_us: int = setting(
-        200, "run a fixed-shape model on the event loop while its batches take less; 0 is never"
-    )
+    inline_below_us: int = setting(200, "run a model on the event loop while its batches take less; 0 is never")
     hang_timeout_secs: float = setting(
         10.0, "the least time after which a batch far slower than the model's others is stuck; 0 means never"
     )

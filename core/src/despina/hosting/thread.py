@@ -15,7 +15,7 @@ from despina.base.errors import Error
 from despina.base.gateway import Gateway, Reply, ThreadsafeGateway
 from despina.base.records import Request, Response
 from despina.hosting.host import Host, Listener
-from despina.hosting.inline import InlinePolicy, has_steady_cost
+from despina.hosting.inline import InlinePolicy, QuickShapes, has_variable_shapes, takes_text
 from despina.hosting.runner import Described, InstanceSpec, Runner, Started, Times, guarded
 
 log = logging.getLogger("despina")
@@ -34,6 +34,7 @@ class ThreadHost(Host):
         self._name = name
         self._inline_below = inline_below_us * 1000
         self._inline: InlinePolicy | None = None
+        self._quick_shapes: QuickShapes | None = None
         self._on_gpu = False
         self._listener = listener
         self._loop = asyncio.get_running_loop()
@@ -78,7 +79,13 @@ class ThreadHost(Host):
         started = time.thread_time_ns()
         responses, times = self._runner.run(batch)
         total = time.thread_time_ns() - started
-        inline.observe(min(times[1], total), total)
+        in_model = min(times[1], total)
+        if (shapes := self._quick_shapes) is not None and not shapes.covers(batch):
+            # A slow shape stays in the thread, and says nothing about the others. A failure may have ended early.
+            if inline.excess(in_model, total) >= 0 or any(each and each.error for each in responses):
+                return responses, times
+            shapes.add(batch)
+        inline.observe(in_model, total)
         return responses, times
 
     async def _call(self, function: Callable[..., R], *arguments: Any, own_thread: bool = False) -> R:
@@ -103,8 +110,9 @@ class ThreadHost(Host):
 
     async def start(self, spec: InstanceSpec) -> Started:
         started = await self._call(self._runner.start, spec)
-        if self._inline_below and started.runs_on_any_thread and spec.kind == "CPU" and has_steady_cost(spec.config):
+        if self._inline_below and started.runs_on_any_thread and spec.kind == "CPU" and not takes_text(spec.config):
             self._inline = InlinePolicy(self._inline_below)
+            self._quick_shapes = QuickShapes() if has_variable_shapes(spec.config) else None
         self._on_gpu = spec.kind != "CPU"
         return started._replace(has_readiness_check=started.has_readiness_check or spec.kind == "GPU")
 
@@ -112,7 +120,8 @@ class ThreadHost(Host):
         return await self._call(self._runner.probe_rows)
 
     def execute(self, batch: list[Request]) -> None:
-        if self._inline is not None and self._inline.quick:
+        shapes = self._quick_shapes
+        if self._inline is not None and self._inline.quick and (shapes is None or shapes.covers(batch)):
             responses, times = self._runner.run(batch)
             self._inline.observe(times[1], sum(times))
             self._listener.done_already(responses, times)

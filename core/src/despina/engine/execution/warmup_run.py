@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from despina.base.errors import Error
+from despina.base.errors import Error, error_for
 from despina.base.records import Request, Response
 from despina.hosting.host import Host
 from despina.hosting.runner import cost
@@ -27,7 +27,7 @@ class WarmUpRun:
         """Returns once the batch has returned and each request has ended. Raises at the first failure."""
         self._host.execute(self._batch)
         if (error := await self._outcome) is not None:
-            raise Error(f"warm-up sample '{self._name}' failed: {error.message}", error.code)
+            raise error_for(error.code, f"warm-up sample '{self._name}' failed: {error.message}")
 
     def batch_done(self, responses: Sequence[Response | None]) -> None:
         self._has_returned = True
