@@ -123,7 +123,7 @@ class V2Inference(Inference):
         return self._decode() if len(self.value) <= LIGHT else None
 
     async def request_slowly(self) -> Request:
-        return await offload(len(self.value), self._decode)
+        return await offload(len(self.value), self._decode, owner=self.model)
 
     def _decode(self) -> Request:
         request, _ = decode_json(self.model, self.version, self.value, None)
@@ -193,7 +193,7 @@ class PlainInference(Inference):
         description = await self.parser.gateway.call(ModelDescription(self.model, self._pinned or self.version))
         self._codec = self.parser.codecs.learn((self.model, self.version, _STYLE), description)
         if len(self.value) > _LIGHT_LIST or self._codec.reader.takes_images:
-            self._decoded = await offload(len(self.value), self._decode)
+            self._decoded = await offload(len(self.value), self._decode, owner=self.model)
         else:
             self._decoded = self._decode()
         self._results, self._output_size = [], 0

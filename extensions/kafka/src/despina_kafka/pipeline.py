@@ -334,7 +334,8 @@ class Pipeline:
                 self._attempt(job)
             else:
                 self._enter(job)
-                offload(work, inference.answer).add_done_callback(partial(self._encoded, job))
+                encoding = offload(work, inference.answer, owner=inference.model)
+                encoding.add_done_callback(partial(self._encoded, job))
         except Exception as error:
             self._bury(job, _error_of(error))
 

@@ -98,7 +98,7 @@ class ResponseCache:
                     answer(content, None)
                 else:
                     # Its BYTES elements cost far more than its size shows.
-                    _compute(len(value) * _UNPACKING, functools.partial(answer, content), _decode, value)
+                    _compute(model, len(value) * _UNPACKING, functools.partial(answer, content), _decode, value)
 
             if content is None:
                 answer(None, None)
@@ -121,7 +121,7 @@ class ResponseCache:
                 except Error as error:
                     model.fail(request, error, "OTHER")
 
-        _compute(_size(request.inputs), hashed, _content, head, request.inputs)
+        _compute(model, _size(request.inputs), hashed, _content, head, request.inputs)
 
     def _store_answer(
         self, model: ModelVersion, lineage: bytes, content: bytes, callback: Callback, response: Response
@@ -133,12 +133,14 @@ class ResponseCache:
 
         # If a callee was reloaded meanwhile, it is not known which copy answered.
         if response.error is None and not response.empty and lineage == self._lineage(model, set()):
-            _compute(_size(response.outputs), encoded, _encode, response)
+            _compute(model, _size(response.outputs), encoded, _encode, response)
         else:
             callback(response)
 
 
-def _compute(size: int, then: Callable[[T | None], None], function: Callable[..., T | None], *arguments: Any) -> None:
+def _compute(
+    model: ModelVersion, size: int, then: Callable[[T | None], None], function: Callable[..., T | None], *arguments: Any
+) -> None:
     """Pass on a function's result, from a thread if `size` is large. A job that fails costs only the caching."""
 
     def finish(job: asyncio.Future[T | None]) -> None:
@@ -147,7 +149,7 @@ def _compute(size: int, then: Callable[[T | None], None], function: Callable[...
         then(None if error else job.result())
 
     if size > _QUICK:
-        offload(size, function, *arguments).add_done_callback(finish)
+        offload(size, function, *arguments, owner=model.name).add_done_callback(finish)
     else:
         then(function(*arguments))
 

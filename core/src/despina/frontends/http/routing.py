@@ -202,4 +202,5 @@ def read_body(body: Buffer, kind: type[T]) -> T:
 
 
 async def _offload(request: Request, size: int, function: Callable[..., T], *arguments: Any) -> T:
-    return await offload(size, function, *arguments, charge=request.state.charge, owner=request.state.head.route.path)
+    model = request.state.connection.claim().model
+    return await offload(size, function, *arguments, charge=request.state.charge, owner=model)
