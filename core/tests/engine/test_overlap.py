@@ -93,3 +93,24 @@ def test_a_deadline_fails_only_the_running_batch(world, serve):
     late, waiting = world.send("m"), world.send("m")
     restarted(world).finish()
     assert "execution deadline" in late.error.message and waiting.error is None
+
+
+def test_cancelling_an_ensemble_ends_it_though_hundreds_of_its_steps_are_in_next_batches(world, serve, caplog):
+    serve("instance_group { kind: KIND_CPU count: 200 }")
+    step = 'step { model_name: "m" model_version: -1 input_map { key: "X" value: "X" } '
+    step += 'output_map { key: "Y" value: "Y%d" } }'
+    outputs = "".join(f'output {{ name: "Y{number}" data_type: TYPE_INT32 dims: 1 }}' for number in range(400))
+    (world.root / "wide/1").mkdir(parents=True)
+    (world.root / "wide/config.pbtxt").write_text(f"""
+        platform: "ensemble" max_batch_size: 4 input {{ name: "X" data_type: TYPE_INT32 dims: 1 }} {outputs}
+        ensemble_scheduling {{ {"".join(step % number for number in range(400))} }}
+    """)
+    world.load("wide")
+    sent = world.send("wide")
+    assert all(host.following for host in world.hosts)
+    world.engine.cancel(sent.request)
+    for host in world.hosts * 2:
+        host.finish()
+    assert isinstance(sent.error, Cancelled)
+    assert world.registry.find("m").leases == 0
+    assert "RecursionError" not in caplog.text

@@ -255,6 +255,8 @@ class _Run:
         self.advance()
 
     def _failed(self, step: Step, error: Error) -> None:
+        if self._error is not None:
+            return  # A step that `abort` cancels may fail at once, and aborting again would recurse for each step.
         message = f"in ensemble '{self._ensemble.name}', {error.message.rstrip()} [{step}]"
         self.abort(error_for(error.code, message), everything=False)
 
