@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
@@ -105,6 +106,34 @@ def test_a_full_batch_is_uploaded_while_the_last_one_computes(server):
     done = events(server, start)
     assert done["copy host to device"] == done["run on GPU 0 profile 0"] == done["copy device to host"] == 3
     assert not (done["allocate"] or done["pageable copy"] or done["synchronize stream"] or done["synchronize context"])
+
+
+def test_a_next_batch_with_a_cancelled_request_is_sent_again_after_its_workers_death(tmp_path, monkeypatch):
+    for name in ("one", "other"):
+        write_model(tmp_path / "models", name, BATCHED, {"1/model.onnx": DOUBLE})
+    monkeypatch.setenv("GPU_DOUBLES_HOLD", str(hold := tmp_path / "hold"))
+    with (
+        GpuServer("doubles", tmp_path / "models") as server,
+        tritonclient.grpc.InferenceServerClient(server.grpc) as client,
+        ThreadPoolExecutor() as threads,
+    ):
+        (worker,) = psutil.Process(server.process.pid).children()
+        server.hold = hold
+        with computing(server, "one", rows(2)) as (futures, send):
+            tensor = tritonclient.grpc.InferInput("x", rows(1).shape, "FP32").set_data_from_numpy(rows(1))
+            cancelled = client.async_infer("one", [tensor], lambda result, error: None)
+            wait_until(lambda: metric(server, "nv_inference_pending_request_count", "one") == 1, "the request")
+            send(-rows(1), uploads=2, pending=2)
+            cancelled.cancel()
+            wait_until(lambda: metric(server, "nv_inference_pending_request_count", "one") == 1, "its end")
+            # With two models at work, neither is blamed.
+            start = len(server.log)
+            other = threads.submit(answer, server, "other", rows(1))
+            wait_until(lambda: events(server, start)["copy host to device"] == 1, "an upload")
+            worker.kill()
+        for future, x in zip([*futures, other], [rows(2), -rows(1), rows(1)], strict=True):
+            assert_array_equal(future.result(), 2 * x)
+    assert "run failed" not in server.log
 
 
 def test_eager_batching_does_not_wait_for_a_batch_to_fill(server):

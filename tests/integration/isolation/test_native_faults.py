@@ -10,6 +10,7 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import onnx.parser
 import psutil
 import pytest
@@ -19,6 +20,7 @@ from support.faulty_backend import ANSWER, CONFIG, CRASH, HANG, WAIT
 from support.loader import parameters, tensors
 from support.onnx_models import identity, onnx_file
 
+from despina import Error, Server
 from despina.testing import write_model
 from despina.testing.rig import wait_until
 
@@ -227,6 +229,35 @@ def test_a_crash_fails_only_its_own_batch_and_its_model_then_gets_a_worker_of_it
         assert "error" in crowded.infer(guilty, x=CRASH)
         assert crowded.pid(busy) == after
     assert f"model '{busy}':" not in crowded.server.log and f"model '{idle}':" not in crowded.server.log
+
+
+def test_a_cancelled_requests_inputs_are_not_read_again_after_anothers_crash(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("PYTHONPATH", faulty_backend.install(tmp_path / "site")["PYTHONPATH"])
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    for name in ("guilty", "innocent"):
+        write_model(tmp_path / "models", name, CONFIG, {"1/model.txt": "unused"})
+    with Server(tmp_path / "models", max_shared_workers=1, backend_config=[f"signals={tmp_path}"]) as server:
+
+        def submit(model, order):
+            return server.submit(model, {"x": np.int32([order])})
+
+        for _ in range(5):  # After quick requests, later ones are sent ahead.
+            pid = submit("innocent", ANSWER).result()["pid"].item()
+        (tmp_path / "go").write_text(str(pid))
+        running = submit("innocent", WAIT)
+        wait_until((tmp_path / "innocent is running").exists, "the batch to begin")
+        cancelled = server.submit("innocent", {"x": (buffer := np.int32([ANSWER]))})
+        for _ in range(2):  # Each takes a turn of the server's loop, by the end of which the request has been sent.
+            server.index()
+        cancelled.cancel()
+        with pytest.raises(Error, match="cancelled"):
+            cancelled.result()
+        buffer[0] = CRASH
+        with pytest.raises(Error, match="SIGSEGV"):
+            submit("guilty", CRASH).result()
+        assert running.result()["pid"] != pid
+        assert "pid" in submit("innocent", ANSWER).result().outputs
+    assert "model 'innocent':" not in caplog.text
 
 
 def test_a_load_that_crashes_fails_alone(crowded):

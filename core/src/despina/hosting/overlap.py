@@ -15,7 +15,7 @@ from typing import Any
 
 from despina.backend import TensorModel
 from despina.backend.gpu_pipeline import GpuBatch
-from despina.base.errors import Unavailable
+from despina.base.errors import Cancelled, Unavailable
 from despina.base.records import Request, Response, current_batch
 from despina.hosting.runner import Runner, Times
 from despina.ipc import previews
@@ -47,8 +47,9 @@ class Overlap:
     def execute(self, model: TensorModel, requests: list[Request]) -> None:
         """Upload a batch, and leave the rest to the other threads."""
         started = time.monotonic_ns()
-        if not (runnable := [request for request in requests if previews.claim(request.inputs)]):
-            self.refuse(requests, [_lost() for _ in requests])
+        runnable = [request for request in requests if not request.cancelled and previews.claim(request.inputs)]
+        if not runnable:
+            self.refuse(requests, list(map(_not_run, requests)))
             return
         launched: Future[tuple[GpuBatch, int]]
         try:
@@ -103,7 +104,7 @@ class Overlap:
         self._runner.reshape(responses)
         if len(runnable) < len(requests):
             answers = dict(zip(runnable, responses, strict=True))
-            responses = [answers.get(request) or _lost() for request in requests]
+            responses = [answers.get(request) or _not_run(request) for request in requests]
         # Its kernels could not start before those of the last batch, and of the steps that feed it, had ended.
         free = max(started, self._last_computed)
         began = max(free, inputs_at)
@@ -120,8 +121,8 @@ def _logging_for(requests: list[Request]) -> Iterator[None]:
         current_batch.reset(token)
 
 
-def _lost() -> Response:
-    return Response(error=Unavailable(previews.LOST))
+def _not_run(request: Request) -> Response:
+    return Response(error=Cancelled("the request was cancelled") if request.cancelled else Unavailable(previews.LOST))
 
 
 def _recover(runner: Runner, requests: list[Request], failure: BaseException) -> list[Response]:

@@ -274,10 +274,25 @@ class SharedHost(Host):
         self._open_for_batches = not worker.suspects
         while self._held and (self._open_for_batches or not self._sent):
             self._sent_late_at = monotonic()
-            inner.execute(self._held[0])
+            self._send_late(inner, self._held[0])
             self._sent.append(self._held.popleft())
         self._kill_when_due()
         return True
+
+    def _send_late(self, inner: ProcessHost, batch: list[Request]) -> None:
+        """A request that has failed meanwhile only keeps its place, since its caller may have freed its inputs.
+
+        The worker skips a cancelled request that is sent ahead by itself, or that is in a batch for a GPU.
+        """
+        overlaps = self._started is not None and self._started.overlaps
+        skippable = batch if overlaps or len(batch) == 1 else []
+        ended = [request for request in skippable if request.failed and request.owner is None]
+        for request in ended:
+            request.inputs, request.cancelled = {}, True
+        if ended and not overlaps:
+            inner.execute_ahead([batch])
+        else:
+            inner.execute(batch)
 
     # Stopping.
 
