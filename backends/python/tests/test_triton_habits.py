@@ -136,6 +136,19 @@ def test_a_family_name_has_one_kind_until_its_model_is_unloaded(server):
     wait_until(lambda: infer(server, "a", a=declare("COUNTER")).is_success)
 
 
+def test_finalize_can_read_the_models_own_metric(server, tmp_path):
+    code = f"""
+self.family = pb.MetricFamily("last", "", pb.MetricFamily.GAUGE)
+self.last = self.family.Metric(labels={{}})
+self.last.set(7)
+self.finalize = lambda: note("{tmp_path}/final", self.last.value())
+"""
+    assert post(server, "repository/models/b/load").is_success
+    assert infer(server, "b", b=code).is_success
+    assert post(server, "repository/models/b/unload").is_success
+    wait_until(lambda: (tmp_path / "final").exists() and (tmp_path / "final").read_text() == "7.0\n")
+
+
 def test_a_series_counts_on_though_the_model_keeps_no_object(server):
     assert infer(server, "a", a="self.seen = pb.MetricFamily('seen', '', pb.MetricFamily.COUNTER)").is_success
     for _ in range(3):

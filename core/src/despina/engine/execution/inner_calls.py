@@ -116,9 +116,12 @@ class InnerCalls(LocalGateway):
             if parent in call.parents and all(other.cancelled or other.owner is None for other in call.parents):
                 cancel(request)
 
-    def reset(self) -> None:
-        """The instance has gone, and its calls and metrics go with it."""
+    def cancel_all(self) -> None:
         for request in list(self.open):
             pause(request, False)
             cancel(request)
+
+    def reset(self) -> None:
+        """The instance has gone, and its calls and metrics go with it."""
+        self.cancel_all()
         self._metrics.close_all()

@@ -475,6 +475,6 @@ class Instance:
                     request.cancelled = True
                     self.host.cancel(request)
             self._fail_held(error)
-            self.calls.reset()
+            self.calls.cancel_all()
         await self.host.stop(timeout)
         self.calls.reset()
