@@ -39,6 +39,7 @@ static const uint32_t datatype_sizes[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8,
 static const char* const memory_types[] = {"CPU", "CPU_PINNED", "GPU"};
 static const char* const parameter_types[] = {"STRING", "INT", "BOOL", "DOUBLE", "BYTES"};
 static const char* const instance_kinds[] = {"AUTO", "CPU", "GPU", "MODEL"};
+/* As in Triton, CANCELLED has no name. */
 static const char* const codes[] = {"Unknown",     "Internal",    "Not found",     "Invalid argument",
                                     "Unavailable", "Unsupported", "Already exists"};
 
