@@ -68,7 +68,7 @@ def test_an_image_reaches_the_model_on_both_routes(vision):
     ("text", "image", "words"),
     [
         ("<image>", "not base64!", "is not an image in base64"),
-        ("<image>", "AAAA", "is none of JPEG, PNG"),
+        ("<image>", "AAAA", "is none of PNG, JPEG"),
         ("<image>", encoded(Image.new("1", (9000, 9000))), "the limit is 64,000,000"),
         ("no placeholder", encoded(Image.new("RGB", (8, 8))), "image"),
     ],

@@ -12,6 +12,7 @@ from stress.fuzz.run import TARGETS
 RUNS = {"config_text": 600, "http2_frames": 600, "http_api": 1500, "grpc_api": 1500, "score_tables": 1000}
 RUNS |= {"audio_files": 300, "huggingface_files": 1000, "huggingface_texts": 600, "kafka_properties": 500}
 RUNS |= {"openai_forms": 1000, "openai_tool_calls": 1000, "predict_bodies": 1000, "sklearn_rows": 100}
+RUNS |= {"image_files": 600}
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from despina.backend import IMAGE_FORMATS, open_image
+
 Schema = dict[str, Any]
 
 MAX_PIXELS = 40_000_000
 # Pillow reads more, but hands some of them to other programs.
-_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 
 
 class JsonType(NamedTuple):
@@ -249,12 +250,12 @@ def is_image_type(hint: Any) -> bool:
 
 def read_image(data: bytes) -> Any:
     """Decode a picture, and turn it upright."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import ImageOps, UnidentifiedImageError
 
     try:
-        image = Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
+        image = open_image(data)
     except UnidentifiedImageError:
-        raise ValueError(f"it is not a picture in one of {', '.join(_IMAGE_FORMATS)}") from None
+        raise ValueError(f"it is not a picture in one of {', '.join(IMAGE_FORMATS)}") from None
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"the picture has {image.width} x {image.height} pixels, and the limit is {MAX_PIXELS:,}")
     image.load()

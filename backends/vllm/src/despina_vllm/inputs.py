@@ -1,22 +1,19 @@
 """Reads a request's tensors."""
 
 import base64
-import io
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
-import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 from vllm.multimodal.image import convert_image_mode
 from vllm.pooling_params import PoolingParams
 
-from despina.backend import InvalidArgument, Request
+from despina.backend import IMAGE_FORMATS, InvalidArgument, Request, open_image, to_8_bits
 from despina_vllm.sampling import Int, parse_json
 from despina_vllm.signature import SWITCHES
 
 # Some of Pillow's other decoders run external programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _MAX_PIXELS = 64_000_000
 
 
@@ -97,17 +94,14 @@ def images(request: Request) -> list[Image.Image]:
 def _image(index: int, encoded: bytes) -> Image.Image:
     what = f"element {index} of input 'image'"
     try:
-        image = Image.open(io.BytesIO(base64.b64decode(b"".join(encoded.split()), validate=True)), formats=_FORMATS)
+        image = open_image(base64.b64decode(b"".join(encoded.split()), validate=True))
         if image.width * image.height > _MAX_PIXELS:
             raise InvalidArgument(f"{what} has {image.width}x{image.height} pixels; the limit is {_MAX_PIXELS:,}")
-        upright = ImageOps.exif_transpose(image)
-        if upright.mode.startswith("I;16"):
-            # Pillow would cut off all above 255, and leave a white picture.
-            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+        upright = to_8_bits(ImageOps.exif_transpose(image))
         # As `vllm serve` does, this puts white behind what is transparent. Pillow alone would show the hidden colours.
         return convert_image_mode(upright, "RGB")
     except UnidentifiedImageError:
-        raise InvalidArgument(f"{what} is none of {', '.join(_FORMATS)}") from None
+        raise InvalidArgument(f"{what} is none of {', '.join(IMAGE_FORMATS)}") from None
     except (ValueError, OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise InvalidArgument(f"{what} is not an image in base64: {error}") from None
 

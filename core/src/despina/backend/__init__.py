@@ -2,6 +2,7 @@
 
 from despina.backend.context import Context, Device
 from despina.backend.failures import BatchError, BatchSplitter, is_shared
+from despina.backend.images import IMAGE_FORMATS, open_image, to_8_bits
 from despina.backend.metrics import Metric, Metrics
 from despina.backend.model import Model, Request, RequestModel
 from despina.backend.names import Feature, Names
@@ -32,6 +33,7 @@ from despina.base.text import read_text
 
 __all__ = [
     "BFLOAT16",
+    "IMAGE_FORMATS",
     "Array",
     "BatchError",
     "BatchSplitter",
@@ -71,8 +73,10 @@ __all__ = [
     "numpy_advice",
     "numpy_dtype",
     "on_host",
+    "open_image",
     "quote",
     "read_text",
     "suggest",
+    "to_8_bits",
     "to_bfloat16",
 ]

@@ -1,12 +1,10 @@
 """An image as the tensor that a vision model takes."""
 
-import io
-import logging
 from typing import NamedTuple
 
 import numpy as np
 
-from despina.backend import Array
+from despina.backend import Array, open_image, to_8_bits
 from despina.plugins.errors import InvalidArgument
 from despina.plugins.tasks import expect_work
 from despina_predict.model import Slot
@@ -23,12 +21,7 @@ SCALES = {
 }
 MAX_PIXELS = 64 << 20
 MAX_REQUEST_PIXELS = 1 << 30
-# Pillow has many more, and gives some of them to other programs.
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-
-# It logs a damaged file as an error besides raising, so any client could fill the log.
-logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)
 
 
 class ImageLayout(NamedTuple):
@@ -82,7 +75,7 @@ def read_image(
     if scale == "imagenet" and channels != 3:
         raise InvalidArgument(f"pixels=imagenet needs three channels, and input {slot} has {channels}")
     try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = open_image(data)
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"it has {image.width} by {image.height} pixels, and the limit is {MAX_PIXELS:,}")
         expect_work(image.width * image.height)
@@ -92,10 +85,7 @@ def read_image(
         size = (image.width if width == -1 else width, image.height if height == -1 else height)
         if size[0] * size[1] * channels * slot.dtype.itemsize > limit:
             raise ValueError(f"its tensor would exceed the limit of {limit:,} bytes")
-        if image.mode.startswith("I;16"):
-            # Converting would clip the values where it should scale them.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        image = ImageOps.fit(image.convert(_MODES[channels]), size, Image.Resampling.BILINEAR)
+        image = ImageOps.fit(to_8_bits(image).convert(_MODES[channels]), size, Image.Resampling.BILINEAR)
     except UnidentifiedImageError:
         raise InvalidArgument("it is not an image in a known format") from None
     except Exception as error:  # Each of Pillow's decoders has errors of its own.

@@ -1,6 +1,5 @@
 """Image classification, as the pipeline of Transformers gives it."""
 
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,14 +8,13 @@ import PIL.Image
 import PIL.ImageOps
 import torch
 
-from despina.backend import InvalidArgument
+from despina.backend import InvalidArgument, open_image, to_8_bits
 from despina_huggingface import activations, pytorch
 from despina_huggingface.batching import Item
 from despina_huggingface.library import loading_arguments, transformers
 from despina_huggingface.options import Options
 from despina_huggingface.tasks.base import Task, Tensors, Work, count_rows, read_parameters
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF")
 _MAX_PIXELS = 1 << 26
 _MAX_ASPECT = 200
 """A processor scales the shorter side up, so a thin image would become a huge one."""
@@ -55,10 +53,10 @@ class ImageClassification(Task):
 
 def _decode(data: bytes) -> PIL.Image.Image:
     try:
-        image = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = open_image(data)
         width, height = image.size
         if width * height <= _MAX_PIXELS and max(image.size) <= _MAX_ASPECT * min(image.size):
-            return PIL.ImageOps.exif_transpose(image).convert("RGB")
+            return to_8_bits(PIL.ImageOps.exif_transpose(image)).convert("RGB")
     except PIL.UnidentifiedImageError:
         raise InvalidArgument("input 'image' is not a PNG, JPEG, WebP, BMP, GIF or TIFF file") from None
     except Exception as error:  # Pillow's decoders raise many kinds.
