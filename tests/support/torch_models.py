@@ -55,6 +55,21 @@ def mixer_package(device="cpu"):
     return _package(f"mixer-{device}", inspect.getsource(Mixer) + inspect.getsource(mixer_package), program)
 
 
+class Patches(torch.nn.Module):
+    def forward(self, x):
+        return x.reshape(x.shape[0], -1, 4).sum(2)
+
+
+def patches_package():
+    """`Patches` through AOTInductor. Its width is a multiple of 4, and no other size says which."""
+
+    def program():
+        shape = {0: torch.export.Dim("rows", max=8), 1: 4 * torch.export.Dim("patches", min=2, max=64)}
+        return torch.export.export(Patches(), (torch.ones(3, 16),), dynamic_shapes=(shape,))
+
+    return _package("patches", inspect.getsource(Patches) + inspect.getsource(patches_package), program)
+
+
 def training_package():
     """A dropout through AOTInductor, with no `.eval()`."""
 

@@ -1,13 +1,14 @@
 """Both kinds of `model.pt2`: exported programs and AOTInductor packages."""
 
 import io
+import re
 import zipfile
 
 import numpy as np
 import pytest
 import torch
 from support.loader import floats, normal, tensors
-from support.torch_models import Mixer, exported, mixer_package
+from support.torch_models import Mixer, exported, mixer_package, patches_package
 
 from despina_pytorch.contracts import evaluate
 
@@ -135,6 +136,15 @@ def test_constant_arguments_and_results_are_left_out(loader):
     name = loader.load(exported(Scale(), (3, torch.ones(2), None)))
     assert loader.client.get_model_config(name)["max_batch_size"] == 0
     assert loader.infer(name, {"x": floats(1, 2)})["OUTPUT__0"].tolist() == [3, 6]
+
+
+def test_a_size_that_must_be_a_multiple(loader):
+    name = loader.load(patches_package())
+    config = loader.client.get_model_config(name)
+    x, y = config["input"][0]["name"], config["output"][0]["name"]
+    assert loader.infer(name, {x: np.float32([[1] * 20, [5] * 20])})[y].tolist() == [[4] * 5, [20] * 5]
+    status, message = loader.failure(name, {x: np.ones((2, 19), np.float32)})
+    assert status == 400 and re.search(r"dimension 1 of .* is 19 but must be 4\*s\d+ .*, as 20 is", message)
 
 
 def test_derived_sizes():

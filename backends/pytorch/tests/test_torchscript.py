@@ -149,6 +149,20 @@ def test_bad_values_are_the_clients_fault(loader):
         assert status == 400 and reason in message and "Traceback" not in message
 
 
+def test_an_empty_sequence_is_the_clients_fault(loader):
+    class Recurrent(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = torch.nn.LSTM(2, 2)
+
+        def forward(self, x: Tensor):
+            return self.cell(x)[0]
+
+    config = tensors("input", "x", dims=[-1, 2]) + tensors("output", "y", dims=[-1, 2])
+    status, message = loader.failure(loader.load(scripted(Recurrent()), config), {"x": np.ones((0, 2), np.float32)})
+    assert status == 400 and "sequence length" in message
+
+
 @pytest.mark.parametrize(("dims", "status"), [([-1], 400), ([3], 500)])
 def test_a_bad_shape_is_the_fault_of_whoever_chose_it(loader, dims, status):
     config = tensors("input", "left") + tensors("input", "right", dims=dims) + tensors("output", "y")

@@ -13,7 +13,7 @@ import torch
 
 from despina.backend import Array, ConfigError, Context, InvalidArgument, Unsupported
 from despina_pytorch import training, trees
-from despina_pytorch.contracts import Contract, check_sizes, evaluate, read_contracts
+from despina_pytorch.contracts import Contract, check_sizes, evaluate, read_contracts, solve
 from despina_pytorch.exported import argument_slot
 from despina_pytorch.hosting import PACKAGE_FOLDER
 from despina_pytorch.naming import Slot, result_slot
@@ -100,6 +100,8 @@ class Package(Program):
 
         pairs = [pair for one in self._contracts for pair in zip(one.formulas, sizes(one), strict=False)]
         symbols = {formula: value for formula, value in pairs if formula.isidentifier()}
+        for formula, value in pairs:
+            symbols |= solve(formula, value, symbols)
         shapes = [
             [evaluate(formula, symbols) or free for formula, free in zip(one.formulas, sizes(one), strict=False)]
             or sizes(one)

@@ -13,6 +13,7 @@ import torch
 from despina.backend import InvalidArgument
 
 _CHECK = re.compile(r"void check_input_\d+\(.*?ConstantHandle (\w+) =(.*?)^}", re.DOTALL | re.MULTILINE)
+_SYMBOL = re.compile(r"[a-z]\w*")
 _POLYNOMIAL = re.compile(r"[\w*+-]+")
 
 
@@ -74,9 +75,29 @@ def check_sizes(contracts: Sequence[Contract], names: Sequence[str], shapes: Seq
                 symbols[formula], sources[formula] = size, name
     for contract, name, shape in zip(contracts, names, shapes, strict=True):
         for axis, (formula, size) in enumerate(zip(contract.formulas, shape, strict=False)):
+            if not formula.isdecimal() and (solved := solve(formula, size, symbols)):
+                symbols |= solved
+                sources |= dict.fromkeys(solved, name)
+                if (nearest := evaluate(formula, symbols)) != size:
+                    raise InvalidArgument(
+                        f"dimension {axis} of input '{name}' is {size} but must be {formula} for a whole number "
+                        f"{', '.join(solved)}, as {nearest} is"
+                    )
             if not formula.isdecimal() and (wanted := evaluate(formula, symbols)) not in (None, size):
-                others = " and ".join(f"'{sources[symbol]}'" for symbol in re.findall(r"[a-z]\w*", formula))
+                others = " and ".join(f"'{sources[symbol]}'" for symbol in _SYMBOL.findall(formula))
                 raise InvalidArgument(f"dimension {axis} of input '{name}' is {size} but {others} makes it {wanted}")
+
+
+def solve(formula: str, size: int, symbols: Mapping[str, int]) -> dict[str, int]:
+    """For a formula such as `4*s0+1`, whose symbol is not yet known: the least value that makes it `size` or more."""
+    unknown = {symbol for symbol in _SYMBOL.findall(formula) if symbol not in symbols}
+    if len(unknown) != 1:
+        return {}
+    (symbol,) = unknown
+    at_zero, at_one = (evaluate(formula, {**symbols, symbol: value}) for value in (0, 1))
+    if at_zero is None or at_one is None or at_one <= at_zero:
+        return {}
+    return {symbol: math.ceil((size - at_zero) / (at_one - at_zero))}
 
 
 def evaluate(formula: str, symbols: Mapping[str, int]) -> int | None:

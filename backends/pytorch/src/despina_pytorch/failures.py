@@ -8,7 +8,7 @@ _VALUES = re.compile(
     r"out of (range|bounds)|ZeroDivisionError|Runtime assertion failed|must be (smaller than|non-negative)",
     re.IGNORECASE,
 )
-_SHAPES = re.compile(r"\b(sizes?|shapes?|dimensions?|channels|broadcast\w*|numel)\b", re.IGNORECASE)
+_SHAPES = re.compile(r"\b(sizes?|shapes?|dimensions?|lengths?|channels|broadcast\w*|numel)\b", re.IGNORECASE)
 _MACHINE = re.compile(r"out of memory|allocate memory|bad_alloc|CUDA error|CUDNN_|CUBLAS_")
 _RAISED_BY_SCRIPT = re.compile(r"^builtins\.(ValueError|AssertionError|IndexError)")
 
