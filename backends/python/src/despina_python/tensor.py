@@ -29,7 +29,10 @@ _NUMERIC = frozenset(numpy_dtype(name) for name in DATATYPES if name != "BYTES")
 
 
 class Tensor:
-    """A named array. It shares the array's memory, which may be reused once its response is sent or returned."""
+    """A named array. As on Triton, it shares the memory of contiguous numbers, and copies any other array.
+
+    Shared memory may be reused once the response is sent or returned.
+    """
 
     __slots__ = ("__weakref__", "_data", "_name")
     _data: Any
@@ -37,13 +40,16 @@ class Tensor:
     def __init__(self, name: str, array: Array) -> None:
         if type(array) is not np.ndarray:
             _check_array(name, array)
-        if array.dtype not in _NUMERIC:
+        if array.dtype in _NUMERIC:
+            shared = array.flags.c_contiguous
+        else:
+            shared = False
             try:
                 datatype_of(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype)
             except InvalidArgument:
                 raise TritonModelException(f"NumPy dtype is not supported. '{name}' is {array.dtype}.") from None
         self._name = name if type(name) is str and name else _checked_name(name)
-        self._data = array
+        self._data = array if shared else array.copy()
 
     @staticmethod
     def from_dlpack(name: str, source: Any) -> "Tensor":

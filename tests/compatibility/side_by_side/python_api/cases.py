@@ -23,6 +23,7 @@ t = pb.Tensor('a', np.ones((2, 3), 'f4')); t.name(), t.shape(), t.is_cpu(), t.as
 a = np.ones(2); t = pb.Tensor('a', a); t.as_numpy() is a, t.__dlpack_device__()
 pb.Tensor('a', np.array(1.0)).shape(), pb.Tensor('a', np.array([b'ab'])).as_numpy()
 pb.Tensor('a', np.ones((0, 2))).shape()
+a = np.ones(4); t = pb.Tensor('a', a[::2]); a[0] = 9; t.as_numpy()
 pb.Tensor(b'a', np.ones(1)).name(), pb.Tensor('é', np.ones(1)).name()
 pb.Tensor(bytearray(b'a'), np.ones(1)).name()
 pb.Tensor('a', np.arange(6).reshape(2, 3).T).as_numpy()
