@@ -1,6 +1,7 @@
 """What OpenVINO would answer wrongly is refused, and rows that are not independent are not joined."""
 
 import numpy as np
+import onnx.parser
 import pytest
 from support.loader import parameters
 from support.onnx_models import onnx_file
@@ -18,8 +19,13 @@ OPENVINO = 'backend: "openvino"'
         (lambda x: ops.floor_mod(x, np.int64(10)), lambda x: x % 10, 1_234_567, 123_456_789),
         (lambda x: ops.divide(ops.multiply(x, x), np.int64(7)), lambda x: x * x // 7, 1001, 40_001),
         (lambda x: ops.reduce_sum(x, [0], True), lambda x: x, 1_234_567, 123_456_789),
+        (lambda x: ops.reduce_l1(x, [0], True), lambda x: x, 1_234_567, 123_456_789),
+        (lambda x: ops.reduce_l2(x, [0], True), lambda x: x, 1001, 123_456_789),
+        (lambda x: ops.relu(x), lambda x: x, 1_234_567, 123_456_789),
+        (lambda x: ops.matmul(x, np.int64([[10_001]]), False, False), lambda x: x * 10_001, 1001, 10_001),
+        (lambda x: ops.squared_difference(x, np.int64(1)), lambda x: (x - 1) ** 2, 10_002, 100_000),
     ],
-    ids=["multiply", "add", "remainder", "square and divide", "sum"],
+    ids=["multiply", "add", "remainder", "square and divide", "sum", "L1", "L2", "relu", "matmul", "squared"],
 )
 def test_integers_are_exact_or_refused(loader, layer, wanted, small, large):
     x = parameter("x", [1], "i64")
@@ -27,6 +33,36 @@ def test_integers_are_exact_or_refused(loader, layer, wanted, small, large):
     assert loader.infer(name, {"x": np.int64([small])})["y"].tolist() == [wanted(small)]
     status, message = loader.failure(name, {"x": np.int64([large])})
     assert status == 400 and "the integers may be too large" in message
+
+
+def test_a_table_of_wide_ids_is_refused_and_a_wide_end_of_a_slice_is_not(loader):
+    x = parameter("x", [2], "i64")
+    table = network([x], y=ops.gather(ops.constant(np.int64([7_000_000_001, 5])), x, 0))
+    assert "constants outside the range of INT32" in loader.refusal(ir(table))
+    x = parameter("x", [2], "i64")
+    name = loader.load(ir(network([x], y=ops.slice(x, np.int64([1]), np.int64([2**63 - 1]), np.int64([1])))))
+    assert loader.infer(name, {"x": np.int64([3, 4])})["y"].tolist() == [4]
+
+
+def test_a_float_is_cast_to_int64_exactly_or_refused(loader):
+    x = parameter("x", [1], "f32")
+    name = loader.load(ir(network([x], y=ops.convert(x, "i64"))))
+    assert loader.infer(name, {"x": np.float32([2e9])})["y"].tolist() == [2 * 10**9]
+    assert loader.failure(name, {"x": np.float32([3e9])})[0] == 400
+
+
+@pytest.mark.parametrize(("given", "wanted"), [("i64", "f64"), ("f64", "i64")])
+def test_a_cast_between_fp64_and_an_integer_is_refused(loader, given, wanted):
+    x = parameter("x", [1], given)
+    assert "Convert layer computes in FP64" in loader.refusal(ir(network([x], y=ops.convert(x, wanted))))
+
+
+def test_text_comes_through_an_identity_layer_whole(loader):
+    graph = '<ir_version: 9, opset_import: ["": 17]> g (string[N, 1] x) => (string[N, 1] y) { y = Identity(x) }'
+    name = loader.load(onnx_file(onnx.parser.parse_model(graph).SerializeToString()), OPENVINO)
+    for count in (1, 1, 3, 1, 2, 4, 1, 4, 2) * 3:
+        texts = np.array([[b"a" * (40 if count % 2 else 1)]] * count, object)
+        assert loader.infer(name, {"x": texts})["y"].tolist() == texts.tolist()
 
 
 def test_fp64_arithmetic_is_refused_unless_fp32_is_accepted(loader):

@@ -15,11 +15,19 @@ from despina.backend import Array, InvalidArgument
 
 _INT32, _FP32 = 2**31, 2**24 + 1  # The least that each cannot hold.
 _WIDE = ("i64", "u32", "u64")
-_SUMS = ("ReduceSum", "CumSum")
-_GROWING = ("Add", "Subtract", "Multiply", "CumSum")
-_IN_FLOATS = ("Divide", "Mod", "FloorMod", "Power", "ReduceSum", "ReduceProd", "ReduceMean", "ReduceMax", "ReduceMin")
+_SUMS = ("ReduceSum", "ReduceL1", "CumSum")
+_PRODUCT_SUMS = ("MatMul", "Einsum", "Convolution", "GroupConvolution")
+_GROWING = ("Add", "Subtract", "Multiply", "SquaredDifference", "BitwiseLeftShift", "CumSum")
+_IN_FLOATS = (
+    *("Divide", "Mod", "FloorMod", "Power", "Relu", "Floor", "Ceiling", "MaxPool", *_PRODUCT_SUMS),
+    *("ReduceSum", "ReduceProd", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2"),
+)
+_LIMITING = ("Maximum", "Minimum", "ShapeOf")
 # Their results hold values from all of their inputs. The other layers' further inputs are axes, shapes or indices.
-_COMBINING = ("Add", "Subtract", "Multiply", "Power", "Concat", "Maximum", "Minimum", "Select", "Mod", "FloorMod")
+_COMBINING = (
+    *("Add", "Subtract", "Multiply", "Power", "Concat", "Maximum", "Minimum", "Select", "Mod", "FloorMod"),
+    *("SquaredDifference", "BitwiseLeftShift", *_PRODUCT_SUMS),
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ class IntegerGuard:
             kind = node.get_type_name()
             if kind in ("Parameter", "Result", "ShapeOf") or not any(map(_is_integer, node.outputs()[:1])):
                 continue
-            operands = [value.get_node() for value in node.input_values()[: None if kind in _COMBINING else 1]]
+            operands = _operands(node)
             numbers = [operand.get_instance_id() for operand in operands]
             if not followed.isdisjoint(numbers):
                 followed.add(node.get_instance_id())
@@ -55,8 +63,7 @@ class IntegerGuard:
 
     def check(self, inputs: Mapping[str, Array]) -> None:
         for name in self._narrowed:
-            array = inputs[name]
-            if array.size and (array.max() >= _INT32 or array.min() < -_INT32):
+            if _is_outside_int32(inputs[name]):
                 raise InvalidArgument(
                     f"input '{name}' has a value outside the range of INT32, in which OpenVINO computes"
                 )
@@ -76,6 +83,39 @@ class IntegerGuard:
                 )
 
 
+def refuse_wide_constants(model: Any) -> None:
+    """Refuse a table of values outside INT32, such as ids, from which a request's answer is taken.
+
+    Such a value that is only a limit, as the end of a slice often is, does no harm.
+    """
+    wide: set[int] = set()
+    variable: set[int] = set()
+    for node in model.get_ordered_ops():
+        kind, number = node.get_type_name(), node.get_instance_id()
+        if kind == "Parameter" or any(each.get_node().get_instance_id() in variable for each in node.input_values()):
+            variable.add(number)
+        if kind == "Constant":
+            if node.get_output_element_type(0).get_type_name() in _WIDE and _is_outside_int32(node.get_data()):
+                wide.add(number)
+        elif kind not in _LIMITING and any(operand.get_instance_id() in wide for operand in _operands(node)):
+            if number in variable and (kind == "Result" or node.get_output_element_type(0).is_real()):
+                raise InvalidArgument(
+                    "the model's answers come from constants outside the range of INT32, in which OpenVINO computes; "
+                    "serve it on the runtime that it was made for"
+                )
+            if kind != "Result" and _is_integer(node.output(0)):
+                wide.add(number)
+
+
+def _operands(node: Any) -> list[Any]:
+    """The layers whose values its result is made of."""
+    return [value.get_node() for value in node.input_values()[: None if node.get_type_name() in _COMBINING else 1]]
+
+
+def _is_outside_int32(array: Array) -> bool:
+    return bool(array.size and (array.max() >= _INT32 or array.min() < -_INT32))
+
+
 def _limit(node: Any) -> float:
     if node.get_type_name() in _IN_FLOATS:
         return _FP32
@@ -89,6 +129,14 @@ def _bound(kind: str, operands: list[float], count: int) -> float:
         return sum(operands)
     if kind == "Multiply":
         return math.prod(operands)
+    if kind == "SquaredDifference":
+        return sum(operands) ** 2
+    if kind == "BitwiseLeftShift":
+        return float(operands[0] * 2.0 ** min(operands[1], 64))
+    if kind in _PRODUCT_SUMS:
+        return math.prod(operands) * count
+    if kind == "ReduceL2":
+        return operands[0] ** 2 * count
     if kind in _SUMS:
         return operands[0] * count
     if kind in ("Power", "ReduceProd"):
@@ -106,8 +154,11 @@ def _is_integer(port: Any) -> bool:
 
 
 def _is_narrowed(port: Any) -> bool:
-    """Whether an input is a wide integer that is computed on, rather than just returned or cast to a float."""
+    """Whether an input is a wide integer that is computed on, or a float that is cast to a wide integer."""
     nodes = [user.get_node() for user in port.get_target_inputs()]
+    if port.get_element_type().is_real():
+        casts = [node for node in nodes if node.get_type_name() == "Convert"]
+        return any(node.get_output_element_type(0).get_type_name() in _WIDE for node in casts)
     return port.get_element_type().get_type_name() in _WIDE and not all(
         node.get_type_name() == "Result"
         or (node.get_type_name() == "Convert" and node.get_output_element_type(0).is_real())

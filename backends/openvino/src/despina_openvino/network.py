@@ -6,7 +6,7 @@ from typing import Any
 from despina.backend import ConfigError, Context, InvalidArgument, RowHints, complete_config
 from despina_openvino import ports, rows
 from despina_openvino.compiled import Compiled
-from despina_openvino.integers import IntegerGuard
+from despina_openvino.integers import IntegerGuard, refuse_wide_constants
 from despina_openvino.options import choose_device, new_core
 from despina_openvino.runtime import plain
 from despina_openvino.shaping import fit
@@ -32,6 +32,8 @@ class Network:
             _check_state(self.config)
         if "INFERENCE_PRECISION_HINT" not in properties:
             _refuse_fp64(model)
+        refuse_wide_constants(model)
+        _bypass_text_identities(model)
         self.types = [port.get_element_type() for port in model.inputs]
         self.integers = IntegerGuard(model, self.inputs)
         try:
@@ -81,15 +83,27 @@ def _batch_limit(context: Context, model: Any) -> int | None:
 
 
 def _refuse_fp64(model: Any) -> None:
-    """A tensor that is only returned or converted loses nothing."""
+    """A tensor that is only returned loses nothing, nor one that is converted to or from another float."""
     for node in model.get_ordered_ops():
-        computes = node.get_type_name() not in ("Parameter", "Result", "Constant", "Convert")
-        if computes and any(port.get_element_type().get_type_name() == "f64" for port in node.outputs()):
+        kind, types = node.get_type_name(), {port.get_element_type().get_type_name() for port in node.outputs()}
+        if kind == "Convert":
+            types.add(node.get_input_element_type(0).get_type_name())
+            computes = not types.isdisjoint(("i32", "u32", "i64", "u64"))
+        else:
+            computes = kind not in ("Parameter", "Result", "Constant")
+        if computes and "f64" in types:
             raise ConfigError(
                 f"the model's {node.get_type_name()} layer computes in FP64, which OpenVINO would round to FP32; serve "
                 "it on the runtime that it was made for, or set the parameter INFERENCE_PRECISION_HINT to f32",
                 "parameters[INFERENCE_PRECISION_HINT]",
             )
+
+
+def _bypass_text_identities(model: Any) -> None:
+    """OpenVINO's Identity layer corrupts the heap when it copies strings."""
+    for node in model.get_ordered_ops():
+        if node.get_type_name() == "Identity" and node.get_output_element_type(0).get_type_name() == "string":
+            node.output(0).replace(node.input_value(0))
 
 
 def _check_state(config: dict[str, Any]) -> None:
