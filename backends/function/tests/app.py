@@ -97,6 +97,16 @@ def measure(text: list[str]) -> list[int]:
 
 
 @despina.model
+def joined(to: int) -> list[int]:
+    return despina.call("digits", number=to) + despina.call("digits", number=to + 1)
+
+
+@despina.model
+def digits(number: int) -> list[int]:
+    return list(map(int, str(number)))
+
+
+@despina.model
 def count(to: int) -> Iterator[int]:
     yield from range(min(to, 3))
     if to > 3:

@@ -91,7 +91,7 @@ def test_each_function_is_served_under_its_name(client):
     platforms = {
         row.name: client.get_model_metadata(row.name).platform for row in client.get_model_repository_index().models
     }
-    functions = ["shout", "kinds", "invert", "measure", "count", "Meeting", "ask", "Relay"]
+    functions = ["shout", "kinds", "invert", "measure", "count", "Meeting", "ask", "Relay", "joined", "digits"]
     assert platforms == {**dict.fromkeys(functions, "function"), "negate": "python", "pipeline": "ensemble"}
     assert answer(client, "shout", text="hi") == {"said": "HI"}
     assert answer(client, "shout", text="é", times=2) == {"said": "ÉÉ"}
@@ -242,6 +242,7 @@ def test_a_function_calls_other_models(client):
     assert answer(client, "ask", text="a") == ["AA", [0, 1]]
     assert answer(client, "Relay", **relay("shout", text="a", times=None)) == ["relayed", {"said": "A"}]
     assert answer(client, "Relay", **relay("negate", x=2)) == ["relayed", {"y": -2}]
+    assert infer(client, "joined", to=12)["result"].tolist() == [1, 2, 1, 3]
 
 
 @pytest.mark.parametrize(

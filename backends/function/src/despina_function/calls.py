@@ -66,7 +66,8 @@ class _Callee:
             tensor = tensor[0]
         single = self._dims[name] == [1]
         if not tensor.dtype.hasobject:
-            return tensor.item() if single else tensor
+            schema = self._plain.get("outputs", {}).get(name, {}).get("schema", {})
+            return tensor.item() if single else tensor.tolist() if schema.get("type") == "array" else tensor
         decode = _DECODERS.get(self._encoding("outputs", name), _text_if_possible)
         return decode(tensor.item()) if single else np.frompyfunc(decode, 1, 1)(tensor).tolist()
 

@@ -104,7 +104,7 @@ class Signature:
         for name, read in self._readers:
             tensor = inputs.get(name)
             if tensor is None:
-                columns[name] = [self._defaults[name]] * rows
+                columns[name] = self._default_rows(name, rows)
                 continue
             try:
                 columns[name] = read(tensor)
@@ -125,9 +125,16 @@ class Signature:
             column: list[Any] = []
             for request in requests:
                 tensor = request.inputs.get(name)
-                column += [self._defaults[name]] * request.rows if tensor is None else read(tensor)
+                column += self._default_rows(name, request.rows) if tensor is None else read(tensor)
             columns[name] = column
         return columns
+
+    def _default_rows(self, name: str, rows: int) -> list[Any]:
+        """Each row has its own copy, or what a function adds to a default list would reach the next client."""
+        default = self._defaults[name]
+        if default is None or type(default) in (bool, int, float, str, bytes):
+            return [default] * rows
+        return [copy.deepcopy(default) for _ in range(rows)]
 
     def write(self, results: Sequence[Any]) -> dict[str, Array]:
         """Each output, with a row for each result."""

@@ -230,3 +230,12 @@ def test_imports_and_data_files_are_followed(tmp_path):
         (tmp_path / name).write_text(text)
     found = find_models(tmp_path / "app.py")
     assert (found.modules, found.data) == (("a/__init__.py", "a/b.py", "a/c.py", "d.py"), ("weights.npy",))
+
+
+def test_each_row_gets_its_own_copy_of_a_default():
+    def chat(history: list[str] = []) -> str: ...  # noqa: B006
+
+    made = Signature(chat, options_of(despina.model(chat)), {"max_batch_size": 0})
+    first, second = made.read({}, 2)["history"]
+    first.append("private")
+    assert second == made.read({}, 1)["history"][0] == []
