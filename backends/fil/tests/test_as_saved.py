@@ -102,6 +102,15 @@ def test_categories_from_pandas(forests, tmp_path, kind):
     assert_close(forests.infer(name, encoded(frame, features))["output__0"], model.predict_proba(frame))
 
 
+def test_whole_categories_that_fp32_does_not_hold(forests):
+    frame, y = customers(dates := [20240101, 20240102, 20240103, 20240105])
+    model = ensemble.HistGradientBoostingClassifier(max_iter=10).fit(frame, y)
+    name = forests.load({"1/model.pkl": pickle.dumps(model)}, config(predict_proba=True))
+    features = properties(forests, name)["features"]["input__0"]
+    assert features[1] == {"name": "plan", "categories": dates}
+    assert_close(forests.infer(name, encoded(frame, features))["output__0"], model.predict_proba(frame))
+
+
 def test_categories_that_xgboost_cuts_short_are_not_shown(forests, tmp_path):
     frame, y = customers(["Bern", "Genève", "Zürich"])
     model = xgboost.XGBClassifier(n_estimators=3, enable_categorical=True, n_jobs=1).fit(frame, y)

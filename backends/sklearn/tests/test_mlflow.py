@@ -10,10 +10,12 @@ import pytest
 import xgboost
 from mlflow.models import ModelSignature, infer_signature
 from mlflow.types import ColSpec, Schema
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OrdinalEncoder
 from support.tables import Tables, assert_same, churn_pipeline, customers, records
 from tritonclient.utils import InferenceServerException
 
@@ -68,6 +70,21 @@ def test_a_pipeline_with_columns_that_may_be_missing(tables, tmp_path, form):
         assert_same(tables.predict(name, [given])["predict"], own.predict(frame[frame.id == row["id"]]))
     with pytest.raises(InferenceServerException, match=r"\[400\].*field 'region' is 9"):
         tables.predict(name, records(frame[:1].assign(region=9)))
+
+
+def test_a_row_may_lack_an_optional_boolean(tables, tmp_path):
+    frame = pd.DataFrame({"age": NUMBERS[:, 0], "agreed": pd.Series([True, False, np.nan, True] * 10, dtype=object)})
+    encoder = make_column_transformer((OrdinalEncoder(encoded_missing_value=-2), ["agreed"]), remainder="passthrough")
+    pipeline = make_pipeline(encoder, Ridge()).fit(frame, NUMBERS[:, 1])
+    signature = infer_signature(frame, NUMBERS[:, 1])
+    mlflow.sklearn.save_model(
+        pipeline, tmp_path / "m", signature=signature, serialization_format="cloudpickle", **QUICKLY
+    )
+    name, own = serve(tables, tmp_path / "m")
+    reply = tables.http.post(f"models/{name}/predict", json=records(frame))
+    assert reply.is_success, reply.text
+    assert_same(np.array([row["predict"] for row in reply.json()]), own.predict(frame))
+    assert_same(tables.predict(name, [{"age": frame.age[2]}])["predict"], own.predict(frame)[2:3])
 
 
 def test_a_forest_with_a_tensor_signature(tables, tmp_path):

@@ -13,12 +13,14 @@ from sklearn import cluster, decomposition, ensemble, linear_model, mixture, mul
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import TransformedTargetRegressor, make_column_selector, make_column_transformer
+from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer, TfidfVectorizer
-from sklearn.impute import SimpleImputer
+from sklearn.impute import IterativeImputer, SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV, TunedThresholdClassifierCV
 from sklearn.multiclass import OneVsRestClassifier
+from sklearn.naive_bayes import CategoricalNB
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, StandardScaler, TargetEncoder
 from support.tables import assert_same, churn_pipeline, customers, dumped, module_from, records
@@ -370,3 +372,36 @@ def test_two_models_keep_their_own_modules_of_one_name(tables, steps):
     for divisor, name in names.items():
         served = tables.predict(name, [{"X": row} for row in NUMBERS.tolist()])
         assert_same(served["predict"], pipeline[-1].predict(NUMBERS / divisor))
+
+
+TABLE = pd.DataFrame(NUMBERS, columns=["a", "b", "c"])
+
+
+@pytest.mark.parametrize("rows", [NUMBERS, TABLE], ids=["array", "frame"])
+def test_a_model_that_takes_only_fp32_is_served_in_that(tables, rows):
+    rows = rows.astype(np.float32)
+    name = tables.check(make_pipeline(StandardScaler(), cluster.KMeans(3, random_state=0)).fit(rows), rows, "predict")
+    assert set(datatypes(tables, name).values()) == {"FP32"}
+
+
+def test_a_stacks_final_estimator_gets_the_columns_that_are_passed_through(tables):
+    base = make_pipeline(make_column_transformer((StandardScaler(), ["a"])), Ridge())
+    stack = ensemble.StackingRegressor([("base", base)], Ridge(), passthrough=True, cv=2)
+    tables.check(stack.fit(TABLE, NUMBERS.sum(axis=1)), TABLE, "predict")
+
+
+def test_a_column_of_which_only_its_absence_is_used(tables):
+    rows = TABLE.assign(b=TABLE.b.where(TABLE.c > 0), plan=pd.Series(["free", "pro"] * 30, dtype=object))
+    imputer = SimpleImputer(strategy="most_frequent", add_indicator=True).set_output(transform="pandas")
+    pipeline = make_pipeline(imputer, make_column_transformer((StandardScaler(), ["a", "missingindicator_b"])), Ridge())
+    tables.check(pipeline.fit(rows, TABLE.c), rows, "predict")
+
+
+def test_requests_to_an_iterative_imputer_are_not_joined(tables):
+    name = tables.check(make_pipeline(IterativeImputer(), Ridge()).fit(NUMBERS, THREE), NUMBERS, "predict")
+    assert "dynamic_batching" not in tables.config(name)
+
+
+def test_an_unknown_code_is_the_clients_fault(tables):
+    name = tables.check(CategoricalNB().fit(TAGS, THREE), TAGS, SCORED)
+    assert tables.http.post(f"models/{name}/predict", json=[[5, 0, 0]]).status_code == 400

@@ -66,12 +66,12 @@ def _encoder(estimator: Any) -> Any:
 
 
 def _encode_categories(estimator: Any) -> dict[int, list[Any]]:
-    """Trees take whole numbers. Put codes in the place of other categories, and return those by column."""
+    """Trees take whole numbers that FP32 holds. Put codes in the place of other categories, and return those."""
     encoded = {}
     for index, (column, categories) in enumerate(_known_categories(estimator).items()):
         # None and NaN, which is not equal to itself, come last.
         values = [value for value in categories.tolist() if value is not None and value == value]
-        if all(not isinstance(value, str) and value % 1 == 0 and 0 <= value < 2**31 for value in values):
+        if all(not isinstance(value, str) and value % 1 == 0 and 0 <= value <= 2**24 for value in values):
             _encoder(estimator).categories_[index] = categories.astype(np.float64)
         else:
             encoded[column] = values

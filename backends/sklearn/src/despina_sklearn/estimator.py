@@ -18,7 +18,7 @@ from despina_sklearn.files import columns_file
 from despina_sklearn.inputs import Documents, Frame, Inputs, Matrix, in_order
 from despina_sklearn.inspection import Inspection, outer_step
 from despina_sklearn.loading import load_estimator
-from despina_sklearn.outputs import find_outputs
+from despina_sklearn.outputs import find_outputs, served_methods
 from despina_sklearn.predictor import Predictor, refusal
 
 
@@ -33,6 +33,9 @@ class EstimatorPredictor(Predictor):
             self._inputs, inspection = _find_inputs(estimator, self._columns_file)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
+                # Nothing records that a step was fitted on FP32, but KMeans and NMF then take nothing else.
+                if not self._takes(self._inputs) and self._takes(narrow := self._inputs.in_fp32()):
+                    self._inputs = narrow
                 self._outputs = {output.name: output for output in find_outputs(estimator, self._on_example)}
         except InvalidArgument as error:
             raise InvalidArgument(f"cannot serve {context.file}: {error.message}") from None
@@ -54,6 +57,15 @@ class EstimatorPredictor(Predictor):
                 raise self._explain(error, tensors) from None
             parts.append((rows, {each.name: each.tensor(results[each.method], len(rows)) for each in outputs}))
         return in_order(parts)
+
+    def _takes(self, inputs: Inputs) -> bool:
+        """Whether the estimator answers a made-up row of these."""
+        try:
+            ((_, forms),) = inputs.parts(inputs.example())
+            self._call(forms, served_methods(self._estimator)[:1])
+        except Exception:
+            return False
+        return True
 
     def _on_example(self, method: str) -> Any:
         ((_, forms),) = self._inputs.parts(self._inputs.example())
@@ -88,8 +100,8 @@ class EstimatorPredictor(Predictor):
                 f"the file does not show the types of {names}, so they were passed on as sent; "
                 f"if the model needs others, such as dates, {how_to_declare(self._columns_file)}"
             )
-        # With values of any type, the wrong one shows as a missing attribute or key as well.
-        faults = (ValueError, TypeError, AttributeError, LookupError) if self._untyped else (ValueError,)
+        # An unknown code is a bad index. A value of the wrong type may show as a missing attribute or key too.
+        faults = (ValueError, TypeError, AttributeError, LookupError) if self._untyped else (ValueError, IndexError)
         return refusal(error, remarks) if isinstance(error, faults) and not isinstance(error, Error) else error
 
 

@@ -1,6 +1,7 @@
 """The three forms in which an estimator takes its rows: a DataFrame, an array, or a list."""
 
 import abc
+import dataclasses
 import math
 import reprlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from despina.backend import Array, InvalidArgument, TensorSpec
+from despina.backend import Array, InvalidArgument, TensorSpec, numpy_dtype
 from despina_sklearn.columns import Column
 
 Part = tuple[Array, list[Any]]
@@ -30,6 +31,15 @@ class Inputs(abc.ABC):
 
     def example(self) -> dict[str, Array]:
         return {column.name: column.example_tensor() for column in self.columns}
+
+    def in_fp32(self) -> "Inputs":
+        """The same, with FP32 for the numbers whose type nothing has shown."""
+
+        def narrowed(column: Column) -> Column:
+            is_open = column.kind == "number" and column.dtype is None
+            return dataclasses.replace(column, dtype=np.dtype(np.float32)) if is_open else column
+
+        return type(self)(list(map(narrowed, self.columns)))
 
     def remarks(self, tensors: Mapping[str, Array]) -> list[str]:
         """Which fields may have made the model refuse this batch."""
@@ -78,7 +88,7 @@ class Matrix(Inputs):
     def __init__(self, columns: Sequence[Column]) -> None:
         super().__init__(columns)
         used = [column for column in columns if column.kind != "dropped"]
-        dtypes = {column.dtype for column in used if column.known} - {None}
+        dtypes = {column.dtype for column in used} - {None}
         self._objects = np.dtype(object) in dtypes or any(each.kind in ("text", "date", "datetime") for each in used)
         self._numeric = not self._objects and all(column.kind == "number" for column in used)
         self._datatype = "FP32" if np.dtype(np.float32) in dtypes else "FP64"
@@ -95,7 +105,7 @@ class Matrix(Inputs):
     def example(self) -> dict[str, Array]:
         row = [column.example() for column in self.columns]
         if self._numeric:
-            return {self.NAME: np.array([row], float)}
+            return {self.NAME: np.array([row], numpy_dtype(self._datatype))}
         return {self.NAME: np.hstack([Column(self.NAME, "any", known=[value]).example_tensor() for value in row])}
 
     def remarks(self, tensors: Mapping[str, Array]) -> list[str]:

@@ -23,7 +23,7 @@ Origins = list[str | None]
 
 _LIBRARIES = ("sklearn", "xgboost", "lightgbm")
 # Their solvers start and stop by the whole batch.
-_MIXES_ROWS = ("NMF", "MiniBatchNMF")
+_MIXES_ROWS = ("NMF", "MiniBatchNMF", "IterativeImputer")
 # Wrappers that hand their input, as it is, to the fitted estimators in this attribute.
 _WRAPPED_IN = {
     "FrozenEstimator": "estimator",
@@ -47,13 +47,14 @@ class Inspection:
         """The columns that need pandas categories which the file does not give, each with the reason."""
         self._shown: dict[str, Column] = {}
         self._hidden: set[str] = set()
+        self._indicated: set[str] = set()
         self._missing: dict[str, Any] = {}
         self._hide(self._follow(estimator, list(names)))
 
     def column(self, name: str) -> Column:
         shown = self._shown.get(name)
         if shown is None:
-            if name in self._hidden or name in self.unlisted:
+            if name in self._hidden or name in self._indicated or name in self.unlisted:
                 return Column(name, "any")
             return Column(name, "dropped", optional=True)
         if name in self._hidden and shown.kind == "number" and shown.dtype is None:
@@ -93,6 +94,8 @@ class Inspection:
         elif wrapped := wrapped_by(step):
             for inner in wrapped:
                 self._hide(self._follow(inner, origins))
+            if getattr(step, "passthrough", False):
+                self._numbers(origins)  # A stack's final estimator gets them too, in one array with the predictions.
             self._follow(getattr(step, "final_estimator_", None), [])
             self._follow(getattr(step, "transformer_", None), [])
         elif isinstance(step, FunctionTransformer) and not isinstance(step.func, np.ufunc):
@@ -161,6 +164,9 @@ class Inspection:
                 self._missing[name] = step.missing_values if pd.isna(step.missing_values) else np.nan
                 if isinstance(fill, str) and step.strategy == "most_frequent":
                     self._show(Column(name, "text"))
+        if step.indicator_ is not None:
+            # A later step may keep whether a value was missing, and drop the value.
+            self._indicated.update(filter(None, (origins[index] for index in step.indicator_.features_)))
         own = getattr(step, "feature_names_in_", [f"x{index}" for index in range(len(origins))])
         by_own_name = dict(zip(own, origins, strict=True))
         return [by_own_name.get(name) for name in step.get_feature_names_out()]

@@ -124,8 +124,7 @@ class MlflowPredictor(Predictor):
         present = {each.name: _series(each, tensors[each.name]) for each in self._columns if each.name in tensors}
         if self._takes_documents:
             # Given a DataFrame, as MLflow would, a vectorizer reads the column's name as the only document.
-            method = self._model.metadata.flavors["python_function"].get("predict_fn", "predict")
-            return getattr(self._model.get_raw_model(), method)(next(iter(present.values())).tolist())
+            return self._predict_directly(next(iter(present.values())).tolist())
         # MLflow calls a column optional if it had missing values, but a fitted estimator still needs the column.
         if len(present) < len(self._columns) and self._loader not in ("mlflow.sklearn", *_FORESTS):
             try:
@@ -136,9 +135,18 @@ class MlflowPredictor(Predictor):
         frame = pd.DataFrame(
             {each.name: present[each.name] if each.name in present else each.absent(rows) for each in self._columns}
         )
+        # MLflow takes booleans that are all missing for floats, and refuses them.
+        lacks_booleans = any(each.kind == "boolean" and frame[each.name].isna().all() for each in self._columns)
         if not self._named:
             frame.columns = pd.RangeIndex(len(self._columns))
+        if lacks_booleans and self._loader == "mlflow.sklearn":
+            return self._predict_directly(frame)
         return self._model.predict(frame, params or None)
+
+    def _predict_directly(self, rows: Any) -> Any:
+        """Call the scikit-learn estimator itself."""
+        method = self._model.metadata.flavors["python_function"].get("predict_fn", "predict")
+        return getattr(self._model.get_raw_model(), method)(rows)
 
     def _results(self, result: Any, rows: int | None) -> dict[str, Array]:
         if self._named_outputs:

@@ -45,7 +45,7 @@ def find_outputs(estimator: Any, on_example: Callable[[str], Any]) -> list[Outpu
     """`on_example` calls a method on one made-up row, whose result shows the types and widths."""
     classes = getattr(estimator, "classes_", None)
     outputs = []
-    for method in _methods(estimator):
+    for method in served_methods(estimator):
         result = _example_result(estimator, method, on_example)
         if result is None:
             outputs.append(_unseen(method, classes))
@@ -73,7 +73,7 @@ def find_outputs(estimator: Any, on_example: Callable[[str], Any]) -> list[Outpu
     return outputs
 
 
-def _methods(estimator: Any) -> list[str]:
+def served_methods(estimator: Any) -> list[str]:
     def first(*names: str) -> list[str]:
         return [name for name in names if hasattr(estimator, name)][:1]
 
