@@ -26,6 +26,26 @@ class TritonPythonModel:
         return responses
 """
 
+_TOUCHY = """
+import collections
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    # It fails the first batch, and any of several requests. Alone, a request is refused twice before it is served.
+    lone_attempts = collections.Counter()
+    batches = 0
+
+    def execute(self, requests):
+        self.batches += 1
+        if len(requests) > 1 or self.batches == 1:
+            return [pb_utils.InferenceResponse(error=pb_utils.TritonError("crowded")) for _ in requests]
+        x = requests[0].inputs()[0].as_numpy()
+        self.lone_attempts[x.tobytes()] += 1
+        if self.lone_attempts[x.tobytes()] <= 2:
+            return [pb_utils.InferenceResponse(error=pb_utils.TritonError("later", pb_utils.TritonError.UNAVAILABLE))]
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("y", x)])]
+"""
+
 
 def write_same(repository, name="same", width=2):
     tensors = TENSORS.replace("[2]", f"[{width}]")
@@ -38,6 +58,8 @@ def write_models(repository):
     for name, width in (("same", 2), ("late", 2), ("changing", 2), ("wide", -1)):
         write_same(repository, name, width)
     write_echo(repository)
+    delayed = "dynamic_batching {max_queue_delay_microseconds: 50000}"
+    write_model(repository, "touchy", PYTHON + delayed, {"1/model.py": _TOUCHY})
     write_echo(repository, "narrow", "dynamic_batching {default_queue_policy {max_queue_size: 2}}")
     write_model(
         repository,

@@ -19,7 +19,7 @@ def shared_topics(broker, tmp_path_factory):
 def server(shared_topics, repository):
     # Sent before the group exists.
     shared_topics.send([v2("same", 7)])
-    loaded = [f"--load-model={name}" for name in ("same", "changing", "wide", "echo", "narrow", "sum")]
+    loaded = [f"--load-model={name}" for name in ("same", "changing", "wide", "echo", "narrow", "sum", "touchy")]
     flags = "--model-control-mode=explicit", "--id=shop", "--kafka-model=same", "--http-max-input-size=500000"
     with shared_topics.server(repository, *loaded, *flags) as server:
         assert [first_value(answer) for answer in shared_topics.finish()[0]] == [7]
@@ -153,6 +153,12 @@ def test_only_the_message_that_kills_its_worker_is_given_up(topics):
     answers, dead = topics.finish()
     assert [first_value(answer) for answer in answers] == [0, 1, 3, 4, 5]
     assert [(letter.key(), header(letter, "despina-error-code")) for letter in dead] == [(b"2", "INTERNAL")]
+
+
+def test_a_message_that_has_failed_still_runs_alone_after_a_refusal(topics):
+    topics.send([v2("touchy", n) for n in range(3)])
+    answers, dead = topics.finish()
+    assert ([first_value(answer) for answer in answers], dead) == ([0, 1, 2], [])
 
 
 def test_an_overloaded_model_loses_nothing(topics, server):

@@ -227,9 +227,18 @@ class Pipeline:
             if not job.sequence and job.parked_behind in partition.sequences:
                 return
             del partition.retries[0]
+            if job.failures:
+                self._isolate(job)  # It was refused when it should have run alone.
+                return
             self._attempt(job)
             if partition.retries and partition.retries[0] is job:
                 return  # It has been refused at once, as the others would be.
+
+    def _isolate(self, job: Job) -> None:
+        inflight = self._inflight[job.model]
+        inflight.suspects.append(job)
+        inflight.isolated = True
+        self._schedule()
 
     def _run_suspect(self, model: str) -> None:
         """Once the model holds no other message, try the next of those that have failed."""
@@ -383,9 +392,7 @@ class Pipeline:
             # A step of a sequence is never repeated, since the model's state may have changed or gone.
             job.failures += 1
             self._outcomes.retries += 1
-            inflight = self._inflight[job.model]
-            inflight.suspects.append(job)
-            inflight.isolated = True
+            self._isolate(job)
         else:
             self._bury(job, error)
 
