@@ -11,6 +11,7 @@ from support import predict_models
 from support.predict_models import churn, customers
 
 from despina import InvalidArgument
+from despina.testing import write_model
 from despina_predict.model import Model, Slot
 from despina_tools.score import chunks, readers
 from despina_tools.score.columns import TableInputs, bind
@@ -200,3 +201,73 @@ def test_rows_of_one_form_share_a_batch_though_others_lie_between():
     batches = inputs.batches(chunks.Chunk(rows, range(4), 4))
     assert [batch.rows.tolist() for batch in batches] == [[1, 3], [0, 2]]
     assert [batch.inputs["a"].tolist() for batch in batches] == [[[1], [3]], [[0], [2]]]
+
+
+WORDS = """
+import numpy as np
+import triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    def execute(self, requests):
+        words = requests[0].inputs()[0].as_numpy().item().split(b" ")
+        return [pb.InferenceResponse([pb.Tensor("lengths", np.int32(list(map(len, words))))])]
+"""
+
+
+@pytest.fixture
+def score_words(run, tmp_path):
+    """Scores with a model that gives the length of each word of one text."""
+    tensors = 'input { name: "text" data_type: TYPE_STRING dims: -1 }'
+    tensors += ' output { name: "lengths" data_type: TYPE_INT32 dims: -1 }'
+    model = write_model(tmp_path / "models", "words", tensors, {"1/model.py": WORDS})
+
+    def score(given, *flags):
+        result = run("score", model, given, "-o", tmp_path / "out.csv", "--whole-outputs", *flags)
+        assert result.status == 0, result.err
+        return [row["lengths"] for row in cells(tmp_path / "out.csv")], result.err
+
+    return score
+
+
+def test_a_numbered_column_of_texts_needs_no_header(score_words, tmp_path):
+    (given := tmp_path / "in.csv").write_text("101,great film\n102,bad\n")
+    lengths, notes = score_words(given, "--columns=2")
+    assert lengths == ["[5,4]", "[3]"] and "--csv-header=yes" in notes
+
+
+def test_a_comma_and_a_space_within_a_title_do_not_strip_the_cells(score_words, tmp_path):
+    (given := tmp_path / "in.csv").write_text('id,"a, b",text\n1,c, indented\n')
+    assert score_words(given) == (["[0,8]"], f"Wrote 1 row to {tmp_path / 'out.csv'}.\n")
+
+
+def test_linked_folders_are_followed_but_not_in_a_loop(score_words, tmp_path):
+    for folder, text in (("in", "a"), ("elsewhere", "bb")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "file.txt").write_text(text)
+    (tmp_path / "in/linked").symlink_to("../elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to("../in")
+    assert score_words(tmp_path / "in")[0] == ["[1]", "[2]"]
+
+
+def test_what_pandas_saves_in_its_own_way(run, models, tmp_path):
+    table = pd.DataFrame({"customer": range(100, 350), "x": 1, "waited": pd.Timedelta(seconds=61)})
+    table.set_index("customer").to_parquet(given := tmp_path / "in.parquet")
+    for target in ("out.csv", "out.parquet"):
+        assert run("score", models / "lookup", given, "-o", tmp_path / target).status == 0
+    rows = cells(tmp_path / "out.csv")
+    assert [int(row["customer"]) for row in rows] == list(range(100, 350))
+    assert rows[0]["waited"].endswith("0:01:01")
+    assert pd.read_parquet(tmp_path / "out.parquet").index.tolist() == list(range(100, 350))
+    table.assign(month=pd.Period("2020-01")).to_parquet(given)
+    assert (
+        "column 'month' holds pandas' periods" in run("score", models / "lookup", given, "-o", tmp_path / "o.csv").err
+    )
+
+
+@pytest.mark.parametrize("ids", [[7, 8], [7, 9, 20]])
+def test_an_index_is_not_sent_as_a_feature(run, models, tmp_path, ids):
+    pd.DataFrame({"id": ids, "a": 1.0, "b": 2.0}).set_index("id").to_parquet(given := tmp_path / "in.parquet")
+    assert run("score", models / "unbatched", given, "-o", tmp_path / "out.csv").status == 0
+    assert [(int(row["id"]), json.loads(row["y"])) for row in cells(tmp_path / "out.csv")] == [
+        (it, [1, 2]) for it in ids
+    ]

@@ -45,7 +45,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="K",
         help=f"show the K highest classes, or with 0 the values (default: {_TOP} if the output has labels)",
     )
-    parser.add_argument("--json", action="store_true", help="print every value, as a line of JSON for each row")
+    parser.add_argument(
+        "--json", action="store_true", help="print a line of JSON for each row, with no tensor cut short"
+    )
     add_input_flags(parser)
     add_server_flags(parser)
     return parser

@@ -71,8 +71,9 @@ def bind(model: Model, source: Source, chosen: Sequence[str]) -> list[_Binding]:
         elif slot.feature_names:
             bindings.append(_in_order(each, match_features(slot, titles, "column"), titles))
         elif each is only and not slot.is_scalar:
-            # pandas and R write their row numbers under no name.
-            places = [at for at, title in enumerate(titles) if fold(title) not in ("", "unnamed: 0", "index level 0")]
+            # pandas and R write their row numbers under no name, and an index is no feature either.
+            skipped = {"", "unnamed: 0", "index level 0", *map(fold, _pandas_index(source))}
+            places = [at for at, title in enumerate(titles) if fold(title) not in skipped]
             bindings.append(_in_order(each, places, titles))
             listed = some(titles[at] for at in places)
             note(f"The model has no feature names, so the columns are sent in this order (see --columns): {listed}")
@@ -82,6 +83,11 @@ def bind(model: Model, source: Source, chosen: Sequence[str]) -> list[_Binding]:
     if reader.inputs and not bindings:
         raise InvalidArgument(f"it has no column for any of the inputs {some(reader.fields)}; it has {some(titles)}")
     return bindings
+
+
+def _pandas_index(source: Source) -> list[str]:
+    columns = (source.schema.pandas_metadata or {}).get("index_columns", ())
+    return [str(column["name"] or "") if isinstance(column, dict) else column for column in columns]
 
 
 def _find(name: str, titles: list[str]) -> int:

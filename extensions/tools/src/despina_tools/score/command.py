@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import csv
+import dataclasses
 import signal
 import sys
 import threading
@@ -62,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--model-version", default="", metavar="N", help="default: the live one")
     add("--backend-config", action="append", default=[], metavar="[BACKEND,]KEY=VALUE", help="as for serve")
     add("--batch-size", type=bounded(int, 1), default=1, metavar="N", help="rows a request, if max_batch_size is 0")
+    add("--whole-outputs", action="store_true", help="if max_batch_size is 0: an output's first axis is not the rows")
     add("--columns", type=_names, default=[], metavar="A,B", help="the columns to send, by name or from 1")
     add("--keep", type=_names, metavar="A,B", help="the columns to pass through (default: all)")
     add("--outputs", type=_names, default=[], metavar="A,B", help="the model's outputs to write (default: all)")
@@ -128,6 +130,10 @@ def _model(server: Server, flags: argparse.Namespace) -> Model:
     with_rows = model.with_rows(flags.batch_size) if has_rows else model
     if flags.batch_size > 1 and with_rows is model:
         raise InvalidArgument("--batch-size is for a model with max_batch_size 0 whose tensors all start with -1")
+    if flags.whole_outputs:
+        if flags.batch_size > 1 or model.max_batch_size:
+            raise InvalidArgument("--whole-outputs is for a model with max_batch_size 0, and one row a request")
+        return dataclasses.replace(with_rows, outputs=model.outputs)
     return with_rows
 
 
@@ -142,13 +148,19 @@ def _open(model: Model, flags: argparse.Namespace) -> Source:
     needed = model.required or list(model.inputs.values())
     named = [name for name in flags.columns if not name.isdecimal()]
     numeric = all(slot.datatype != "BYTES" for slot in needed)
-    # Above text, nothing shows that a line is not the header.
-    header = "yes" if flags.csv_header == "auto" and (named or not numeric) else flags.csv_header
+    # Above text, nothing shows that a line is not the header. Columns that are given by number need none.
+    by_number = flags.columns and all(name.isdecimal() for name in flags.keep or ())
+    presumed = named or not (numeric or by_number)
+    header = "yes" if flags.csv_header == "auto" and presumed else flags.csv_header
     single = len(needed) == 1 and needed[0].is_scalar and len(flags.columns) < 2
     names = set(map(fold, [*named, *RowReader(model).fields]))
-    return readers.read_csv(
+    source = readers.read_csv(
         flags.input, Expected(names, header, numeric, single), flags.encoding, most_rows, flags.empty_rows
     )
+    if flags.csv_header == "auto" and not numeric and names.isdisjoint(map(fold, source.schema.names)):
+        taken, other = ("the header", "no") if header == "yes" else ("data", "yes")
+        note(f"The first row is read as {taken}. If it is not, add --csv-header={other}.")
+    return source
 
 
 @contextlib.contextmanager
@@ -179,6 +191,15 @@ def _check_names(kept: list[str], added: list[str], output: Path) -> None:
             raise InvalidArgument(f"the output would have two columns named {quote(name)}; add --prefix or --keep")
         if count > 1 and _format_of(output) != "csv":
             raise InvalidArgument(f"the input has {count} columns named {quote(name)}; choose others with --keep")
+
+
+def _check_types(kept: list[pa.Field], output: Path) -> None:
+    """A period is stored as a count that only pandas can turn into a date."""
+    for field in kept:
+        kind = getattr(field.type, "extension_name", "") or (field.metadata or {}).get(b"ARROW:extension:name", b"")
+        if kind in ("pandas.period", b"pandas.period") and _format_of(output) != "parquet":
+            fix = "write Parquet, leave it out with --keep, or save it as text"
+            raise InvalidArgument(f"column {quote(field.name)} holds pandas' periods, which text cannot show; {fix}")
 
 
 def _writer(
@@ -216,6 +237,7 @@ def _score(server: Server, model: Model, flags: argparse.Namespace) -> tuple[int
             make_batches = table.batches
     added = [*scorer.fields, pa.field(f"{flags.prefix}error", pa.string())]
     _check_names([source.schema.names[place] for place in kept], [field.name for field in added], flags.output)
+    _check_types([source.schema.field(place) for place in kept], flags.output)
     # The metadata has pandas' index and column types, which hold only while all columns stay.
     metadata = source.schema.metadata if flags.keep is None else None
     schema = pa.schema([*(source.schema.field(place) for place in kept), *added], metadata)

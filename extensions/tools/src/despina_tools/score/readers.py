@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ def read_csv(path: Path, expected: Expected, encoding: str, most_rows: int, empt
     schema, width = pa.schema([(name, pa.string()) for name in names]), len(names)
     # Spaces after a delimiter are part of a cell, unless the header has them too.
     top = sample.split("\n")[max(layout.first_line - 2, 0)]
-    padded = layout.delimiter == " " or f"{layout.delimiter} " in top
+    padded = layout.delimiter == " " or f"{layout.delimiter} " in re.sub(r'"[^"]*"', "_", top)
     file = _open_text(path, encoding, "")
     needs_bom = codecs.lookup(file.encoding).name != "utf-8"
 
@@ -236,27 +237,43 @@ def read_parquet(path: Path, most_rows: int) -> Source:
     widest = max((group.total_byte_size // group.num_rows for group in groups if group.num_rows), default=0)
     size = max(1, min(most_rows, MOST_BYTES // (widest + 1)))
 
+    schema, ids = file.schema_arrow, _range_index(file.schema_arrow, file.metadata.num_rows)
+    if ids is not None:
+        schema = schema.append(pa.field(ids[0], pa.int64()))
+
     def chunks() -> Iterator[Chunk]:
         done = 0
         with file:
             for number in range(len(groups)):
                 for rows in file.iter_batches(size, row_groups=[number], use_threads=False):
+                    if ids is not None:
+                        rows = rows.append_column(ids[0], pa.array(ids[1][done : done + len(rows)], pa.int64()))
                     done += len(rows)
                     yield Chunk(rows, range(done - len(rows) + 1, done + 1), done)
 
-    return Source(file.schema_arrow, chunks(), file.metadata.num_rows, "row", "row")
+    return Source(schema, chunks(), file.metadata.num_rows, "row", "row")
 
 
-def _files(folder: Path, skipped: Path) -> Iterator[Path]:
-    """By name, at any depth, without hidden ones."""
+def _range_index(schema: pa.Schema, rows: int) -> tuple[str, range] | None:
+    """The name and values of an index of evenly spaced ids, which pandas saves only in the file's metadata."""
+    for index in (schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict) and isinstance(index["name"], str) and index["name"] not in schema.names:
+            ids = range(index["start"], index["stop"], index["step"])
+            return (index["name"], ids) if len(ids) == rows else None
+    return None
+
+
+def _files(folder: Path, skipped: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """By name, at any depth, without hidden ones. A link back to a folder `above` is not followed."""
+    above |= {folder.resolve()}
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
             continue
         if not path.is_dir():
             if path.resolve() != skipped:
                 yield path
-        elif not path.is_symlink():
-            yield from _files(path, skipped)
+        elif path.resolve() not in above:
+            yield from _files(path, skipped, above)
 
 
 def read_folder(folder: Path, output: Path) -> Source:

@@ -104,7 +104,7 @@ class CsvWriter:
             return pc.replace_substring(text, ".", self._decimal)
         if is_json(field):
             column = pa.array(list(map(_unquoted, column.to_pylist())), pa.string())
-        elif pa.types.is_primitive(kind) or pa.types.is_decimal(kind):
+        elif (pa.types.is_primitive(kind) and not pa.types.is_duration(kind)) or pa.types.is_decimal(kind):
             return column.cast(pa.string())
         elif kind not in (pa.string(), pa.large_string()):
             values = _with_short_floats(column).to_pylist()
