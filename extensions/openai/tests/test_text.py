@@ -246,6 +246,7 @@ def test_a_stop_string_cancels_a_model_that_cannot_stop_itself(api, tmp_path):
 
 def test_an_option_goes_to_the_input_of_its_name(api, refusal):
     assert api.completions.create(model="counted", prompt="a b c", max_tokens=2).choices[0].text == "A B"
+    assert api.completions.create(model="counted", prompt="a " * 20).choices[0].text.split() == ["A"] * 16
     assert "INT8" in refusal(api.completions.create, model="counted", prompt="a", max_tokens=300).message
 
 

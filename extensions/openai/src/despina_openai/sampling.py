@@ -31,7 +31,7 @@ class SamplingOptions:
         self._target = target
         self.values: Object = {"lora_name": target.adapter} if target.adapter else {}
         self.stops: list[str] = []
-        if "sampling_parameters" in target.inputs and target.takes("max_tokens"):
+        if ("sampling_parameters" in target.inputs or default_length is not None) and target.takes("max_tokens"):
             self.values["max_tokens"] = default_length
         self.values |= {name: it for name, it in target.dialect.defaults(default_length).items() if target.takes(name)}
         for name, value in target.properties.get("sampling_defaults", {}).items():
