@@ -142,6 +142,29 @@ def test_an_ensemble_goes_and_returns_with_its_member(world):
     assert (world.serving("a"), world.serving("b")) == ({}, {1: 20})
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "stays"),
+    [
+        ('"Y" data_type: TYPE_INT32', '"Y" data_type: TYPE_INT64', False),
+        ('"Y" data_type: TYPE_INT32 dims: 1', '"Y" data_type: TYPE_INT32 dims: 3', False),
+        ("max_batch_size: 4", "max_batch_size: 2", True),
+    ],
+)
+def test_an_ensemble_goes_while_a_reloaded_member_would_break_its_declared_output(world, old, new, stays):
+    world.write("a", {1: 10})
+    world.write("b", {1: 20})
+    world.write_ensemble("e", "a", "b")
+    world.start(load_model="e")
+    config = world.root / "b/config.pbtxt"
+    config.write_text(config.read_text().replace(old, new))
+    world.load("b")
+    ((_, state, reason),) = world.index("e")
+    assert state == ("READY" if stays else "UNAVAILABLE") and "step 2 ('b')" in reason
+    world.write("b", {1: 21})
+    world.load("b")
+    assert world.infer("e") == 21
+
+
 def test_ensembles_that_contain_each_other_are_refused(world):
     world.write("a", {1: 10})
     world.write_ensemble("e", "a", "f")

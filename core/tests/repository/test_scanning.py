@@ -1,6 +1,8 @@
 import os
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
 from despina.base.errors import Error
@@ -199,3 +201,22 @@ def test_a_bare_files_fingerprint_follows_its_weights_and_not_its_neighbours(lay
     assert fingerprint(source, 1) == before
     os.utime("d/a.bin", (0, 0))
     assert fingerprint(source, 1) != before
+
+
+def test_a_bare_onnx_files_fingerprint_follows_the_weights_that_it_names(lay_out):
+    lay_out("d/notes.txt")
+    weights = onnx.numpy_helper.from_array(np.ones(4, np.float32), "w")
+    model = onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], [weights]))
+    onnx.save(model, "d/net.onnx", save_as_external_data=True, location="weights.bin", size_threshold=0)
+    source = models_at(Path("d/net.onnx"), shorthand=True)[0]
+    assert [name for name, *_ in fingerprint(source, 1)] == ["net.onnx", "weights.bin"]
+
+
+def test_pointing_a_link_at_another_of_the_models_folders_changes_its_fingerprint(lay_out):
+    lay_out("r/m/1/checkpoint-1/weights", "r/m/1/checkpoint-2/weights")
+    found = set()
+    for target in ("checkpoint-1", "checkpoint-2", "checkpoint-1"):
+        Path("r/m/1/latest").unlink(missing_ok=True)
+        Path("r/m/1/latest").symlink_to(target)
+        found.add(fingerprint(MODEL, 1))
+    assert len(found) == 2

@@ -34,6 +34,16 @@ class TritonPythonModel:
         call = pb.InferenceRequest(model_name="member", inputs=requests[0].inputs(), requested_output_names=["REPORT"])
         return [pb.InferenceResponse(call.exec().output_tensors())]
 """
+FORGIVING = """
+import numpy as np
+import triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    def execute(self, requests):
+        call = pb.InferenceRequest(model_name="late", inputs=requests[0].inputs(), requested_output_names=["REPORT"])
+        fallback = [pb.Tensor("REPORT", np.array([[b'{"fallback": true}']], object))]
+        return [pb.InferenceResponse(call.exec().output_tensors() or fallback)]
+"""
 VECTORS = tensors("input", "X", datatype="INT32", dims=[-1]) + tensors("output", "Y", "Z", datatype="INT32", dims=[-1])
 
 FLAGS = [f"--cache-config=local,size={SIZE}", "--model-control-mode=explicit", "--load-model=*"]
@@ -45,6 +55,9 @@ MODELS = {
 }
 ONLY_DESPINA = {
     "caller": python_model(f"max_batch_size: 1 {CACHED}", CALLER),
+    "forgiving": python_model(f"max_batch_size: 1 {CACHED}", FORGIVING),
+    "forgiving_chain": ensemble("forgiving", CACHED),
+    "late": python_model("max_batch_size: 1"),
     "ordered": python_model(f"max_batch_size: 1 dynamic_batching {{ preserve_ordering: true }} {CACHED}"),
     "on_trial": python_model("max_batch_size: 1"),
     "trial_chain": ensemble("on_trial", CACHED),
@@ -110,6 +123,14 @@ def test_reloading_a_model_or_one_that_it_calls_makes_old_answers_miss(despina, 
     write_model(despina.folder / "models", changed, None, {"1/model.py": code})
     despina.grpc.load_model(changed)
     assert despina.ask(model, x)["edition"] == x
+
+
+def test_a_fallback_for_a_call_that_failed_is_not_kept(despina):
+    x, models = despina.fresh(), ("forgiving", "forgiving_chain")
+    despina.grpc.unload_model("late")
+    assert [despina.ask(model, x) for model in models] == [{"fallback": True}] * 2
+    despina.grpc.load_model("late")
+    assert not any("fallback" in despina.ask(model, x) for model in models)
 
 
 def test_a_staged_members_answers_do_not_outlast_its_trial(despina):

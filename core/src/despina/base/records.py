@@ -110,6 +110,7 @@ class Request:
     callback: Callback
     length = 0  # Its size along the axis that varies, if its scheduler groups requests by that.
     cancelled = False
+    call_failed = False  # A call that a model made for it has failed, at any depth. So its answer may be a fallback.
     repeated = False  # It has been queued again once, because its worker died while it held two batches.
     ticket = 0  # The number by which the engine and a worker process refer to it.
     preview_key = 0  # If set, its worker announces its outputs while the GPU computes them. See `ipc/previews.py`.

@@ -1,5 +1,9 @@
 """Label files, and telling whether a model's files have changed."""
 
+import contextlib
+import functools
+import os
+import re
 import stat
 from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
@@ -9,10 +13,17 @@ from despina.base.text import LFS_POINTER, read_text
 from despina.repository.source import SETTINGS, ModelSource, entries, is_version
 
 Fingerprint = tuple[tuple[str, int, Hashable], ...]
-"""Each file's path and size, and a value that changes with its content."""
+"""Each file's path and size, and a value that changes with its content.
+
+A second path to a folder ends in a slash, and its value is the first.
+"""
 
 Stamp = dict[str, Hashable]
 """All of a model's files and version folders, each with a value that changes when it does."""
+
+# How an ONNX file names a file of external weights: the key "location", then the length of the path.
+_ONNX_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
+_LONGEST_GRAPH = 64 << 20  # A larger ONNX file holds its own weights.
 
 
 def read_labels(path: Path) -> list[bytes]:
@@ -35,19 +46,38 @@ def fingerprint(source: ModelSource, version: int) -> Fingerprint:
             for path in _entries(source.folder)
             if path.name not in SETTINGS and (path.name == str(version) or not is_version(path.name))
         ]
-    files = list(_walk(tops, "", set()))
-    for name in source.modules:
-        files += _walk([source.folder / name], name.removesuffix(Path(name).name), set())
+    files = list(_walk(tops, "", {}))
+    weights = [] if source.bare_file is None else _external_weights(source.bare_file)
+    for name in (*source.modules, *(name for name in weights if source.folder / name not in tops)):
+        files += _walk([source.folder / name], name.removesuffix(Path(name).name), {})
     return tuple(files)
 
 
+def _external_weights(file: Path) -> list[str]:
+    """The paths that an ONNX file names, from its folder."""
+    with contextlib.suppress(OSError):
+        if file.suffix == ".onnx" and (status := file.stat()).st_size <= _LONGEST_GRAPH:
+            return _read_locations(file, status.st_ino, status.st_ctime_ns)
+    return []
+
+
+@functools.lru_cache(1024)
+def _read_locations(file: Path, *state: int) -> list[str]:
+    """`state` changes with the file, so that a poll reads it only then."""
+    data = file.read_bytes()
+    paths = {data[found.end() : found.end() + ord(found[1])] for found in _ONNX_LOCATION.finditer(data)}
+    names = [os.fsdecode(path) for path in sorted(paths) if b"\0" not in path]
+    # The runtime refuses a path that leaves the folder.
+    return [name for name in names if not os.path.isabs(name) and ".." not in Path(name).parts]
+
+
 def contents(folder: Path) -> Fingerprint:
-    return tuple(_walk(_entries(folder), "", set()))
+    return tuple(_walk(_entries(folder), "", {}))
 
 
 def stamp(source: ModelSource) -> Stamp:
     tops = [] if source.bare_file else _entries(source.folder)
-    files = fingerprint(source, 1) if source.bare_file else _walk(tops, "", set())
+    files = fingerprint(source, 1) if source.bare_file else _walk(tops, "", {})
     return {path.name: None for path in tops if is_version(path.name)} | {name: (size, at) for name, size, at in files}
 
 
@@ -58,7 +88,8 @@ def _entries(folder: Path) -> list[Path]:
         return []
 
 
-def _walk(paths: Iterable[Path], prefix: str, visited: set[tuple[int, int]]) -> Iterator[tuple[str, int, Hashable]]:
+def _walk(paths: Iterable[Path], prefix: str, visited: dict[Hashable, str]) -> Iterator[tuple[str, int, Hashable]]:
+    """`visited` has the name under which each folder was listed."""
     for path in paths:
         try:
             status = path.stat()
@@ -69,7 +100,10 @@ def _walk(paths: Iterable[Path], prefix: str, visited: set[tuple[int, int]]) -> 
         if not stat.S_ISDIR(status.st_mode):
             # `cp -p`, tar and image builders set the first time, but cannot set the second.
             yield prefix + path.name, status.st_size, (status.st_mtime_ns, status.st_ctime_ns)
-        elif (status.st_dev, status.st_ino) not in visited:
-            # Links can form a loop. A folder's own time is left out, since writing __pycache__ changes it.
-            visited.add((status.st_dev, status.st_ino))
+        elif (folder := (status.st_dev, status.st_ino)) in visited:
+            # Links can form a loop, so a folder is listed once. Pointing such a link elsewhere is still a change.
+            yield f"{prefix}{path.name}/", 0, visited[folder]
+        else:
+            # A folder's own time is left out, since writing __pycache__ changes it.
+            visited[folder] = prefix + path.name
             yield from _walk(_entries(path), f"{prefix}{path.name}/", visited)

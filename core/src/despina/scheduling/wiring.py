@@ -81,6 +81,16 @@ class Wiring:
     def batched_at_source(self, tensor: str) -> bool:
         return self._sources[tensor].batched
 
+    def output_fits(self, output: Config, step: Step, member: Config) -> bool:
+        """Whether an output of the ensemble would be as declared, if its step's model had the config `member`."""
+        sink = _End("", output, self.batched)
+        return all(
+            entry["data_type"] == output["data_type"]
+            and _shapes_fit(_End("", entry, member["max_batch_size"] > 0), sink)
+            for entry in member["output"]
+            if step.outputs.get(entry["name"]) == output["name"]
+        )
+
     def _add_sources(self, step: Step, member: Config) -> None:
         for entry in member["output"]:
             if (tensor := step.outputs.get(entry["name"])) is None:
@@ -102,9 +112,8 @@ class Wiring:
                 f"but {sink.entry['data_type']} as {sink.label}",
                 field,
             )
-        given, needed = client_shape(source.entry, source.batched), client_shape(sink.entry, sink.batched)
-        # Between a model that batches and one that does not, a leading 1 is added or dropped as needed.
-        if not compatible(given, needed) and not compatible(source.entry["dims"], sink.entry["dims"]):
+        if not _shapes_fit(source, sink):
+            given, needed = client_shape(source.entry, source.batched), client_shape(sink.entry, sink.batched)
             message = f"tensor '{tensor}' has shape {show_shape(given)} as {source.label} but {show_shape(needed)} as "
             raise ConfigError(message + sink.label, field)
 
@@ -126,6 +135,12 @@ class Wiring:
                 message = f"{step} mixes inputs that do not come in equal numbers: {' but '.join(parts)}"
                 raise ConfigError(message, step.field("input_map"))
             origin[step] = step if step.decoupled else next(iter(origins), None)
+
+
+def _shapes_fit(source: _End, sink: _End) -> bool:
+    given, needed = client_shape(source.entry, source.batched), client_shape(sink.entry, sink.batched)
+    # Between a model that batches and one that does not, a leading 1 is added or dropped as needed.
+    return compatible(given, needed) or compatible(source.entry["dims"], sink.entry["dims"])
 
 
 def _step(index: int, entry: Config, member: Config, ensemble: Config) -> Step:

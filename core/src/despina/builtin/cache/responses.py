@@ -115,7 +115,9 @@ class ResponseCache:
             elif request.owner is not None:
                 statistics.looked_up(False, now - request.arrived)
                 if content is not None:
-                    request.callback = functools.partial(self._store_answer, model, lineage, content, request.callback)
+                    request.callback = functools.partial(
+                        self._store_answer, model, request, lineage, content, request.callback
+                    )
                 try:
                     enqueue(request)
                 except Error as error:
@@ -124,15 +126,22 @@ class ResponseCache:
         _compute(model, _size(request.inputs), hashed, _content, head, request.inputs)
 
     def _store_answer(
-        self, model: ModelVersion, lineage: bytes, content: bytes, callback: Callback, response: Response
+        self,
+        model: ModelVersion,
+        request: Request,
+        lineage: bytes,
+        content: bytes,
+        callback: Callback,
+        response: Response,
     ) -> None:
         def encoded(value: bytes | None) -> None:
             if value is not None:
                 self._store.put(_key(lineage, content), value)
             callback(response)
 
+        is_whole = response.error is None and not response.empty and not request.call_failed
         # If a callee was reloaded meanwhile, it is not known which copy answered.
-        if response.error is None and not response.empty and lineage == self._lineage(model, set()):
+        if is_whole and lineage == self._lineage(model, set()):
             _compute(model, _size(response.outputs), encoded, _encode, response)
         else:
             callback(response)
@@ -211,8 +220,10 @@ def _decode(value: bytes) -> Response | None:
 def _digest(model: ModelVersion) -> bytes:
     """The same on every replica that serves the same config and files."""
     digest = hashlib.sha256(json.dumps([model.version, model.config], sort_keys=True).encode())
-    for name, *_ in fingerprint(model.source, int(model.version)):
-        if os.path.isfile(path := Path(model.source.folder, name)):
+    for name, _, value in fingerprint(model.source, int(model.version)):
+        if name.endswith("/"):
+            digest.update(os.fsencode(f"{name}\0{value}\0"))
+        elif os.path.isfile(path := Path(model.source.folder, name)):
             with path.open("rb") as file:
                 digest.update(os.fsencode(name) + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest().encode()

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterable
 from time import monotonic_ns
 
-from despina.base.errors import Cancelled, Error, InvalidArgument, Unavailable, error_for
+from despina.base.errors import Cancelled, Error, InvalidArgument, NotFound, Unavailable, error_for
 from despina.base.gateway import cancel, pause
 from despina.base.records import Request, Response
 from despina.base.tensors import on_host
@@ -60,6 +60,18 @@ class Ensemble(ModelVersion):
         if request.sequence_id:
             probe.sequence_id, probe.sequence_start = request.sequence_id, request.sequence_start
         return self.models.route(probe)
+
+    def outputs_still_fit(self) -> bool:
+        """Whether its steps, as they are loaded now, give the types and shapes that it declares.
+
+        Any other misfit fails a request at the step that has it. This one would reach the client as a success.
+        """
+        for entry in self.config["output"]:
+            if (step := self.wiring.producer(entry["name"])) is not None:
+                with contextlib.suppress(NotFound, Unavailable):
+                    if not self.wiring.output_fits(entry, step, self.models.find(step.model, step.version).config):
+                        return False
+        return True
 
     def requests(self) -> Iterable[Request]:
         return self.runs
@@ -236,6 +248,8 @@ class _Run:
             del self.steps[request]
             self._unfinished[step] -= 1
             ensemble.in_flight[step] -= 1
+        if request.call_failed:
+            self._request.call_failed = True
         if self._lookahead is not None:
             self._lookahead.answered(step, response)
         if early and was_lost(response):

@@ -75,6 +75,9 @@ class InnerCalls(LocalGateway):
             self._on_wait()
 
     def _answer(self, request: Request, callback: Callback, response: Response) -> None:
+        if response.error is not None or request.call_failed:
+            for parent in self.open[request].parents:
+                parent.call_failed = True
         if response.final:
             del self.open[request]
         callback(response)

@@ -11,6 +11,7 @@ from despina.base.errors import Code, Error, InvalidArgument, Unavailable, as_er
 from despina.base.tasks import Tasks
 from despina.base.timers import SECOND, Timer
 from despina.config.file import config_text, parse_text
+from despina.engine.execution.ensemble import Ensemble
 from despina.engine.models.loader import LoaderContext
 from despina.engine.models.operation import FilesChangingError, LoadRequest, Operation, RepositoryAccess
 from despina.engine.models.overrides import standing_override
@@ -131,6 +132,8 @@ class ModelManager:
                 if request is not None and request.change is not None:
                     record.wanted = was_wanted
                 code, reason = self._record_failure(record, request, exception)
+                if any(isinstance(each, Ensemble) and not each.outputs_still_fit() for each in record.serving.values()):
+                    self._unloader.withdraw(record, reason, keep_selection=True)
                 raise error_for(code, f"failed to load '{record.name}', {reason}") from None
             finally:
                 record.abandon(record.in_state(*UNPUBLISHED), reason)
