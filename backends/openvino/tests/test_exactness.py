@@ -24,8 +24,9 @@ OPENVINO = 'backend: "openvino"'
         (lambda x: ops.relu(x), lambda x: x, 1_234_567, 123_456_789),
         (lambda x: ops.matmul(x, np.int64([[10_001]]), False, False), lambda x: x * 10_001, 1001, 10_001),
         (lambda x: ops.squared_difference(x, np.int64(1)), lambda x: (x - 1) ** 2, 10_002, 100_000),
+        (lambda x: ops.multiply(x, ops.convert(ops.constant(np.int32(10**5)), "i64")), lambda x: x * 10**5, 7, 10**5),
     ],
-    ids=["multiply", "add", "remainder", "square and divide", "sum", "L1", "L2", "relu", "matmul", "squared"],
+    ids=["multiply", "add", "remainder", "square and divide", "sum", "L1", "L2", "relu", "matmul", "squared", "cast"],
 )
 def test_integers_are_exact_or_refused(loader, layer, wanted, small, large):
     x = parameter("x", [1], "i64")
@@ -35,13 +36,34 @@ def test_integers_are_exact_or_refused(loader, layer, wanted, small, large):
     assert status == 400 and "the integers may be too large" in message
 
 
-def test_a_table_of_wide_ids_is_refused_and_a_wide_end_of_a_slice_is_not(loader):
+@pytest.mark.parametrize(
+    "then", [lambda ids: ids, lambda ids: ops.maximum(ids, np.int64(0)), lambda ids: ops.equal(ids, np.int64(2**33))]
+)
+def test_a_table_of_wide_ids_is_refused(loader, then):
     x = parameter("x", [2], "i64")
-    table = network([x], y=ops.gather(ops.constant(np.int64([7_000_000_001, 5])), x, 0))
+    table = network([x], y=then(ops.gather(ops.constant(np.int64([7_000_000_001, 5])), x, 0)))
     assert "constants outside the range of INT32" in loader.refusal(ir(table))
+
+
+@pytest.mark.parametrize(
+    ("layer", "wanted"),
+    [
+        (lambda x: ops.slice(x, np.int64([1]), np.int64([2**40]), np.int64([1])), [4]),
+        (lambda x: ops.minimum(x, np.int64(2**40)), [3, 4]),
+        (lambda x: ops.minimum(x, ops.select(ops.greater(x, np.int64(3)), x, np.int64(2**63 - 1))), [3, 4]),
+    ],
+)
+def test_a_wide_limit_is_not(loader, layer, wanted):
     x = parameter("x", [2], "i64")
-    name = loader.load(ir(network([x], y=ops.slice(x, np.int64([1]), np.int64([2**63 - 1]), np.int64([1])))))
-    assert loader.infer(name, {"x": np.int64([3, 4])})["y"].tolist() == [4]
+    assert loader.infer(loader.load(ir(network([x], y=layer(x)))), {"x": np.int64([3, 4])})["y"].tolist() == wanted
+
+
+@pytest.mark.parametrize(("datatype", "largest"), [("u8", 255), ("i64", 20)])
+def test_a_large_matrix_of_small_integers_is_served(loader, datatype, largest):
+    x, weights = parameter("x", [128, 784], datatype), np.full((784, 2), 100, np.int32)
+    name = loader.load(ir(network([x], y=ops.matmul(ops.convert(x, "i32"), weights, False, False))))
+    values = np.full((128, 784), largest, np.uint8 if datatype == "u8" else np.int64)
+    np.testing.assert_allclose(loader.infer(name, {"x": values})["y"], values @ weights, rtol=1e-6)
 
 
 def test_a_float_is_cast_to_int64_exactly_or_refused(loader):

@@ -229,10 +229,11 @@ def score_words(run, tmp_path):
     return score
 
 
-def test_a_numbered_column_of_texts_needs_no_header(score_words, tmp_path):
-    (given := tmp_path / "in.csv").write_text("101,great film\n102,bad\n")
+@pytest.mark.parametrize(("header", "other"), [("", "yes"), ("id,review\n", "no")])
+def test_a_numbered_column_of_texts_may_have_a_header_or_none(score_words, tmp_path, header, other):
+    (given := tmp_path / "in.csv").write_text(f"{header}101,great film\n102,bad\n")
     lengths, notes = score_words(given, "--columns=2")
-    assert lengths == ["[5,4]", "[3]"] and "--csv-header=yes" in notes
+    assert lengths == ["[5,4]", "[3]"] and f"--csv-header={other}" in notes
 
 
 def test_a_comma_and_a_space_within_a_title_do_not_strip_the_cells(score_words, tmp_path):
@@ -257,7 +258,7 @@ def test_what_pandas_saves_in_its_own_way(run, models, tmp_path):
     rows = cells(tmp_path / "out.csv")
     assert [int(row["customer"]) for row in rows] == list(range(100, 350))
     assert rows[0]["waited"].endswith("0:01:01")
-    assert pd.read_parquet(tmp_path / "out.parquet").index.tolist() == list(range(100, 350))
+    assert pd.read_parquet(tmp_path / "out.parquet").reset_index().customer.tolist() == list(range(100, 350))
     table.assign(month=pd.Period("2020-01")).to_parquet(given)
     assert (
         "column 'month' holds pandas' periods" in run("score", models / "lookup", given, "-o", tmp_path / "o.csv").err

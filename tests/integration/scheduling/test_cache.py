@@ -44,6 +44,9 @@ class TritonPythonModel:
         fallback = [pb.Tensor("REPORT", np.array([[b'{"fallback": true}']], object))]
         return [pb.InferenceResponse(call.exec().output_tensors() or fallback)]
 """
+CAUTIOUS = FORGIVING.replace(
+    "call.exec().output_tensors() or", 'pb.is_model_ready("late") and call.exec().output_tensors() or'
+)
 VECTORS = tensors("input", "X", datatype="INT32", dims=[-1]) + tensors("output", "Y", "Z", datatype="INT32", dims=[-1])
 
 FLAGS = [f"--cache-config=local,size={SIZE}", "--model-control-mode=explicit", "--load-model=*"]
@@ -57,6 +60,7 @@ ONLY_DESPINA = {
     "caller": python_model(f"max_batch_size: 1 {CACHED}", CALLER),
     "forgiving": python_model(f"max_batch_size: 1 {CACHED}", FORGIVING),
     "forgiving_chain": ensemble("forgiving", CACHED),
+    "cautious": python_model(f"max_batch_size: 1 {CACHED}", CAUTIOUS),
     "late": python_model("max_batch_size: 1"),
     "ordered": python_model(f"max_batch_size: 1 dynamic_batching {{ preserve_ordering: true }} {CACHED}"),
     "on_trial": python_model("max_batch_size: 1"),
@@ -126,9 +130,9 @@ def test_reloading_a_model_or_one_that_it_calls_makes_old_answers_miss(despina, 
 
 
 def test_a_fallback_for_a_call_that_failed_is_not_kept(despina):
-    x, models = despina.fresh(), ("forgiving", "forgiving_chain")
+    x, models = despina.fresh(), ("forgiving", "forgiving_chain", "cautious")
     despina.grpc.unload_model("late")
-    assert [despina.ask(model, x) for model in models] == [{"fallback": True}] * 2
+    assert [despina.ask(model, x) for model in models] == [{"fallback": True}] * 3
     despina.grpc.load_model("late")
     assert not any("fallback" in despina.ask(model, x) for model in models)
 

@@ -46,6 +46,8 @@ class Signature:
         self.inputs: dict[str, Field] = {}
         self.outputs: dict[str, Field] = {}
         self._defaults: dict[str, Any] = {}
+        self._copied: set[str] = set()
+        """The arguments whose default a function could change."""
         self._has_fields = False
         """Whether each field of a result is an output."""
         hints = typing.get_type_hints(function, include_extras=True)
@@ -81,6 +83,8 @@ class Signature:
         hint, nullable = without(hint, type(None))
         if default is not _REQUIRED or nullable:
             self._defaults[parameter.name] = None if default is _REQUIRED else default
+        if _is_mutable_data(default):
+            self._copied.add(parameter.name)
         self.inputs[parameter.name] = field_for(hint, output=False)
 
     def _add_outputs(self, hint: Any) -> None:
@@ -132,9 +136,7 @@ class Signature:
     def _default_rows(self, name: str, rows: int) -> list[Any]:
         """Each row has its own copy, or what a function adds to a default list would reach the next client."""
         default = self._defaults[name]
-        if default is None or type(default) in (bool, int, float, str, bytes):
-            return [default] * rows
-        return [copy.deepcopy(default) for _ in range(rows)]
+        return [copy.deepcopy(default) for _ in range(rows)] if name in self._copied else [default] * rows
 
     def write(self, results: Sequence[Any]) -> dict[str, Array]:
         """Each output, with a row for each result."""
@@ -218,6 +220,18 @@ def _function_of(target: Any) -> Callable[..., Any]:
             raise InvalidArgument(f"class {target.__name__} needs a __call__ method, which answers each request")
         function = target.__call__
     return function
+
+
+def _is_mutable_data(value: Any) -> bool:
+    """Not a marker such as `object()`, which is known by its identity, nor anything that cannot be copied."""
+    marks = ("__dataclass_fields__", "__pydantic_validator__", "__struct_fields__")
+    if not (isinstance(value, (list, dict, set, bytearray, np.ndarray)) or any(hasattr(value, it) for it in marks)):
+        return False
+    try:
+        copy.deepcopy(value)
+    except Exception:
+        return False
+    return True
 
 
 def _item_of(hint: Any) -> Any:

@@ -22,7 +22,6 @@ from despina.backend import IMAGE_FORMATS, open_image
 Schema = dict[str, Any]
 
 MAX_PIXELS = 40_000_000
-# Pillow reads more, but hands some of them to other programs.
 
 
 class JsonType(NamedTuple):

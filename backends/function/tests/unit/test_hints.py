@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple, TypedDict
@@ -239,3 +240,11 @@ def test_each_row_gets_its_own_copy_of_a_default():
     first, second = made.read({}, 2)["history"]
     first.append("private")
     assert second == made.read({}, 1)["history"][0] == []
+
+
+@pytest.mark.parametrize("default", [object(), {"lock": threading.Lock()}])
+def test_a_marker_or_what_cannot_be_copied_is_passed_as_it_is(default):
+    def limited(limit: int = default) -> str: ...
+
+    made = Signature(limited, options_of(despina.model(limited)), {"max_batch_size": 0})
+    assert made.read({}, 1)["limit"][0] is default

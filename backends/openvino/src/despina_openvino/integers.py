@@ -14,6 +14,7 @@ import numpy as np
 from despina.backend import Array, InvalidArgument
 
 _INT32, _FP32 = 2**31, 2**24 + 1  # The least that each cannot hold.
+_INFINITE = 2**63 - 1
 _WIDE = ("i64", "u32", "u64")
 _SUMS = ("ReduceSum", "ReduceL1", "CumSum")
 _PRODUCT_SUMS = ("MatMul", "Einsum", "Convolution", "GroupConvolution")
@@ -22,7 +23,7 @@ _IN_FLOATS = (
     *("Divide", "Mod", "FloorMod", "Power", "Relu", "Floor", "Ceiling", "MaxPool", *_PRODUCT_SUMS),
     *("ReduceSum", "ReduceProd", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2"),
 )
-_LIMITING = ("Maximum", "Minimum", "ShapeOf")
+_REARRANGING = ("Convert", "ConvertLike", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Broadcast")
 # Their results hold values from all of their inputs. The other layers' further inputs are axes, shapes or indices.
 _COMBINING = (
     *("Add", "Subtract", "Multiply", "Power", "Concat", "Maximum", "Minimum", "Select", "Mod", "FloorMod"),
@@ -36,6 +37,8 @@ class _Layer:
     kind: str
     operands: list[int]
     limit: float
+    terms: int
+    """How many products each of its results is the sum of, or 0 if the model does not say."""
 
 
 class IntegerGuard:
@@ -46,18 +49,24 @@ class IntegerGuard:
         self._constants: dict[int, float] = {}
         self._layers: list[_Layer] = []
         followed = set(self._inputs.values())
+        eight_bit = {port.get_node().get_instance_id() for port in ports.values() if port.element_type.bitwidth <= 8}
         for node in model.get_ordered_ops():
-            kind = node.get_type_name()
+            kind, number = node.get_type_name(), node.get_instance_id()
             if kind in ("Parameter", "Result", "ShapeOf") or not any(map(_is_integer, node.outputs()[:1])):
                 continue
             operands = _operands(node)
             numbers = [operand.get_instance_id() for operand in operands]
-            if not followed.isdisjoint(numbers):
-                followed.add(node.get_instance_id())
-                self._layers.append(_Layer(node.get_instance_id(), kind, numbers, _limit(node)))
-                for number, operand in zip(numbers, operands, strict=True):
-                    if operand.get_type_name() == "Constant":
-                        self._constants[number] = _largest(operand.get_data())
+            if followed.isdisjoint(numbers):
+                continue
+            if eight_bit.issuperset(followed.intersection(numbers)):
+                eight_bit.add(number)
+                if kind in _PRODUCT_SUMS:
+                    continue  # A quantised network. Rounding its sums to FP32 is far finer than its own steps.
+            followed.add(number)
+            self._layers.append(_Layer(number, kind, numbers, _limit(node), _terms(node)))
+            for operand in operands:
+                if operand.get_instance_id() not in followed:
+                    self._constants[operand.get_instance_id()] = _constant_bound(operand)
         if all(layer.limit == math.inf for layer in self._layers):
             self._layers = []
 
@@ -72,9 +81,8 @@ class IntegerGuard:
         largest = self._constants | {number: _largest(inputs[name]) for name, number in self._inputs.items()}
         count = max(inputs[name].size for name in self._inputs)
         for layer in self._layers:
-            # What comes from neither an integer input nor a constant is a mask, a size or a position, and so small.
-            operands = [largest.get(number, 1.0) for number in layer.operands]
-            largest[layer.number] = result = _bound(layer.kind, operands, count)
+            operands = [largest[number] for number in layer.operands]
+            largest[layer.number] = result = _bound(layer.kind, operands, layer.terms or count)
             if max(result, *operands) >= layer.limit:
                 datatype = "INT32" if layer.limit == _INT32 else "FP32"
                 raise InvalidArgument(
@@ -86,7 +94,7 @@ class IntegerGuard:
 def refuse_wide_constants(model: Any) -> None:
     """Refuse a table of values outside INT32, such as ids, from which a request's answer is taken.
 
-    Such a value that is only a limit, as the end of a slice often is, does no harm.
+    Such a value does no harm as a limit, or where the extreme of INT64 stands for infinity.
     """
     wide: set[int] = set()
     variable: set[int] = set()
@@ -94,22 +102,39 @@ def refuse_wide_constants(model: Any) -> None:
         kind, number = node.get_type_name(), node.get_instance_id()
         if kind == "Parameter" or any(each.get_node().get_instance_id() in variable for each in node.input_values()):
             variable.add(number)
-        if kind == "Constant":
-            if node.get_output_element_type(0).get_type_name() in _WIDE and _is_outside_int32(node.get_data()):
+        sources = wide.intersection(operand.get_instance_id() for operand in _operands(node))
+        if kind == "Constant" and node.get_output_element_type(0).get_type_name() in _WIDE:
+            values = node.get_data()
+            if _is_outside_int32(values[(values < _INFINITE) & (values > -_INFINITE)]):
                 wide.add(number)
-        elif kind not in _LIMITING and any(operand.get_instance_id() in wide for operand in _operands(node)):
-            if number in variable and (kind == "Result" or node.get_output_element_type(0).is_real()):
-                raise InvalidArgument(
-                    "the model's answers come from constants outside the range of INT32, in which OpenVINO computes; "
-                    "serve it on the runtime that it was made for"
-                )
-            if kind != "Result" and _is_integer(node.output(0)):
-                wide.add(number)
+        elif not sources or kind == "ShapeOf" or (kind in ("Maximum", "Minimum") and sources.isdisjoint(variable)):
+            continue
+        elif kind != "Result" and any(map(_is_integer, node.outputs()[:1])):
+            wide.add(number)
+        elif number in variable:
+            raise InvalidArgument(
+                "the model's answers come from constants outside the range of INT32, in which OpenVINO computes; "
+                "serve it on the runtime that it was made for"
+            )
 
 
 def _operands(node: Any) -> list[Any]:
     """The layers whose values its result is made of."""
     return [value.get_node() for value in node.input_values()[: None if node.get_type_name() in _COMBINING else 1]]
+
+
+def _constant_bound(node: Any) -> float:
+    """For a layer that no integer input reaches. If it is no constant, it is a mask, a size or a position: small."""
+    while node.get_type_name() in _REARRANGING:
+        node = node.input_value(0).get_node()
+    return _largest(node.get_data()) if node.get_type_name() == "Constant" else 1.0
+
+
+def _terms(node: Any) -> int:
+    if node.get_type_name() != "MatMul" or (shape := node.get_input_partial_shape(0)).rank.is_dynamic:
+        return 0
+    inner = shape[max(len(shape) - 1 - bool(node.get_attributes()["transpose_a"]), 0)]
+    return int(inner.get_length()) if inner.is_static else 0
 
 
 def _is_outside_int32(array: Array) -> bool:

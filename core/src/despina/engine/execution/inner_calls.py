@@ -1,10 +1,11 @@
 """The gateway of a model that calls other models. Its calls end with the requests that they were made for."""
 
+import concurrent.futures
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from despina.base.control import ControlCall, LoadModel, ModelConfig, ModelMetadata, UnloadModel
+from despina.base.control import ControlCall, LoadModel, ModelConfig, ModelMetadata, ModelReady, UnloadModel
 from despina.base.errors import Cancelled, Error
 from despina.base.gateway import Gateway, LocalGateway, Reply, cancel, pause
 from despina.base.records import Callback, Request, Response
@@ -85,6 +86,17 @@ class InnerCalls(LocalGateway):
     def call(self, call: ControlCall[R]) -> Reply[R]:
         if type(call) in self._handlers:
             return super().call(call)
+        reply = self._ask_engine(call)
+        reply.add_done_callback(functools.partial(self._note_failure, call))
+        return reply
+
+    def _note_failure(self, call: ControlCall[Any], reply: concurrent.futures.Future[Any]) -> None:
+        """A model may look another up, and fall back without ever sending it a request."""
+        if reply.cancelled() or reply.exception() is not None or (isinstance(call, ModelReady) and not reply.result()):
+            for request in self._caller.open.union(self._caller.batch):
+                request.call_failed = True
+
+    def _ask_engine(self, call: ControlCall[R]) -> Reply[R]:
         if not isinstance(call, _MAY_WAIT_FOR_A_LOAD):
             return self._engine.call(call)
         reply: Reply[Any] = Reply()

@@ -37,7 +37,7 @@ class Expected:
     names: Collection[str]
     """A row with one of these is the header. They are folded."""
     header: str
-    """`yes`, `no` or `auto`."""
+    """`yes`, `no`, `auto`, or `likely` for a table that has one unless its first row holds a number."""
     numeric: bool
     """Whether every row has numbers, so that a row of words is a header."""
     single: bool
@@ -163,11 +163,11 @@ def _header_index(rows: list[Row], titles: int, expected: Expected) -> int | Non
     best = max(range(titles + 1), key=lambda index: (matches[index], index))
     row = rows[best]
     # One name among numbers may be a slip in a row of data.
-    certain = expected.header == "yes" or not _has_numbers(row) or matches[best] * 2 > len(row.filled)
+    certain = expected.header in ("yes", "likely") or not _has_numbers(row) or matches[best] * 2 > len(row.filled)
     if matches[best] and certain and (best == titles or len(row.cells) == _usual_length(rows)[0]):
         return best
     row = rows[titles]
-    if expected.header == "yes":
+    if expected.header == "yes" or (expected.header == "likely" and not _has_numbers(row)):
         return titles
     if not expected.numeric:
         return None

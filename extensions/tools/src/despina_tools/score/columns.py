@@ -87,7 +87,7 @@ def bind(model: Model, source: Source, chosen: Sequence[str]) -> list[_Binding]:
 
 def _pandas_index(source: Source) -> list[str]:
     columns = (source.schema.pandas_metadata or {}).get("index_columns", ())
-    return [str(column["name"] or "") if isinstance(column, dict) else column for column in columns]
+    return [column for column in columns if isinstance(column, str)]
 
 
 def _find(name: str, titles: list[str]) -> int:

@@ -148,17 +148,16 @@ def _open(model: Model, flags: argparse.Namespace) -> Source:
     needed = model.required or list(model.inputs.values())
     named = [name for name in flags.columns if not name.isdecimal()]
     numeric = all(slot.datatype != "BYTES" for slot in needed)
-    # Above text, nothing shows that a line is not the header. Columns that are given by number need none.
-    by_number = flags.columns and all(name.isdecimal() for name in flags.keep or ())
-    presumed = named or not (numeric or by_number)
-    header = "yes" if flags.csv_header == "auto" and presumed else flags.csv_header
+    # Above text, only a number shows that a line is not the header.
+    presumed = "yes" if named else "auto" if numeric else "likely"
+    header = presumed if flags.csv_header == "auto" else flags.csv_header
     single = len(needed) == 1 and needed[0].is_scalar and len(flags.columns) < 2
     names = set(map(fold, [*named, *RowReader(model).fields]))
     source = readers.read_csv(
         flags.input, Expected(names, header, numeric, single), flags.encoding, most_rows, flags.empty_rows
     )
     if flags.csv_header == "auto" and not numeric and names.isdisjoint(map(fold, source.schema.names)):
-        taken, other = ("the header", "no") if header == "yes" else ("data", "yes")
+        taken, other = ("the header", "no") if source.has_header else ("data", "yes")
         note(f"The first row is read as {taken}. If it is not, add --csv-header={other}.")
     return source
 

@@ -239,7 +239,7 @@ def read_parquet(path: Path, most_rows: int) -> Source:
 
     schema, ids = file.schema_arrow, _range_index(file.schema_arrow, file.metadata.num_rows)
     if ids is not None:
-        schema = schema.append(pa.field(ids[0], pa.int64()))
+        schema = _with_index_column(schema, ids[0])
 
     def chunks() -> Iterator[Chunk]:
         done = 0
@@ -261,6 +261,15 @@ def _range_index(schema: pa.Schema, rows: int) -> tuple[str, range] | None:
             ids = range(index["start"], index["stop"], index["step"])
             return (index["name"], ids) if len(ids) == rows else None
     return None
+
+
+def _with_index_column(schema: pa.Schema, name: str) -> pa.Schema:
+    """As pandas describes an index that it has saved as a column."""
+    column = {"name": name, "field_name": name, "pandas_type": "int64", "numpy_type": "int64", "metadata": None}
+    described = schema.pandas_metadata
+    described |= {"index_columns": [name], "columns": [*described["columns"], column]}
+    metadata = schema.metadata | {b"pandas": json.dumps(described).encode()}
+    return schema.append(pa.field(name, pa.int64())).with_metadata(metadata)
 
 
 def _files(folder: Path, skipped: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
