@@ -7,6 +7,7 @@ import string
 
 import numpy as np
 import pytest
+import safetensors.torch
 import sentence_transformers
 import tokenizers
 import torch
@@ -397,8 +398,33 @@ def test_a_damaged_cache_is_filled_again(bert, load, cache):
         np.testing.assert_array_equal(load(bert)(text=TEXTS)["embedding"], expected)
 
 
-def test_a_model_that_lacks_weights_is_refused(load, tmp_path):
+def test_an_end_token_in_one_text_does_not_change_anothers_scores(load, tmp_path):
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    transformers.RobertaTokenizer(
+        {piece: at for at, piece in enumerate(pieces)}, [], model_max_length=128
+    ).save_pretrained(tmp_path)
+    sizes = {
+        f"{side}_{key}": size
+        for side in ("encoder", "decoder")
+        for key, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
+    }
+    config = transformers.BartConfig(
+        vocab_size=len(pieces), d_model=16, max_position_embeddings=128, init_std=0.4, **sizes
+    )
+    torch.manual_seed(0)
+    transformers.BartForSequenceClassification(config).save_pretrained(tmp_path)
+    model, texts = load(tmp_path, "text-classification"), ["A plain text.", "Was <s>10</s> <s>9</s>"]
+    assert model.runtime == "onnxruntime" and model.task.can_batch
+    alone = [model(text=[text])["scores"][0] for text in texts]
+    np.testing.assert_allclose(model(text=texts)["scores"], alone, atol=1e-5)
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_a_model_that_lacks_weights_is_refused(load, tmp_path, pickled):
     config = json.loads((save_bert(tmp_path) / "config.json").read_text())
+    if pickled:
+        torch.save(safetensors.torch.load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+        (tmp_path / "model.safetensors").unlink()
     for task, change in {
         "rerank": {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "x"}},
         "token-classification": {"architectures": ["BertForTokenClassification"]},

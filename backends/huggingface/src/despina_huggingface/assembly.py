@@ -1,5 +1,7 @@
 """Puts a text task together from a tokenizer and a network."""
 
+import dataclasses
+
 from despina_huggingface.encoder import Encoder
 from despina_huggingface.options import Options
 from despina_huggingface.recipe import Recipe, read_head, read_recipe
@@ -37,8 +39,11 @@ def sentence_task(options: Options, model: SentenceModel) -> Task:
 
 def text_task(options: Options, encoder: Encoder) -> Task:
     settings = Settings.of_folder(options.folder)
+    config = settings.object("config.json")
+    if config.get("is_encoder_decoder") and isinstance(end_token := config.get("eos_token_id"), int):
+        encoder = dataclasses.replace(encoder, end_token=end_token)
     if (recipe := recipe_of(options)) is None:
-        return _ENCODER_TASKS[options.task](encoder, settings.object("config.json"))
+        return _ENCODER_TASKS[options.task](encoder, config)
     head = read_head(settings, options.folder) if options.task == "embedding" else None
     model = TokenizedSentences(encoder.tokenizer, recipe, forward_with(encoder, head), encoder.runtime)
     return sentence_task(options, model)

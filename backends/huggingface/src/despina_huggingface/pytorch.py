@@ -9,6 +9,7 @@ import torch
 
 from despina.backend import Array, InvalidArgument, Unavailable
 from despina_huggingface.encoder import Network
+from despina_huggingface.inspection import has_weights
 from despina_huggingface.library import loading_arguments, transformers
 from despina_huggingface.options import Options
 from despina_huggingface.sentences import Forward
@@ -73,7 +74,8 @@ def load_sentence_model(options: Options, **arguments: Any) -> Any:
             **loading_arguments(options),
         )
         # The library does not report missing weights. Loading again is quick, since the file is only mapped.
-        if (inner := model.transformers_model) is not None and (options.folder / "model.safetensors").exists():
+        at_the_top = has_weights(name for name in options.files if "/" not in name)
+        if (inner := model.transformers_model) is not None and at_the_top:
             _load_whole(type(inner), options.folder, options, config=inner.config)
     return model.float().eval()
 
