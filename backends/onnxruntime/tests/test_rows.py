@@ -101,6 +101,14 @@ def test_a_batch_axis_that_the_file_names_is_kept(loader):
     assert batching(loader, name) == (4, False)
 
 
+def test_dynamic_quantisation_is_not_joined_though_the_made_up_ids_share_one_range(loader):
+    graph = """g (int64[N, 1] ids) => (uint8[N, 1] y) <float[3] table = {5, 5, 900}> {
+        x = Gather(table, ids)
+        y, scale, zero = DynamicQuantizeLinear(x)
+    }"""
+    assert batching(loader, loader.load(onnx_file(parsed(graph)))) == (4, False)
+
+
 def test_axes_that_the_file_tells_apart_are_no_batch(loader):
     name = loader.load(onnx_file(single(ROW_WISE["bias"], ("nodes", "edges"))))
     assert batching(loader, name) == (0, False)

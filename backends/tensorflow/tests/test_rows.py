@@ -12,6 +12,24 @@ def filter_that_rarely_drops(x):
     return {"y": tf.boolean_mask(x, x[:, 0] > -1e6)}
 
 
+@pytest.mark.parametrize("save", [lambda f, x: saved_model(traced(f, x=x)), frozen], ids=["SavedModel", "GraphDef"])
+def test_a_branch_that_is_rarely_taken_keeps_requests_apart(loader, save):
+    def guarded(x):
+        return {"y": tf.cond(tf.reduce_any(tf.math.is_nan(x)), lambda: tf.zeros_like(x), lambda: -x)}
+
+    config = loader.client.get_model_config(loader.load(save(guarded, x=spec(None, 2))))
+    assert config["max_batch_size"] > 0 and "dynamic_batching" not in config
+
+
+def test_an_assertion_is_no_branch(loader):
+    def checked(x):
+        with tf.control_dependencies([tf.debugging.assert_less(x, 1e9)]):
+            return {"y": -x}
+
+    name = loader.load(saved_model(traced(checked, x=spec(None, 2))))
+    assert "dynamic_batching" in loader.client.get_model_config(name)
+
+
 @pytest.mark.parametrize("function", [centre, filter_that_rarely_drops])
 @pytest.mark.parametrize("save", [lambda f, x: saved_model(traced(f, x=x)), frozen], ids=["SavedModel", "GraphDef"])
 def test_rows_that_mix_are_not_joined(loader, save, function):

@@ -98,7 +98,9 @@ class OnnxModel(TensorModel):
             return RowHints(first_axes=axes, run=self._run_briefly)
         input_types = {entry["name"]: entry["data_type"] for entry in config["input"]}
         flow = Flow(session.graph, input_types, {entry["name"] for entry in config["output"]})
-        return RowHints(first_axes=axes, objection=flow.objection, hazard=flow.hazard, run=self._run_briefly)
+        return RowHints(
+            first_axes=axes, objection=flow.objection, doubt=flow.doubt, hazard=flow.hazard, run=self._run_briefly
+        )
 
     def _run_briefly(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Mapping[str, Any]:
         if self._session.captures:

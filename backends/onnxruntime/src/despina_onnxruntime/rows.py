@@ -47,11 +47,11 @@ _PROBE_SECONDS = 10
 
 
 class Flow:
-    """Sets `objection` and `hazard`, as in `RowHints`."""
+    """Sets `objection`, `doubt` and `hazard`, as in `RowHints`."""
 
     def __init__(self, graph: Graph, input_types: Mapping[str, str], outputs: Collection[str]) -> None:
         """`input_types` has the config's `data_type` of each input that clients send."""
-        self.objection = self.hazard = ""
+        self.objection = self.doubt = self.hazard = ""
         self._functions = graph.functions
         self._selector = ""
         traits = {
@@ -85,6 +85,8 @@ class Flow:
         elif operator in ("Div", "Mod") and Trait.INTEGER in given[1]:
             # Older releases of the runtime end the process on a zero.
             self.hazard = f"a {operator} node divides by them"
+        if operator.startswith("DynamicQuantize") and Trait.VALUES in given[0]:
+            self.doubt = f"its {operator} node scales the whole batch by one range"
         if operator in ("If", "Loop") and Trait.VALUES in _union(given[:2]):
             self.objection = f"the inputs' values steer its {operator} node, once for the whole batch"
 

@@ -40,7 +40,12 @@ class TensorFlowModel(TensorModel):
         takes_text = any(entry["data_type"] == "TYPE_STRING" for entry in self.context.config["input"])
         operators = rows.operators(self._session.graph, outputs)
         limited = functools.partial(self._run, v1.RunOptions(timeout_in_ms=_PROBE_MILLISECONDS))
-        return RowHints(objection=rows.objection(operators, takes_text), hazard=rows.hazard(operators), run=limited)
+        return RowHints(
+            objection=rows.objection(operators, takes_text),
+            doubt=rows.doubt(operators, takes_text),
+            hazard=rows.hazard(operators),
+            run=limited,
+        )
 
     def run(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Mapping[str, Any]:
         return self._run(None, inputs, outputs)

@@ -61,6 +61,8 @@ class RowHints:
     """The file's name for the first axis of each input and output that has one."""
     objection: str = ""
     """What in the file shows that rows may not be joined, whatever a probe finds."""
+    doubt: str = ""
+    """What in the file lets rows affect each other in ways that a probe may miss. The first axis is still a batch."""
     hazard: str = ""
     """Why made-up values could crash the runtime or use up its memory. Then there is no probe."""
     shapes: Mapping[str, Shape] = field(default_factory=dict)
@@ -113,7 +115,7 @@ def examine_rows(config: Config, run: Run, hints: RowHints) -> RowFinding:
         return RowFinding("unknown", objection or str(found), batch_axis=not objection)
     if objection:
         return RowFinding("unknown", objection, batch_axis=False)
-    return RowFinding("independent")
+    return RowFinding("unknown", hints.doubt) if hints.doubt else RowFinding("independent")
 
 
 def _disagreement(axes: Mapping[str, str], spelt: Mapping[str, str]) -> str:
