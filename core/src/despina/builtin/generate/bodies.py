@@ -1,6 +1,7 @@
 """The generate extension: one flat JSON object in, and one for each response out."""
 
 import collections
+import itertools
 import json
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -21,7 +22,7 @@ from despina.plugins.json_values import (
     read_values,
     write_values,
 )
-from despina.plugins.tensors import copy_bytes, show_shape
+from despina.plugins.tensors import copy_bytes, fits, show_shape
 
 MAX_LISTED = 65_536
 
@@ -72,7 +73,8 @@ def decode(model: str, version: str, body: Buffer, tensors: Sequence[Mapping[str
         raise TooMany(MAX_LISTED, "values in parameters that are lists")
     for name, value in inputs.items():
         items = flatten([value])
-        shape = _shape(name, declared[name]["shape"], len(items))
+        pattern = declared[name]["shape"]
+        shape = _nested_shape(value, pattern) or _shape(name, pattern, len(items))
         request.inputs[name] = read_values(name, declared[name]["datatype"], shape, items)
     request.parameters = loose
     check_options(request)
@@ -104,6 +106,18 @@ def _refuse_repeated_keys(body: bytes, document: Mapping[str, Any], inputs: Coll
 def _repeated(key: str, inputs: Collection[str]) -> InvalidArgument:
     kind = "input" if key in inputs else "key"
     return InvalidArgument(f"[request id: <id_unknown>] {kind} {quote(key)} already exists in request; give it once")
+
+
+def _nested_shape(value: Any, pattern: Sequence[int]) -> tuple[int, ...]:
+    """The shape of a list of equally long lists, if the input may have it. Otherwise nothing."""
+    shape, level = [], [value]
+    while level and type(level[0]) is list:
+        if any(type(each) is not list or len(each) != len(level[0]) for each in level):
+            return ()
+        shape.append(len(level[0]))
+        level = list(itertools.chain.from_iterable(level)) if level[0] and type(level[0][0]) is list else []
+    padded = (1,) * (len(pattern) - len(shape)) + tuple(shape)
+    return padded if len(shape) > 1 and fits(padded, pattern) else ()
 
 
 def _shape(name: str, pattern: Sequence[int], count: int) -> tuple[int, ...]:
