@@ -9,6 +9,7 @@ from support.tools_models import double
 
 from despina.testing import ServerProcess
 from despina_tools.compare.differences import Outputs, config_differences
+from despina_tools.inputs.batches import fullest_batch
 
 
 @pytest.fixture(scope="module")
@@ -80,3 +81,9 @@ def test_what_counts_as_a_breaking_config():
     b = {"max_batch_size": 8, "input": [{**z, "dims": [5]}, x]}
     found = {each.field: each.breaking for each in config_differences(a, b)}
     assert found == {"max_batch_size": False, "input[z].dims": True, "dynamic_batching": False}
+
+
+@pytest.mark.parametrize(("lengths", "sent"), [([2, 3, 3, 2, 3], [1, 2, 4]), ([1, 2], [0, 0])])
+def test_the_request_of_several_rows_has_several_though_their_lengths_differ(lengths, sent):
+    rows = [{"x": np.full((1, length), number)} for number, length in enumerate(lengths)]
+    assert fullest_batch(rows, 8)["x"][:, 0].tolist() == sent

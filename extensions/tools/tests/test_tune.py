@@ -6,11 +6,13 @@ import statistics
 from types import SimpleNamespace
 
 import pytest
+from support.onnx_models import onnx_file
+from support.row_graphs import ACROSS_ROWS, single
 from support.tools_models import ROW, python_model
 
 from despina import Error
 from despina.config import fill_defaults
-from despina.testing import load_config
+from despina.testing import load_config, write_model
 from despina_tools.tune import command, loader, session, space, trials
 from despina_tools.tune.editing import parse
 from despina_tools.tune.search import Search
@@ -74,10 +76,10 @@ def test_an_edit_means_what_it_should_in_any_style(text):
 
 
 def test_candidates_suit_the_model_and_the_machine():
-    points = candidates("max_batch_size: 8", 4)
+    points = candidates("max_batch_size: 8 dynamic_batching {}", 4)
     assert {point.batch for point in points} == {1, 2, 4, 8, 16, 32, 64}
     assert max(point.instances * point.threads for point in points) == 4
-    for text in ("", "max_batch_size: 8 sequence_batching {}"):
+    for text in ("", "max_batch_size: 8", "max_batch_size: 8 sequence_batching {}"):
         assert {(point.batch, point.delay_us) for point in candidates(text, 4)} == {(None, None)}
 
 
@@ -109,7 +111,7 @@ def simulated(generator, cores):
     ("cores", "flags"), [(2, ("--batch-sizes=1,4,8,16,32,64", "--delays=0,2ms")), (2, ()), (8, ())]
 )
 def test_a_quarter_of_the_trials_nearly_always_lands_within_a_tenth_of_the_best(cores, flags):
-    points, shares = candidates("max_batch_size: 64", cores, *flags), []
+    points, shares = candidates("max_batch_size: 64 dynamic_batching {}", cores, *flags), []
     for seed in range(100):
         generator, search, scores = random.Random(seed), Search(points), {}
         truth = dict(zip(points, map(simulated(generator, cores), points), strict=True))
@@ -240,6 +242,24 @@ def test_a_backlog_is_dropped_and_not_waited_for(slow, tmp_path_factory):
         probe = bench.repeat(trials.Trial(space.CURRENT, 200), 500, math.inf)
         (statistics,) = bench.loader._remote.statistics("<slow>")
     assert probe.p99_ms > 200 and statistics["inference_count"] < 500
+
+
+def test_rows_that_affect_each_other_are_never_joined(run, tmp_path):
+    mixing = onnx_file(single(ACROSS_ROWS["centre"]))
+    model = write_model(tmp_path / "models", "mixing", "max_batch_size: 4", mixing)
+    result = run("tune", model, "--latency-budget=1s", "--batch-sizes=4", "--report", tmp_path / "report.html")
+    assert "it does not batch dynamically" in result.err
+
+
+def test_what_the_model_writes_meanwhile_stays_out_of_its_folder(tmp_path, tmp_path_factory):
+    body = "open(__file__ + '.log', 'a').write('seen'); return reply(y=x)"
+    model = python_model(tmp_path / "models", "writer", f"max_batch_size: 8 {ROW}", "x", body)
+    flags = command.parser().parse_args(["writer", "--latency-budget=1s"])
+    with command.open_bench(model, model / "config.pbtxt", tmp_path_factory.mktemp("scratch"), flags) as bench:
+        bench.repeat(trials.Trial(space.CURRENT, 200), 1, math.inf)
+        (statistics,) = bench.loader._remote.statistics("writer")
+    assert statistics["inference_count"] > 0
+    assert [path.name for path in (model / "1").iterdir()] == ["model.py"]
 
 
 def test_mistakes_are_named(run, repository):

@@ -30,6 +30,7 @@ class CopySettings:
     load_in_place: tuple[str, ...] = setting(
         (), "a model, or *, to load without a private copy; its files must not change while it is loaded", value="NAME"
     )
+    keep_model_writes: bool = setting(True, "copy what a model writes in its private copy back to the repository")
 
 
 @hookimpl
@@ -39,17 +40,17 @@ def despina_settings() -> list[type]:
 
 @hookimpl
 def despina_configure(engine: Engine, options: Options) -> object:
-    return _PrivateCopies(engine, frozenset(options[CopySettings].load_in_place))
+    return _PrivateCopies(engine, options[CopySettings])
 
 
 class _PrivateCopies:
     """Owns one server's copies. Each is one of its model's `scratch` folders, so the engine says when it may go."""
 
-    def __init__(self, engine: Engine, in_place: frozenset[str]) -> None:
+    def __init__(self, engine: Engine, settings: CopySettings) -> None:
         self._registry = engine.registry
         self._access = engine.models.access
-        self._in_place = in_place
-        self.copies = CopyStore()
+        self._in_place = frozenset(settings.load_in_place)
+        self.copies = CopyStore(keep_writes=settings.keep_model_writes)
         self._returning: weakref.WeakKeyDictionary[ModelRecord, asyncio.Lock] = weakref.WeakKeyDictionary()
         """Held while a model's writes go to the repository. The record's own lock would mark it as changing."""
         self._closing = asyncio.Event()

@@ -37,7 +37,8 @@ Identity = tuple[int, ...]
 class CopyStore:
     """Owns one server's folder in the cache and every `PrivateCopy` in it. The plugin calls it from threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, keep_writes: bool = True) -> None:
+        self._keep_writes = keep_writes
         self._work: Path | None = None
         self._claim: int | None = None
         self._lock = threading.Lock()
@@ -114,7 +115,8 @@ class CopyStore:
         for link, target in targets.items():
             copy.path_of(link).symlink_to(target)
             copy.links.add(str(link))
-        copy.save()
+        if self._keep_writes:
+            copy.save()
 
     def _copy_file(self, file: Path, target: Path) -> os.stat_result:
         """Returns the status of the file as it was copied."""
@@ -166,7 +168,7 @@ class CopyStore:
 
     def return_writes(self, roots: Collection[Path], known: Stamp | None, *, retry: bool) -> Stamp | None:
         """Put what a model has written in its copies into the repository. Returns `known` with those changes."""
-        copies = self._oldest_first(roots)
+        copies = self._oldest_first(roots) if self._keep_writes else []
         for copy in copies:
             started = time.thread_time()
             returned = set(copy.return_writes(copies, retry=retry))
@@ -183,7 +185,7 @@ class CopyStore:
 
     def remove(self, scratch: Path) -> None:
         """Remove a copy, or any other temporary folder of a model."""
-        if (found := self._copies.get(scratch)) is not None:
+        if (found := self._copies.get(scratch)) is not None and self._keep_writes:
             try:
                 _keep_the_rest(found[0])
             except OSError as error:

@@ -12,7 +12,7 @@ from despina_predict.model import Model, Tensors
 from despina_tools.client.remote import Remote
 from despina_tools.client.wire import Query, sequence_step
 from despina_tools.compare.differences import ConfigDifference, OutputDifference, Outputs, config_differences
-from despina_tools.inputs.batches import batches_up_to
+from despina_tools.inputs.batches import fullest_batch
 from despina_tools.inputs.flags import load_rows, parameters_of, reading_of
 from despina_tools.terminal import progress
 
@@ -78,7 +78,7 @@ def _queries(remote: Remote, model: Model, streams: list[list[Tensors]], flags: 
             yield Query(row, {}, {**parameters, **(step if stateful else {})})
         if model.max_batch_size > 1 and len(rows) > 1 and not stateful:
             # A fault may show only in a request of several rows.
-            yield Query(next(batches_up_to(rows, model.max_batch_size)), {}, parameters)
+            yield Query(fullest_batch(rows, model.max_batch_size), {}, parameters)
 
 
 def _ask(remote: Remote, model: Model, query: Query) -> tuple[list[Tensors] | Error, float]:

@@ -43,17 +43,27 @@ def batches_up_to(rows: Iterable[Tensors], size: int) -> Iterator[Tensors]:
             yield _join(batch)
 
 
+def fullest_batch(rows: Sequence[Tensors], size: int) -> Tensors:
+    """Up to `size` rows of the commonest shape. If no two have one shape, a row is repeated."""
+    alike = max(_by_form(rows), key=len)
+    return _join((alike if len(alike) > 1 else alike * 2)[:size])
+
+
+def _by_form(rows: Sequence[Tensors]) -> Iterable[list[Tensors]]:
+    groups: dict[str, list[Tensors]] = {}
+    for row in rows:
+        groups.setdefault(repr(_form(row)), []).append(row)
+    return groups.values()
+
+
 def batches_of(model: Model, rows: Sequence[Tensors], size: int) -> list[Tensors]:
     """Batches of exactly that size, each of rows with one shape. Rows repeat to fill them."""
     if size > max(model.max_batch_size, 1):
         raise InvalidArgument(f"-b is {size}, but model {quote(model.name)} has max_batch_size {model.max_batch_size}")
     if size == 1:
         return list(rows)
-    by_form: dict[str, list[Tensors]] = {}
-    for row in rows:
-        by_form.setdefault(repr(_form(row)), []).append(row)
     return [
         _join([alike[(start + offset) % len(alike)] for offset in range(size)])
-        for alike in by_form.values()
+        for alike in _by_form(rows)
         for start in range(0, len(alike), size)
     ]

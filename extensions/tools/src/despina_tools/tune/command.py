@@ -148,7 +148,9 @@ def open_bench(
     """`scratch` is an empty folder, for the files of a new version."""
     read_config(path)
     text = read_text(path, comments=True) if path.exists() else ""
-    server_flags = ("--model-control-mode=explicit", f"--model-config-name={flags.model_config_name}", *extra)
+    server_flags = ["--model-control-mode=explicit", f"--model-config-name={flags.model_config_name}"]
+    # What a model logs or learns from the made-up requests must not reach its folder.
+    server_flags += ["--keep-model-writes=false", *extra]
     with contextlib.ExitStack() as stack:
         # Being told to stop must not leave the server running.
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: sys.exit(143)))

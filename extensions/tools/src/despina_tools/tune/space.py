@@ -60,7 +60,9 @@ def points(config: Mapping[str, Any], flags: argparse.Namespace, cores: int) -> 
     if steps := config.get("ensemble_scheduling", {}).get("step"):
         names = ", ".join(dict.fromkeys(step["model_name"] for step in steps))
         raise InvalidArgument(f"{name} is an ensemble, which has nothing to tune itself; tune its steps: {names}")
-    batches = config["max_batch_size"] > 0 and "sequence_batching" not in config
+    # Auto-complete leaves batching off where rows may affect each other. A Python model gets each request apart.
+    may_join = "dynamic_batching" in config or config["backend"] == "python"
+    batches = may_join and config["max_batch_size"] > 0 and "sequence_batching" not in config
     delays = batches and "despina.latency_target_ms" not in config["parameters"]
     on_cpu = all(group["kind"] == "KIND_CPU" for group in groups)
     scales = len(groups) == 1 and groups[0]["kind"] != "KIND_MODEL" and config["backend"] != "vllm"
