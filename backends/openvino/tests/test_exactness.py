@@ -106,6 +106,16 @@ def test_rows_that_mix_are_not_joined(loader, layer):
     assert "dynamic_batching" not in loader.client.get_model_config(name)
 
 
+def test_dynamic_quantisation_is_not_joined_though_the_made_up_ids_share_one_range(loader):
+    graph = """<ir_version: 9, opset_import: ["": 17]>
+    g (int64[N, 1] ids) => (uint8[N, 1] y) <float[3] table = {5, 5, 900}> {
+        x = Gather(table, ids)
+        y, scale, zero = DynamicQuantizeLinear(x)
+    }"""
+    name = loader.load(onnx_file(onnx.parser.parse_model(graph).SerializeToString()), OPENVINO)
+    assert "dynamic_batching" not in loader.client.get_model_config(name)
+
+
 def test_each_client_gets_its_own_detections(loader):
     name = loader.load(onnx_file(detector()), OPENVINO)
     sent = [np.float32([[0, 0]] if client % 2 else [[client + 1, client + 2]]) for client in range(16)]

@@ -21,6 +21,25 @@ def test_a_branch_that_is_rarely_taken_keeps_requests_apart(loader, save):
     assert config["max_batch_size"] > 0 and "dynamic_batching" not in config
 
 
+def shrinking(x):
+    return {"y": tf.while_loop(lambda x: tf.reduce_max(x) > 1e4, lambda x: [x / 10], [x])[0]}
+
+
+def counting(x):
+    return {"y": tf.while_loop(lambda turn, x: turn < 3, lambda turn, x: [turn + 1, x + 1], [0, x])[1]}
+
+
+def quantising(x):
+    # The made-up rows all come to one range.
+    return {"y": tf.quantization.quantize_and_dequantize_v2(tf.maximum(x, 1e4), 0.0, 0.0)}
+
+
+@pytest.mark.parametrize(("function", "joined"), [(shrinking, False), (counting, True), (quantising, False)])
+def test_loops_and_ranges_that_values_decide(loader, function, joined):
+    name = loader.load(saved_model(traced(function, x=spec(None, 2))))
+    assert ("dynamic_batching" in loader.client.get_model_config(name)) == joined
+
+
 def test_an_assertion_is_no_branch(loader):
     def checked(x):
         with tf.control_dependencies([tf.debugging.assert_less(x, 1e9)]):

@@ -16,7 +16,7 @@ def hints(model: Any, inputs: Mapping[str, int], outputs: Sequence[int]) -> RowH
     """`inputs` and `outputs` have the places of the tensors that are served."""
     from_values: set[int] = set()  # The layers that read the inputs' values, rather than their shapes or only weights.
     selected: set[int] = set()  # Those whose size the values choose.
-    objection = hazard = ""
+    objection = doubt = hazard = ""
     for node in model.get_ordered_ops():
         kind, number = node.get_type_name(), node.get_instance_id()
         sources = [value.get_node().get_instance_id() for value in node.input_values()]
@@ -29,6 +29,8 @@ def hints(model: Any, inputs: Mapping[str, int], outputs: Sequence[int]) -> RowH
             selected.add(number)
         if kind in ("If", "Loop") and reads[0]:
             objection = f"the inputs' values steer its {kind} layer, once for the whole batch"
+        if kind in ("ReduceMin", "ReduceMax") and reads[0] and _is_one_number(node.get_output_partial_shape(0)):
+            doubt = f"its {kind} layer gives one number for the whole batch, as in dynamic quantisation"
         if kind == "Loop":
             hazard = "nothing bounds the time that its Loop layer takes"
         elif any(reads[place] for place in _SIZES.get(kind, ()) if place < len(reads)):
@@ -39,4 +41,8 @@ def hints(model: Any, inputs: Mapping[str, int], outputs: Sequence[int]) -> RowH
         objection = "the size of an output depends on the inputs' values"
     layouts = {name: model.inputs[place].get_node().get_layout() for name, place in inputs.items()}
     axes = {name: "N" for name, layout in layouts.items() if layout.has_name("N") and not layout.get_index_by_name("N")}
-    return RowHints(first_axes=axes, objection=objection, hazard=hazard)
+    return RowHints(first_axes=axes, objection=objection, doubt=doubt, hazard=hazard)
+
+
+def _is_one_number(shape: Any) -> bool:
+    return bool(shape.is_static) and all(size == 1 for size in shape.to_shape())

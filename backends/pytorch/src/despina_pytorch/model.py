@@ -82,7 +82,7 @@ class TorchModel(TensorModel):
             stand_in._lane = stand_in.gpu_pipeline = None
         stand_in._program = stand_in._program.uncompiled()
         run = stand_in.run if stand_in.gpu_pipeline is None else functools.partial(self._run_instead, stand_in._program)
-        return RowHints(objection=program.objection, hazard=program.hazard, run=run)
+        return RowHints(objection=program.objection, doubt=program.doubt, hazard=program.hazard, run=run)
 
     def _run_instead(self, program: Program, inputs: dict[str, Any], outputs: Sequence[str]) -> Mapping[str, Any]:
         own, self._program, self._graphs = (self._program, self._graphs), program, []

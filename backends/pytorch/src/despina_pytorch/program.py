@@ -25,7 +25,7 @@ class Program(abc.ABC):
     """What holds the parameters."""
     training_operator = ""
     """An operator that was saved in training mode, if there is one."""
-    objection = hazard = ""
+    objection = doubt = hazard = ""
     """As in `RowHints`."""
     may_fault_gpu = True
     """Whether an input's value can fail an assertion in a CUDA kernel, and the CPU can run the file instead."""

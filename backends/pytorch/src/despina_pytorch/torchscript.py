@@ -11,6 +11,7 @@ from despina.backend import InvalidArgument
 from despina_pytorch import training, trees
 from despina_pytorch.forward import REQUIRED, Argument, Forward, Kind
 from despina_pytorch.naming import Slot, result_slot
+from despina_pytorch.rows import Flow
 
 # PyTorch's advice to stop writing TorchScript is no use to someone who serves it.
 warnings.filterwarnings("ignore", r"`torch\.jit\.load` is deprecated", DeprecationWarning)
@@ -27,6 +28,7 @@ class Script(Forward):
         super().__init__(module.forward, [_argument(one) for one in schema.arguments[1:]], names)
         self.module = module
         self.training_operator = training.in_script(module)
+        self.doubt = Flow(module).doubt
         results = list(_results(schema.returns[0].type, ()))
         self.outputs = None if None in results else [slot for slot in results if slot is not None]
 
