@@ -189,6 +189,14 @@ def test_a_local_project_is_built_again_when_its_code_changes(build, tmp_path, m
         assert build("./project") == code
 
 
+def test_so_is_a_wheel_that_a_file_url_names(build, tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    file = tmp_path / "the model/greeting-1-py3-none-any.whl"
+    for code in (5, 6):
+        file.write_bytes(wheel(1, code=code))
+        assert build(f"greeting @ {file.as_uri()}") == code
+
+
 def find(folder, **parameters):
     return find_environment(parameters, folder, folder / "1", allow_requirements=False)
 

@@ -100,6 +100,39 @@ def test_add_stores_each_function_with_its_modules(app, tmp_path):
         assert (infer(server, "greet", person="Ann"), infer(server, "answer")) == ("hello Ann", 42)
 
 
+LOOKING_UP = """\
+import functools, os
+import despina
+
+
+@despina.model
+def look_up() -> str:
+    return open(f"{os.path.dirname(__file__)}/table.txt").read()
+
+
+@functools.wraps(look_up)
+def loudly():
+    return look_up().upper()
+"""
+
+
+def test_add_takes_a_file_that_is_named_after_a_slash_and_a_wrapper_is_not_the_model(tmp_path):
+    (tmp_path / "app.py").write_text(LOOKING_UP)
+    (tmp_path / "table.txt").write_text("found")
+    assert despina("add", tmp_path / "app.py", "--model-repository", tmp_path / "models").returncode == 0
+    (tmp_path / "table.txt").unlink()
+    with ServerProcess(tmp_path / "models") as server:
+        assert infer(server, "look_up") == "found"
+
+
+def test_add_does_not_take_a_projects_own_models_folder_for_the_repository(tmp_path):
+    (tmp_path / "app.py").write_text(f"import despina{SECOND}")
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/layers.py").touch()
+    added = despina("add", tmp_path, "--model-repository", tmp_path / "models")
+    assert added.returncode == 1 and "models/layers.py" in added.stderr and "--model-repository" in added.stderr
+
+
 def test_check_reports_each_function(app):
     app.write_text(APP + SECOND.replace("answer()", "answer(where: complex)"))
     checked = despina("check", app, "--json")

@@ -96,8 +96,11 @@ def _outline(source: bytes) -> _Outline:
         elif isinstance(node, ast.ImportFrom):
             prefix = f"{node.module}." if node.module else ""
             imports += [(node.level, prefix + alias.name) for alias in node.names]
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and _FILE_NAME.fullmatch(node.value):
-            file_names.append(node.value)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            # As in "./table.json", or f"{HERE}/table.json".
+            name = node.value.removeprefix("./").removeprefix("/")
+            if _FILE_NAME.fullmatch(name):
+                file_names.append(name)
     return _Outline(models, tuple(imports), tuple(file_names))
 
 

@@ -108,8 +108,11 @@ def describe_exception(exception: BaseException) -> str:
 def _choose(module: ModuleType, context: Context) -> tuple[Any, ModelOptions]:
     """The one that the parameter `function` names, or else that has the model's name, or else the only one."""
     marked = {}
-    for value in list(vars(module).values()):
-        if callable(value) and (options := options_of(value)) and value.__module__ == module.__name__:
+    for key, value in list(vars(module).items()):
+        if not (callable(value) and (options := options_of(value)) and value.__module__ == module.__name__):
+            continue
+        # `functools.wraps` copies the mark to a wrapper, which the module may keep under another name.
+        if options.name not in marked or key == getattr(value, "__name__", ""):
             marked[options.name] = value, options
     if not marked:
         raise InvalidArgument(f"{context.file} has no function or class with @despina.model")

@@ -224,14 +224,11 @@ def _function_of(target: Any) -> Callable[..., Any]:
 
 def _is_mutable_data(value: Any) -> bool:
     """Not a marker such as `object()`, which is known by its identity, nor anything that cannot be copied."""
-    marks = ("__dataclass_fields__", "__pydantic_validator__", "__struct_fields__")
-    if not (isinstance(value, (list, dict, set, bytearray, np.ndarray)) or any(hasattr(value, it) for it in marks)):
-        return False
+    compares_by_value = any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1])
     try:
-        copy.deepcopy(value)
+        return compares_by_value and copy.deepcopy(value) is not value
     except Exception:
         return False
-    return True
 
 
 def _item_of(hint: Any) -> Any:

@@ -233,13 +233,16 @@ def test_imports_and_data_files_are_followed(tmp_path):
     assert (found.modules, found.data) == (("a/__init__.py", "a/b.py", "a/c.py", "d.py"), ("weights.npy",))
 
 
-def test_each_row_gets_its_own_copy_of_a_default():
-    def chat(history: list[str] = []) -> str: ...  # noqa: B006
+@pytest.mark.parametrize("container", [list, tuple])
+def test_each_row_gets_its_own_copy_of_a_default(container):
+    default = container([[]])
+
+    def chat(history: list[list[str]] = default) -> str: ...
 
     made = Signature(chat, options_of(despina.model(chat)), {"max_batch_size": 0})
     first, second = made.read({}, 2)["history"]
-    first.append("private")
-    assert second == made.read({}, 1)["history"][0] == []
+    first[0].append("private")
+    assert second[0] == made.read({}, 1)["history"][0][0] == []
 
 
 @pytest.mark.parametrize("default", [object(), {"lock": threading.Lock()}])

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import urllib.parse
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -226,6 +227,8 @@ def _local_files(lines: Sequence[str], folder: Path) -> list[str]:
     digests = []
     for word in re.findall(r'"([^"]+)"|([^\s=\[]+)', "\n".join(lines)):
         name = "".join(word)
+        if name.startswith("file:"):  # As `pip freeze` writes it.
+            name = urllib.parse.unquote(urllib.parse.urlsplit(name).path)
         if ("/" in name or "." in name) and os.path.exists(path := folder / name):
             for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
                 parts = file.relative_to(path).parts

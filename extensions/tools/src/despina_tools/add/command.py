@@ -76,12 +76,25 @@ def main(arguments: list[str]) -> int:
     if Path(flags.source).is_dir() and Path(flags.source).resolve() in repository.resolve().parents:
         # Or each version would hold a copy of those before it.
         inside = f"{repository.resolve().relative_to(Path(flags.source).resolve())}/"
+        _refuse_strays([name for name in parts.files if name.startswith(inside)], inside)
         parts.files = {name: file for name, file in parts.files.items() if not name.startswith(inside)}
     if flags.name and len(parts.models) > 1 and flags.name not in parts.models:
         raise InvalidArgument(f"{flags.source} defines {', '.join(parts.models)}; --name must be one of them")
     for name in [flags.name] if flags.name else parts.models or [parts.name]:
         _add(parts, name, flags)
     return 0
+
+
+def _refuse_strays(names: list[str], repository: str) -> None:
+    """The repository's files are left out of the model, so they must be those of models, and not the project's own."""
+    places = [name.removeprefix(repository).split("/") for name in names]
+    models = {place[0] for place in places if len(place) > 1 and (place[1] == CONFIG or place[1].isdecimal())}
+    for name, place in zip(names, places, strict=True):
+        if place[0] not in models and not name.endswith(".md"):
+            raise InvalidArgument(
+                f"{name} belongs to no model, so {repository} seems to be part of the project and not a repository; "
+                "choose another folder with --model-repository"
+            )
 
 
 def _add(parts: Parts, name: str, flags: argparse.Namespace) -> None:

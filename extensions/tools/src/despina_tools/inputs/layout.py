@@ -37,7 +37,7 @@ class Expected:
     names: Collection[str]
     """A row with one of these is the header. They are folded."""
     header: str
-    """`yes`, `no`, `auto`, or `likely` for a table that has one unless its first row holds a number."""
+    """`yes`, `no`, `auto`, or `likely` for one unless the first row holds a number or is a lone cell."""
     numeric: bool
     """Whether every row has numbers, so that a row of words is a header."""
     single: bool
@@ -167,7 +167,7 @@ def _header_index(rows: list[Row], titles: int, expected: Expected) -> int | Non
     if matches[best] and certain and (best == titles or len(row.cells) == _usual_length(rows)[0]):
         return best
     row = rows[titles]
-    if expected.header == "yes" or (expected.header == "likely" and not _has_numbers(row)):
+    if expected.header == "yes" or (expected.header == "likely" and len(row.cells) > 1 and not _has_numbers(row)):
         return titles
     if not expected.numeric:
         return None
