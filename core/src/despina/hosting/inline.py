@@ -61,12 +61,13 @@ class InlinePolicy:
         self.quick = False
         """Whether to run on the loop."""
 
-    def excess(self, in_model: int, in_all: int) -> int:
-        """A batch's nanoseconds over the limit. `in_all` adds joining and splitting, which hold the GIL anywhere."""
-        return max(in_model, in_all // 4) - self._limit
+    def is_within_limit(self, in_model: int, in_all: int) -> bool:
+        """Whether `observe` would count this batch as quick."""
+        return max(in_model, in_all // 4) < self._limit
 
     def observe(self, in_model: int, in_all: int) -> None:
-        excess = self.excess(in_model, in_all)
+        """Note a batch's nanoseconds. `in_all` adds joining and splitting, which hold the GIL on any thread."""
+        excess = max(in_model, in_all // 4) - self._limit
         self._overrun = max(self._overrun + excess, 0) if self.quick else 0
         if excess < 0 or (self.quick and self._overrun < _TOLERATED * self._limit):
             self._streak += 1

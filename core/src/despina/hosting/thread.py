@@ -82,7 +82,7 @@ class ThreadHost(Host):
         in_model = min(times[1], total)
         if (shapes := self._quick_shapes) is not None and not shapes.covers(batch):
             # A slow shape stays in the thread, and says nothing about the others. A failure may have ended early.
-            if inline.excess(in_model, total) >= 0 or any(each and each.error for each in responses):
+            if not inline.is_within_limit(in_model, total) or any(each and each.error for each in responses):
                 return responses, times
             shapes.add(batch)
         inline.observe(in_model, total)
