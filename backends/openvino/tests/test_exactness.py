@@ -9,6 +9,7 @@ from support.openvino_models import ir, network, ops, parameter
 from support.row_graphs import ACROSS_ROWS, detector, generated, single
 
 OPENVINO = 'backend: "openvino"'
+UNBATCHED = ' max_batch_size: 0 output { name: "y" data_type: TYPE_FP32 dims: -1 }'
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,55 @@ def test_a_float_is_cast_to_int64_exactly_or_refused(loader):
     name = loader.load(ir(network([x], y=ops.convert(x, "i64"))))
     assert loader.infer(name, {"x": np.float32([2e9])})["y"].tolist() == [2 * 10**9]
     assert loader.failure(name, {"x": np.float32([3e9])})[0] == 400
+
+
+@pytest.mark.parametrize(
+    ("then", "wanted", "large"),
+    [(lambda ids: ids, 12_345_000, 3e6), (lambda ids: ops.floor_mod(ids, np.int64(97)), 12_345_000 % 97, 1e5)],
+)
+def test_so_is_a_float_that_the_model_computes(loader, then, wanted, large):
+    x = parameter("x", [1], "f32")
+    name = loader.load(ir(network([x], y=then(ops.convert(ops.multiply(x, np.float32(1000)), "i64")))))
+    assert loader.failure(name, {"x": np.float32([large])})[0] == 400
+    assert loader.infer(name, {"x": np.float32([12_345])})["y"].tolist() == [wanted]
+
+
+def test_an_infinity_that_is_cast_and_masked_is_served(loader):
+    x = parameter("x", [2], "f32")
+    buckets = ops.select(ops.less(x, np.float32(1)), np.int64(0), ops.convert(ops.log(x), "i64"))
+    assert loader.infer(loader.load(ir(network([x], y=buckets))), {"x": np.float32([0, 30])})["y"].tolist() == [0, 3]
+
+
+@pytest.mark.parametrize(
+    ("lookup", "first", "last"),
+    [
+        ("Gather(table, ids)", -3, 2),
+        ("Gather(table, shifted)", -4, 1),
+        ("Gather(values, ids)", -3, 2),
+        ("Gather<axis = -1>(values, shifted)", -4, 1),
+    ],
+)
+def test_an_index_out_of_range_is_refused_and_not_answered_with_zeros(loader, lookup, first, last):
+    graph = f"""<ir_version: 9, opset_import: ["": 17]>
+    g (int64[N] ids, float[M] values) => (float[N] y) <float[3] table = {{5, 6, 7}}, int64 one = {{1}}> {{
+        shifted = Add(ids, one)
+        y = {lookup}
+    }}"""
+    name = loader.load(onnx_file(onnx.parser.parse_model(graph).SerializeToString()), OPENVINO + UNBATCHED)
+    values = np.float32([5, 6, 7])
+    for wrong in (first - 1, last + 1):
+        status, message = loader.failure(name, {"ids": np.int64([0, wrong]), "values": values})
+        assert status == 400 and "an index is out of range" in message and "has 3 entries" in message
+    answer = loader.infer(name, {"ids": np.int64([first, last]), "values": values})
+    assert {name: array.tolist() for name, array in answer.items()} == {"y": [5, 7]}
+
+
+def test_a_text_longer_than_the_table_of_positions_is_refused(loader):
+    x = parameter("x", [-1])
+    positions = ops.range(np.int64(0), ops.squeeze(ops.shape_of(x), [0]), np.int64(1), "i64")
+    name = loader.load(ir(network([x], y=ops.add(x, ops.gather(np.float32([10, 20]), positions, 0)))), UNBATCHED)
+    assert loader.infer(name, {"x": np.float32([1, 2])})["y"].tolist() == [11, 22]
+    assert loader.failure(name, {"x": np.float32([1, 2, 3])})[0] == 400
 
 
 @pytest.mark.parametrize(("given", "wanted"), [("i64", "f64"), ("f64", "i64")])

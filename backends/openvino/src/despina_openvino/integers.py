@@ -2,6 +2,7 @@
 
 It computes wide integers as INT32, so that 100000 * 100000 wraps round. It divides and reduces integers as FP32, so
 that 123456789 % 10 is 0. The largest value of each input is carried through the integer layers to see if that can be.
+A float that the model computes and then casts to an integer is such an input too, but is known only after the run.
 """
 
 import math
@@ -11,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from despina.backend import Array, InvalidArgument
+from despina.backend import BFLOAT16, Array, InvalidArgument, from_bfloat16
+from despina_openvino.runtime import expose
+from despina_openvino.tensors import to_array
 
 _INT32, _FP32 = 2**31, 2**24 + 1  # The least that each cannot hold.
 _INFINITE = 2**63 - 1
@@ -42,13 +45,16 @@ class _Layer:
 
 
 class IntegerGuard:
+    """Adds outputs to the model, and so is made before that is compiled."""
+
     def __init__(self, model: Any, inputs: Mapping[str, int]) -> None:
         ports = {name: model.inputs[place] for name, place in inputs.items()}
         self._narrowed = [name for name, port in ports.items() if _is_narrowed(port)]
         self._inputs = {name: port.get_node().get_instance_id() for name, port in ports.items() if _is_integer(port)}
         self._constants: dict[int, float] = {}
         self._layers: list[_Layer] = []
-        followed = set(self._inputs.values())
+        self._casts = {cast.get_instance_id(): expose(model, cast.input_value(0)) for cast in _float_casts(model)}
+        followed = {*self._inputs.values(), *self._casts}
         eight_bit = {port.get_node().get_instance_id() for port in ports.values() if port.element_type.bitwidth <= 8}
         for node in model.get_ordered_ops():
             kind, number = node.get_type_name(), node.get_instance_id()
@@ -76,10 +82,21 @@ class IntegerGuard:
                 raise InvalidArgument(
                     f"input '{name}' has a value outside the range of INT32, in which OpenVINO computes"
                 )
-        if not self._layers:
+        if self._layers and not self._casts:
+            self._check_layers({number: inputs[name] for name, number in self._inputs.items()})
+
+    def check_casts(self, inputs: Mapping[str, Array], request: Any) -> None:
+        """`request` is the infer request that has just run on `inputs`."""
+        if not self._casts:
             return
-        largest = self._constants | {number: _largest(inputs[name]) for name, number in self._inputs.items()}
-        count = max(inputs[name].size for name in self._inputs)
+        casts = {number: _finite(request.get_output_tensor(place)) for number, place in self._casts.items()}
+        if any(map(_is_outside_int32, casts.values())):
+            raise InvalidArgument("the model casts a value outside the range of INT32, in which OpenVINO computes")
+        self._check_layers(casts | {number: inputs[name] for name, number in self._inputs.items()})
+
+    def _check_layers(self, sources: Mapping[int, Array]) -> None:
+        largest = self._constants | {number: _largest(array) for number, array in sources.items()}
+        count = max(array.size for array in sources.values())
         for layer in self._layers:
             operands = [largest[number] for number in layer.operands]
             largest[layer.number] = result = _bound(layer.kind, operands, layer.terms or count)
@@ -116,6 +133,30 @@ def refuse_wide_constants(model: Any) -> None:
                 "the model's answers come from constants outside the range of INT32, in which OpenVINO computes; "
                 "serve it on the runtime that it was made for"
             )
+
+
+def _float_casts(model: Any) -> list[Any]:
+    """The layers that cast floats to wide integers, where the inputs' values decide those floats."""
+    from_values: set[int] = set()
+    casts = []
+    for node in model.get_ordered_ops():
+        kind, sources = node.get_type_name(), [value.get_node().get_instance_id() for value in node.input_values()]
+        if kind == "ShapeOf" or (kind != "Parameter" and from_values.isdisjoint(sources)):
+            continue
+        from_values.add(node.get_instance_id())
+        if kind not in ("Convert", "ConvertLike") or sources[0] not in from_values:
+            continue
+        if node.get_input_element_type(0).is_real() and node.get_output_element_type(0).get_type_name() in _WIDE:
+            casts.append(node)
+    return casts
+
+
+def _finite(tensor: Any) -> Array:
+    """No runtime defines the cast of an infinity or a NaN, so a model that makes one masks the result."""
+    floats = to_array(tensor, None)
+    if floats.dtype == BFLOAT16:
+        floats = from_bfloat16(floats)
+    return floats[np.isfinite(floats)].astype(np.float64)
 
 
 def _operands(node: Any) -> list[Any]:

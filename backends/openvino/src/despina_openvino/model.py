@@ -50,6 +50,8 @@ class OpenVinoModel(TensorModel):
         if self._compiled is not network.compiled.latest and not network.stateful:
             # Another instance's run failed meanwhile, and may have spoilt this one.
             self._infer(arrays)
+        network.indices.check(self._request)
+        network.integers.check_casts(inputs, self._request)
         return {name: to_array(self._request.get_output_tensor(network.outputs[name]), rows) for name in outputs}
 
     def _infer(self, arrays: Mapping[str, Array]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from despina.backend import ConfigError, Context, InvalidArgument, RowHints, complete_config
 from despina_openvino import ports, rows
 from despina_openvino.compiled import Compiled
+from despina_openvino.indices import IndexGuard
 from despina_openvino.integers import IntegerGuard, refuse_wide_constants
 from despina_openvino.options import choose_device, new_core
 from despina_openvino.runtime import plain
@@ -36,6 +37,7 @@ class Network:
         _bypass_text_identities(model)
         self.types = [port.get_element_type() for port in model.inputs]
         self.integers = IntegerGuard(model, self.inputs)
+        self.indices = IndexGuard(model)
         try:
             batched = self.config["max_batch_size"] > 0
             self.compiled = Compiled(model, lambda one: core.compile_model(one, device, properties), batched)
