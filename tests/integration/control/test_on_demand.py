@@ -50,6 +50,19 @@ def test_metadata_loads_a_model_too(api, models):
     assert "version 2 is not found" in error(api.request("asked", version=2), 404)
 
 
+@pytest.mark.parametrize(
+    ("name", "config", "wanted"),
+    [("newest", None, [3]), ("chosen", "version_policy { specific { versions: [1, 2] } }", [1, 2])],
+)
+def test_a_version_is_ready_only_if_a_load_would_serve_it(api, models, name, config, wanted):
+    def ready():
+        return [number for number in range(5) if api.http.get(f"models/{name}/versions/{number}/ready").is_success]
+
+    write_adder(models, name, 1, 2, 3, config=config)
+    assert ready() == wanted and name not in api.loaded()
+    assert api.answers(name, wanted[-1]) and ready() == wanted
+
+
 def test_unknown_and_broken_models_leave_the_server_ready(api, models):
     assert "is not found" in error(api.request("nothing"), 404)
     assert not api.ready("nothing") and not api.index("nothing")

@@ -78,12 +78,11 @@ class DemandLoader:
         models = self._engine.models
         try:
             requests = await models.resolve(models.operation("none"), call.model)
+            if len(requests) != 1 or requests[0].conflict:
+                return False
+            return not call.version or call.version in map(str, await models.versions_to_load(requests[0]))
         except Error:
             return False
-        if len(requests) != 1 or requests[0].conflict:
-            return False
-        stored = requests[0].stored
-        return not call.version or stored is None or call.version in await models.access.run(stored.stamp)
 
     def _start_loading(self, name: str) -> None:
         if failure := self._recent_failure(name):

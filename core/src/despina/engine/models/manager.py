@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import shutil
 from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -67,6 +68,22 @@ class ModelManager:
         if not requests and listing.outages:
             raise Unavailable(f"failed to load {quote(name)}, {next(iter(listing.outages.values())).message}")
         return list(requests.values())
+
+    async def versions_to_load(self, request: LoadRequest) -> list[int]:
+        """The versions that a load would serve, found without loading any. Raises if the load would not get so far."""
+        # Reading leaves notes on a record, which polling and the unloader must not find on the model's own.
+        draft = ModelRecord(request.key, request.name)
+        if (record := self._registry.records.get(request.key)) is not None:
+            draft.override, draft.selection = record.override, record.selection
+
+        def read() -> list[int]:
+            try:
+                return list(self._take_snapshot(draft, request).folders)
+            finally:
+                for folder in draft.scratch.keys() - {draft.override and draft.override.upload}:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+        return await self.access.run(read)
 
     # Loading.
 
