@@ -4,11 +4,9 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from despina.backend import InvalidArgument, Unavailable
+from despina.backend import InvalidArgument
+from despina_tensorrt.fp16 import write_in_fp16
 from despina_tensorrt.library import library
-
-# Sums of squares and exponentials overflow in FP16.
-_KEPT_IN_FP32 = ("LayerNormalization", "Pow", "ReduceMean", "ReduceSum", "ReduceL2", "Sqrt", "Exp", "Softmax")
 
 
 class Input(NamedTuple):
@@ -30,7 +28,7 @@ class Network:
         # The parser owns the weights, so it must outlive the build.
         self._parser = parser = trt.OnnxParser(self.native, logger)
         with tempfile.TemporaryDirectory(prefix="despina-") as folder:
-            source = _in_fp16(file, Path(folder)) if lowered and self.strongly_typed else file
+            source = write_in_fp16(file, Path(folder)) if lowered and self.strongly_typed else file
             if not parser.parse_from_file(str(source)):
                 logged = library().reason()
                 reasons = " ".join(parser.get_error(index).desc() for index in range(parser.num_errors))
@@ -42,27 +40,3 @@ class Network:
     def quantized(self) -> bool:
         layers = map(self.native.get_layer, range(self.native.num_layers))
         return any(layer.type == library().trt.LayerType.DEQUANTIZE for layer in layers)
-
-
-def _in_fp16(file: Path, folder: Path) -> Path:
-    """Write a copy that computes in FP16 and keeps the types of its inputs and outputs."""
-    try:
-        import onnx
-        from onnxruntime.transformers import float16
-    except ImportError as error:
-        raise Unavailable(
-            f"precision_mode FP16 has the model converted for TensorRT {library().version}, which needs the packages "
-            f"onnx and either onnxruntime or onnxruntime-gpu ({error})"
-        ) from None
-    try:
-        # Types are inferred before any external weights are read, since protobuf holds only 2 GB.
-        model = onnx.shape_inference.infer_shapes(onnx.load(file, load_external_data=False))
-        onnx.load_external_data_for_model(model, str(file.parent))
-        kept = [*float16.DEFAULT_OP_BLOCK_LIST, *_KEPT_IN_FP32, "QuantizeLinear", "DequantizeLinear"]
-        model = float16.convert_float_to_float16(
-            model, keep_io_types=True, disable_shape_infer=True, op_block_list=kept
-        )
-        onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="weights")
-    except Exception as error:
-        raise InvalidArgument(f"{file} cannot be converted to FP16: {error}") from None
-    return folder / "model.onnx"

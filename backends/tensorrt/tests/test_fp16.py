@@ -1,0 +1,53 @@
+"""ONNX's reference evaluator computes in the file's types, as TensorRT 11 does. ONNX Runtime would widen them."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+from onnxruntime.transformers.onnx_model import OnnxModel
+from support.tensorrt_models import graph
+
+from despina_tensorrt.fp16 import write_in_fp16
+
+# The casts that the conversion bypasses stay in the file, and the evaluator runs them too.
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+
+CONSTANTS = """two = Constant<value = float {2}>() one = Constant<value = float {1}>()
+    small = Constant<value = float {1e-12}>() last = Constant<value = int64[1] {-1}>()"""
+MEAN = "mean = ReduceMean(square, last) safe = Add(mean, small) root = Sqrt(safe)"
+NORMS = {
+    "rms": f"square = Pow(h, two) {MEAN} n = Div(h, root)",
+    "rms by a product": f"square = Mul(h, h) {MEAN} scale = Div(one, root) n = Mul(h, scale)",
+    "layer": f"m = ReduceMean(h, last) c = Sub(h, m) square = Pow(c, two) {MEAN} n = Div(c, root)",
+    "unit length": "square = Pow(h, two) sum = ReduceSum(square, last) root = Sqrt(sum) n = Div(h, root)",
+}
+
+
+def converted(folder, body):
+    content = graph(f"""g (float[N, 2] x) => (float[N, 2] y) <float[2, 2] w = {{1, 0, 0, 1}}> {{
+        {CONSTANTS} h = MatMul(x, w) {body} y = MatMul(n, w) }}""")
+    (folder / "source.onnx").write_bytes(content)
+    lowered = onnx.load(write_in_fp16(folder / "source.onnx", folder))
+    OnnxModel.graph_topological_sort(lowered.graph)
+    onnx.checker.check_model(lowered, full_check=True)
+    return onnx.load_from_string(content), lowered
+
+
+@pytest.mark.parametrize("size", [1e-4, 3, 300, 30_000])
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_normalisation_survives_values_whose_squares_do_not_fit(tmp_path, norm, size):
+    feed = {"x": np.float32([[1, -0.25]]) * size}
+    wanted, answer = (ReferenceEvaluator(model).run(None, feed)[0] for model in converted(tmp_path, NORMS[norm]))
+    np.testing.assert_allclose(answer, wanted, rtol=5e-3, strict=True)
+
+
+def test_an_exponential_survives_until_it_is_divided(tmp_path):
+    _, lowered = converted(tmp_path, "e = Exp(h) sum = ReduceSum(e, last) n = Div(e, sum)")
+    np.testing.assert_allclose(ReferenceEvaluator(lowered).run(None, {"x": np.float32([[20, 20]])})[0], [[0.5, 0.5]])
+
+
+def test_matrix_products_compute_in_fp16(tmp_path):
+    _, lowered = converted(tmp_path, NORMS["rms"])
+    values = ReferenceEvaluator(lowered).run(None, {"x": np.float32([[1, 2]])}, intermediate=True)
+    products = [node.output[0] for node in lowered.graph.node if node.op_type == "MatMul"]
+    assert [values[name].dtype for name in products] == [np.float16, np.float16]
