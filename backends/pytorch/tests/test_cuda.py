@@ -6,6 +6,12 @@ from support.torch_models import Mixer, exported, mixer_package, scripted
 
 GPU = "instance_group { kind: KIND_GPU count: 2 }"
 X_TO_Y = "max_batch_size: 4" + tensors("input", "x") + tensors("output", "y__0")
+MIXER_GRAPH = """ max_batch_size: 2 optimization { cuda { graphs: true graph_spec {
+    batch_size: 2
+    input { key: "INPUT__0" value { dim: [4, 3] } }
+    input { key: "ids" value { dim: 4 } }
+    input { key: "scale" value { dim: 1 } }
+} } }"""
 
 
 class WhereAmI(torch.nn.Module):
@@ -29,8 +35,10 @@ def test_a_program_exported_on_the_cpu_moves(loader):
 
 
 @pytest.mark.gpu
-def test_a_package_compiled_for_cuda(loader):
+@pytest.mark.parametrize("tuning", ["", MIXER_GRAPH], ids=["plain", "graph"])
+def test_a_package_compiled_for_cuda(loader, tuning):
     grid, ids, scale = normal(2, 4, 3), np.ones((2, 4), np.int64), normal(2, 1)
-    answer = loader.infer(loader.load(mixer_package("cuda"), GPU), {"INPUT__0": grid, "ids": ids, "scale": scale})
+    name = loader.load(mixer_package("cuda"), GPU + tuning)
+    answer = loader.infer(name, {"INPUT__0": grid, "ids": ids, "scale": scale})
     wanted = Mixer()(torch.tensor(grid), {"ids": torch.tensor(ids)}, scale=torch.tensor(scale))["mixed"]
     np.testing.assert_allclose(answer["mixed"], wanted.detach(), 1e-5, 1e-5)

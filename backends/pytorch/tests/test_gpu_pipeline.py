@@ -156,6 +156,7 @@ def test_an_input_that_the_module_keeps_is_not_overwritten(load):
 
 def test_graphs_serve_each_batch_size_with_its_own_values(machine, load, caplog):
     model = load(scripted(Double()), X_TO_Y + GRAPHS)
+    assert model.context.config["parameters"]["despina.hosting"] == {"string_value": "process"}
     inputs = [X, -X, X[:5], X[3:4]]
     answers = [execute(model, {"x": x})[0]["y__0"] for x in inputs]
     for x, answer in zip(inputs, answers, strict=True):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from despina.backend import Array, ConfigError, Context, InvalidArgument, Unsupported
+from despina.backend.cuda import wants_graphs
 from despina_pytorch import training, trees
 from despina_pytorch.contracts import Contract, check_sizes, evaluate, read_contracts, solve
 from despina_pytorch.exported import argument_slot
@@ -38,7 +39,11 @@ class Package(Program):
         if self._sized_by_values:
             self.objection = self.hazard = "the size of one of its tensors depends on the inputs' values"
         self._device = _place(context, metadata["AOTI_DEVICE_KEY"], device)
-        self._runner = self._open(max(1, sum(max(1, group["count"]) for group in context.config["instance_group"])))
+        if wants_graphs(context) and context.isolated:
+            # Runners that threads share ask CUDA whether the last run has ended, which is illegal during a capture.
+            self._runner = self._open(1, single_threaded=True)
+        else:
+            self._runner = self._open(sum(max(1, group["count"]) for group in context.config["instance_group"]) or 1)
         arguments, self._results = map(trees.spec_paths, self._runner.get_call_spec())
         self._contracts = read_contracts(self._source)
         self._names: dict[int, str] = {}
@@ -56,10 +61,10 @@ class Package(Program):
         firsts = [bounds for contract in self._contracts for bounds in contract.bounds[:1]]
         self.batch_limit = min((int(most) for least, most in firsts if least < most < 2**31), default=None)
 
-    def _open(self, runners: int) -> Any:
+    def _open(self, runners: int, *, single_threaded: bool = False) -> Any:
         # `aoti_load_package` would run a C++ compiler to learn what the processor can do.
         index = -1 if self._device.index is None else self._device.index
-        return torch._C._aoti.AOTIModelPackageLoader(str(self._file), self._name, False, runners, index)
+        return torch._C._aoti.AOTIModelPackageLoader(str(self._file), self._name, single_threaded, runners, index)
 
     def convert(self, index: int, name: str, value: torch.Tensor | Array) -> Any:
         assert isinstance(value, torch.Tensor)
