@@ -12,6 +12,7 @@ import httpx
 import numpy as np
 import pytest
 import tomllib
+from support import minilm_reference
 from support.onnx_models import add_sub
 from support.programs import conda_environment
 from tritonclient.http import InferInput
@@ -83,10 +84,8 @@ def wheels(clone, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def more_wheels(clone, tmp_path_factory):
-    return [
-        build(clone / name, tmp_path_factory.mktemp("wheel"))
-        for name in ("backends/python", "extensions/predict", "extensions/tools")
-    ]
+    names = [name for name in bundled_projects() if name not in ("core", "backends/onnxruntime")]
+    return [build(clone / name, tmp_path_factory.mktemp("wheel")) for name in names]
 
 
 def install(venv, projects, *arguments, **options):
@@ -103,34 +102,53 @@ def install(venv, projects, *arguments, **options):
     assert Path(run(python, "-c", "import despina; print(despina.__file__, end='')")).is_relative_to(venv)
 
 
-def check_server(venv, repository, *, with_python):
-    a, b = np.float32([1, 2]), np.float32([10, 20])
+def bundled_projects():
+    bundled = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return [requirement.partition("{root:uri}/")[2] for requirement in bundled]
+
+
+def check_server(venv, repository):
+    """It serves a repository, a function and a model from the hub."""
+    a, b, text = np.float32([1, 2]), np.float32([10, 20]), "The weather is lovely today."
     write_model(repository, "onnx", None, {"1/model.onnx": add_sub([2])})
-    if with_python:
-        write_model(repository, "echo", ECHO_CONFIG, {"1/model.py": ECHO})
-        Path("app.py").write_text(FUNCTION)
-    with ServerProcess(repository, *["app.py"] if with_python else [], command=[str(venv / "bin/despina")]) as server:
-        if with_python:
-            assert httpx.post(f"http://{server.http}/v2/models/double/predict", json={"x": 21}, timeout=60).json() == 42
+    write_model(repository, "echo", ECHO_CONFIG, {"1/model.py": ECHO})
+    Path("app.py").write_text(FUNCTION)
+    served = (repository, "app.py", "Xenova/all-MiniLM-L6-v2")
+    with ServerProcess(*served, command=[str(venv / "bin/despina")]) as server:
+        assert httpx.post(f"http://{server.http}/v2/models/double/predict", json={"x": 21}, timeout=60).json() == 42
+        reply = httpx.post(
+            f"http://{server.http}/v1/embeddings", json={"model": "all-MiniLM-L6-v2", "input": text}, timeout=60
+        )
+        vector = np.array(reply.json()["data"][0]["embedding"])
+        np.testing.assert_allclose(vector / np.linalg.norm(vector), minilm_reference.embed(text), atol=1e-5)
         for protocol in PROTOCOLS:
             assert ask(server, protocol, "onnx", [({"a": a, "b": b}, ())])[0]["sum"].tolist() == [11, 22]
-            if with_python:
-                assert ask(server, protocol, "echo", [({"x": a}, ())])[0]["y"].tolist() == [1, 2]
+            assert ask(server, protocol, "echo", [({"x": a}, ())])[0]["y"].tolist() == [1, 2]
         assert server.stop() == 0
 
 
 @pytest.mark.parametrize("target", [".", "git+{url}"])
 def test_the_root_installs_the_core_and_the_usual_backends(clone, tmp_path, target):
-    bundled = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    projects = [requirement.partition("{root:uri}/")[2] for requirement in bundled]
-    install(tmp_path / "venv", projects, target.format(url=clone.as_uri()), cwd=clone if target == "." else None)
-    check_server(tmp_path / "venv", tmp_path / "models", with_python=True)
+    folder = clone if target == "." else None
+    install(tmp_path / "venv", bundled_projects(), target.format(url=clone.as_uri()), cwd=folder)
+    check_server(tmp_path / "venv", tmp_path / "models")
 
 
-def test_the_wheels_install_a_server(wheels, tmp_path):
+def test_the_wheels_install_a_server(wheels, more_wheels, tmp_path):
+    core, backend = wheels
+    install(tmp_path / "venv", bundled_projects(), core, f"{backend}[cpu]", *more_wheels)
+    check_server(tmp_path / "venv", tmp_path / "models")
+
+
+def test_the_core_and_one_backend_are_enough(wheels, tmp_path):
     core, backend = wheels
     install(tmp_path / "venv", ("core", "backends/onnxruntime"), core, f"{backend}[cpu]")
-    check_server(tmp_path / "venv", tmp_path / "models", with_python=False)
+    write_model(tmp_path / "models", "onnx", None, {"1/model.onnx": add_sub([2])})
+    inputs = {"a": np.float32([1, 2]), "b": np.float32([10, 20])}
+    with ServerProcess("models", command=[str(tmp_path / "venv/bin/despina")]) as server:
+        for protocol in PROTOCOLS:
+            assert ask(server, protocol, "onnx", [(inputs, ())])[0]["sum"].tolist() == [11, 22]
+        assert server.stop() == 0
 
 
 @pytest.mark.parametrize("version", ["3.12", "3.13"])

@@ -73,6 +73,30 @@ def test_files_that_were_cleared_come_again_from_the_same_commit(folder, monkeyp
     assert asked == [None, commit] and link.exists()
 
 
+def test_a_cache_that_was_filled_with_pytorch_gains_the_onnx_file_without_it(folder, monkeypatch):
+    def files():
+        model = serving.model_path(MINILM, HostingSettings(), BACKENDS)
+        return {path.name for path in model.rglob("model.*")}
+
+    class WithOnnx(hub.HubRepository):
+        """A mirror of the hub may leave that file out."""
+
+        def __init__(self, source):
+            super().__init__(source)
+            self.files = [*{*self.files, "onnx/model.onnx"}]
+
+        def download(self, name):
+            return pretrained.minilm_onnx() if name == "onnx/model.onnx" else super().download(name)
+
+    monkeypatch.setenv("DESPINA_CACHE", str(folder / "cache"))
+    monkeypatch.setattr(hub, "HubRepository", WithOnnx)
+    assert files() == {"model.safetensors"}
+    monkeypatch.setitem(sys.modules, "sentence_transformers", None)
+    assert files() == {"model.safetensors", "model.onnx"}
+    monkeypatch.setattr(hub, "HubRepository", lambda source: pytest.fail("it asked the hub again"))
+    assert files() == {"model.safetensors", "model.onnx"}
+
+
 def test_no_connection_to_the_hub_outlasts_the_download(folder, monkeypatch):
     def connections():
         return {each.laddr for each in psutil.Process().net_connections("tcp")}

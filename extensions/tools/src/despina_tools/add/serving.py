@@ -13,7 +13,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from despina.plugins.errors import Unavailable
+from despina.plugins.errors import Error, Unavailable
 from despina.plugins.repository import CONFIG, Backends, cache_root
 from despina.plugins.settings import HostingSettings
 from despina_tools.add import hub, pretrained
@@ -40,17 +40,36 @@ def _from_hub(source: hub.HubId, choices: pretrained.Choices, backends: Backends
     with _entry(source.name, (source.id, source.revision)) as folder:
         pin = folder.with_name(".commit")
         commit = pin.read_text() if pin.exists() else ""
+        pinned = source._replace(revision=commit or source.revision)
         if not commit or not _is_whole(folder):
-            log.info("fetching %s from Hugging Face", source.id)
-            pinned = source._replace(revision=commit or source.revision)
-            with contextlib.closing(hub.HubRepository(pinned)) as repository:
-                parts, commit = hub.from_hub(repository, choices, backends), repository.commit
-            backends.get(parts.backend)
-            _lay_out(parts, folder)
+            commit = _fetch(pinned, folder, choices, backends)
             (draft := pin.with_name(".commit.draft")).write_text(commit)
             draft.replace(pin)
+        elif _lacks_packages(folder, choices, backends):
+            # An environment with PyTorch chose these files, and the hub may have an ONNX file too.
+            with contextlib.suppress(Unavailable):  # The load then names the packages.
+                _fetch(pinned, folder, choices, backends)
     log.info("%s is held at commit %s; to serve another, name it as %s@COMMIT", source.id, commit, source.id)
     return folder
+
+
+def _fetch(source: hub.HubId, folder: Path, choices: pretrained.Choices, backends: Backends) -> str:
+    """Lay the model out, and return its commit."""
+    log.info("fetching %s from Hugging Face", source.id)
+    with contextlib.closing(hub.HubRepository(source)) as repository:
+        parts = hub.from_hub(repository, choices, backends)
+    backends.get(parts.backend)
+    _lay_out(parts, folder)
+    return repository.commit
+
+
+def _lacks_packages(folder: Path, choices: pretrained.Choices, backends: Backends) -> bool:
+    try:
+        if pretrained.is_saved_folder(folder / "1", pretrained.BACKEND, backends):
+            pretrained.from_folder(folder / "1", choices, backends)
+    except Error as error:
+        return isinstance(error, Unavailable)
+    return False
 
 
 @contextlib.contextmanager
