@@ -31,6 +31,11 @@ for extension in $(echo "$EXTENSIONS" | tr , ' '); do
   [ -f "extensions/$extension/pyproject.toml" ] || fail "EXTENSIONS has '$extension' but takes any of: $(ls extensions | xargs)"
   set -- "$@" "./extensions/$extension"
 done
+# FP16 on TensorRT 11 needs ONNX Runtime's converter, and two builds of ONNX Runtime would overwrite each other.
+case "$BACKENDS|$REQUIREMENTS" in
+  *onnxruntime* | *huggingface*\|*) ;;
+  *tensorrt*\|*) set -- "$@" onnxruntime ;;
+esac
 # The tools need it, and it is on no index.
 case $EXTENSIONS in
   *predict*) ;;

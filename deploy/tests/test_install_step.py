@@ -42,18 +42,32 @@ def test_kserves_runtime_lists_the_formats_of_every_backend():
     assert {each["name"] for each in runtime["spec"]["supportedModelFormats"]} == formats
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_every_backend_is_installed_with_its_runtime(source, device):
-    """A stand-in for the environment's Python shows what pip would be asked for."""
+def asked_of_pip(source, **arguments):
+    """A stand-in for the environment's Python prints its arguments."""
     (folder := source.parent / "despina/bin").mkdir(parents=True)
     for name in ("python", "despina"):
         (folder / name).symlink_to(shutil.which("echo"))
+    result = install(source, PYTHON="true", **arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize(
+    ("backends", "requirements", "added"),
+    [("tensorrt", "", True), ("tensorrt,onnxruntime", "", False), ("tensorrt", "onnxruntime-gpu", False)],
+)
+def test_tensorrt_gets_one_build_of_the_fp16_converter(source, backends, requirements, added):
+    asked = asked_of_pip(source, DEVICE="cuda", BACKENDS=backends, REQUIREMENTS=requirements)
+    assert ("onnxruntime" in asked.split()) == added
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_every_backend_is_installed_with_its_runtime(source, device):
     names = {path.name for path in (source / "backends").iterdir()} - (
         {"tensorrt", "vllm"} if device == "cpu" else set()
     )
-    result = install(source, PYTHON="true", DEVICE=device, BACKENDS=" ".join(names))
-    assert result.returncode == 0, result.stderr
-    asked = dict(re.findall(r"\./backends/(\w+)(?:\[(\w+)\])?", result.stdout))
+    printed = asked_of_pip(source, DEVICE=device, BACKENDS=" ".join(names))
+    asked = dict(re.findall(r"\./backends/(\w+)(?:\[(\w+)\])?", printed))
     assert asked.keys() == names
     for name, extra in asked.items():
         extras = tomllib.loads((source / "backends" / name / "pyproject.toml").read_text())["project"][

@@ -1,4 +1,4 @@
-"""The examples of the README and of the page on configs give the answers that are printed under them."""
+"""The examples of the README and of the first pages of the manual give the answers that are printed under them."""
 
 import re
 import shlex
@@ -7,12 +7,16 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import soundfile
 
 from despina.testing import ServerProcess
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 CONFIGS = (ROOT / "docs/serving/configs.md").read_text(encoding="utf-8")
+
+FUNCTIONS = (ROOT / "docs/serving/functions.md").read_text(encoding="utf-8")
+HUGGING_FACE = (ROOT / "docs/serving/huggingface.md").read_text(encoding="utf-8")
 
 
 def blocks(page, language):
@@ -52,3 +56,18 @@ def test_the_whole_config(folder):
     (model / "config.pbtxt").write_text(blocks(CONFIGS, "protobuf")[0])
     with ServerProcess("models") as server:
         check_answer(*blocks(CONFIGS, "sh"), server)
+
+
+def test_the_first_function_of_the_manual(folder):
+    (folder / "app.py").write_text(blocks(FUNCTIONS, "python")[0])
+    block = blocks(FUNCTIONS, "sh")[0]
+    with ServerProcess(*re.search(r"despina serve (.*)", block)[1].split()) as server:
+        check_answer(block, server)
+
+
+def test_the_first_hub_models_of_the_manual(folder):
+    soundfile.write("talk.mp3", *soundfile.read(ROOT / "backends/huggingface/tests/data/speech.ogg"))
+    serving, asking = blocks(HUGGING_FACE, "sh")[:2]
+    with ServerProcess(*re.search(r"despina serve (.*)", serving)[1].split()) as server:
+        for block in asking.replace("\ncurl", "\n\ncurl").split("\n\n"):
+            check_answer(block, server)

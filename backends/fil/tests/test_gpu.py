@@ -14,10 +14,12 @@ from support.forests import (
     train_sklearn,
     train_xgboost,
 )
+from support.loader import instance_context
 
-from despina.backend import Unsupported
+from despina.backend import Device, Unsupported
 from despina_fil import gpu
 from despina_fil.forest import Forest
+from despina_fil.model import ForestModel
 from despina_fil.source import Source
 
 
@@ -62,3 +64,9 @@ def test_categories_are_brought_into_range_without_changing_an_answer():
     safe = gpu.with_safe_categories(Forest(Source(trained.form)).trees, rows)
     assert 0 <= np.nanmin(safe[:, CATEGORICAL]) < np.nanmax(safe[:, CATEGORICAL]) <= 40
     np.testing.assert_array_equal(trained.predict(safe), trained.predict(rows))
+
+
+@pytest.mark.parametrize(("kind", "hosting"), [("GPU", {"string_value": "process"}), ("CPU", None)])
+def test_a_forest_on_a_gpu_gets_a_process_because_nvforest_holds_the_gil(tmp_path, kind, hosting):
+    context = instance_context(ForestModel, tmp_path, train_xgboost().files, config(), device=Device(kind))
+    assert context.config["parameters"].get("despina.hosting") == hosting
