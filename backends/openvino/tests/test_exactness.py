@@ -7,6 +7,9 @@ from support.loader import parameters
 from support.onnx_models import onnx_file
 from support.openvino_models import ir, network, ops, parameter
 from support.row_graphs import ACROSS_ROWS, detector, generated, single
+from tritonclient.utils import InferenceServerException
+
+from despina_openvino.runtime import ov
 
 OPENVINO = 'backend: "openvino"'
 UNBATCHED = ' max_batch_size: 0 output { name: "y" data_type: TYPE_FP32 dims: -1 }'
@@ -113,6 +116,55 @@ def test_an_index_out_of_range_is_refused_and_not_answered_with_zeros(loader, lo
         assert status == 400 and "an index is out of range" in message and "has 3 entries" in message
     answer = loader.infer(name, {"ids": np.int64([first, last]), "values": values})
     assert {name: array.tolist() for name, array in answer.items()} == {"y": [5, 7]}
+
+
+def test_a_constant_index_is_refused_on_an_input_that_is_too_short(loader):
+    x = parameter("x", [-1])
+    name = loader.load(ir(network([x], y=ops.gather(x, np.int64([0, 2]), 0))), UNBATCHED)
+    assert loader.failure(name, {"x": np.float32([1, 2])})[0] == 400
+    assert loader.infer(name, {"x": np.float32([1, 2, 3])})["y"].tolist() == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("then", "x", "wanted"),
+    [
+        ("clipped = Clip(ids, zero, nine) y = Mul(clipped, large)", [500_000], [90_000]),
+        ("rest = Mod(ids, nine) y = Mul(rest, large)", [500_000], [10_000]),
+        ("y = ReduceSum(ids)", [100_000] + [1] * 1000, [202_000]),
+    ],
+)
+def test_a_cast_is_served_where_later_layers_keep_it_small(loader, then, x, wanted):
+    graph = f"""<ir_version: 9, opset_import: ["": 17]>
+    g (float[N] x) => (int64[M] y) <int64 zero = {{0}}, int64 nine = {{9}}, int64 large = {{10000}}> {{
+        twice = Add(x, x) ids = Cast<to = 7>(twice) {then}
+    }}"""
+    files = onnx_file(onnx.parser.parse_model(graph).SerializeToString())
+    name = loader.load(files, OPENVINO + UNBATCHED.replace("FP32", "INT64"))
+    assert loader.infer(name, {"x": np.float32(x)})["y"].tolist() == wanted
+
+
+def test_a_sequence_does_not_go_on_from_a_refused_step(loader):
+    ids = parameter("ids", [1], "i64")
+    total = ops.add(
+        ov.opset6.read_value(ops.constant(np.float32([0])), "total"), ops.gather(np.float32([1, 2]), ids, 0)
+    )
+    total.output(0).set_names({"y"})
+    model = ov.Model([ops.result(total)], [ov.opset6.assign(total, "total")], [ids])
+    name = loader.load(ir(model), "max_batch_size: 0 sequence_batching {}")
+
+    def step(index, start=False):
+        return loader.step(name, 1, {"ids": np.int64([index])}, "y", start=start)
+
+    step(0, start=True)
+    for index, reason in ((9, "out of range"), (0, "start the sequence again")):
+        with pytest.raises(InferenceServerException, match=reason):
+            step(index)
+    assert [step(1, start=True), step(1)] == [[2], [4]]
+    # A first step that is refused before the run must not leave the last sequence's total to the second.
+    with pytest.raises(InferenceServerException, match="outside the range of INT32"):
+        step(2**40, start=True)
+    with pytest.raises(InferenceServerException, match="start the sequence again"):
+        step(1)
 
 
 def test_a_text_longer_than_the_table_of_positions_is_refused(loader):

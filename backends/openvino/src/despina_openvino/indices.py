@@ -32,7 +32,7 @@ class IndexGuard:
             kind = node.get_type_name()
             if kind in ("Parameter", "ReadValue") or not variable.isdisjoint(sources):
                 variable.add(node.get_instance_id())
-            if kind == "Gather" and sources[1] in variable:
+            if kind == "Gather" and (sources[1] in variable or _may_be_too_short(node)):
                 self._lookups.append(_expose_lookup(model, node))
 
     def check(self, request: Any) -> None:
@@ -44,6 +44,12 @@ class IndexGuard:
                 raise InvalidArgument(
                     f"an index is out of range for the model's Gather layer '{lookup.layer}', which has {size} entries"
                 )
+
+
+def _may_be_too_short(gather: Any) -> bool:
+    """Even a constant index, as in `x[:, 3]`, can be out of range for an axis whose size varies."""
+    table, _, axis = gather.input_values()
+    return _fixed_size(table, axis) is None
 
 
 def _expose_lookup(model: Any, gather: Any) -> _Lookup:

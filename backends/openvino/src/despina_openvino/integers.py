@@ -42,6 +42,8 @@ class _Layer:
     limit: float
     terms: int
     """How many products each of its results is the sum of, or 0 if the model does not say."""
+    cap: float
+    """What its results are clipped to."""
 
 
 class IntegerGuard:
@@ -69,7 +71,7 @@ class IntegerGuard:
                 if kind in _PRODUCT_SUMS:
                     continue  # A quantised network. Rounding its sums to FP32 is far finer than its own steps.
             followed.add(number)
-            self._layers.append(_Layer(number, kind, numbers, _limit(node), _terms(node)))
+            self._layers.append(_Layer(number, kind, numbers, _limit(node), _terms(node), _cap(node)))
             for operand in operands:
                 if operand.get_instance_id() not in followed:
                     self._constants[operand.get_instance_id()] = _constant_bound(operand)
@@ -99,7 +101,11 @@ class IntegerGuard:
         count = max(array.size for array in sources.values())
         for layer in self._layers:
             operands = [largest[number] for number in layer.operands]
-            largest[layer.number] = result = _bound(layer.kind, operands, layer.terms or count)
+            if layer.kind in _SUMS and layer.operands[0] in sources:
+                result = float(np.abs(sources[layer.operands[0]], dtype=np.float64).sum())
+            else:
+                result = min(_bound(layer.kind, operands, layer.terms or count), layer.cap)
+            largest[layer.number] = result
             if max(result, *operands) >= layer.limit:
                 datatype = "INT32" if layer.limit == _INT32 else "FP32"
                 raise InvalidArgument(
@@ -171,6 +177,18 @@ def _constant_bound(node: Any) -> float:
     return _largest(node.get_data()) if node.get_type_name() == "Constant" else 1.0
 
 
+def _cap(node: Any) -> float:
+    """A clip is a Clamp, or a Minimum and a Maximum with constants."""
+    if node.get_type_name() == "Clamp":
+        return float(max(abs(node.get_attributes()[side]) for side in ("min", "max")))
+    for inner in _operands(node):
+        if {node.get_type_name(), inner.get_type_name()} == {"Minimum", "Maximum"}:
+            limits = [each for each in (*_operands(node), *_operands(inner)) if each.get_type_name() == "Constant"]
+            if len(limits) == 2 and not all(each.get_type_name() == "Constant" for each in _operands(inner)):
+                return max(_largest(each.get_data()) for each in limits)
+    return math.inf
+
+
 def _terms(node: Any) -> int:
     if node.get_type_name() != "MatMul" or (shape := node.get_input_partial_shape(0)).rank.is_dynamic:
         return 0
@@ -195,6 +213,8 @@ def _bound(kind: str, operands: list[float], count: int) -> float:
         return sum(operands)
     if kind == "Multiply":
         return math.prod(operands)
+    if kind in ("Mod", "FloorMod"):
+        return operands[1]
     if kind == "SquaredDifference":
         return sum(operands) ** 2
     if kind == "BitwiseLeftShift":

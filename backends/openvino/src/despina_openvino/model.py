@@ -28,6 +28,7 @@ class OpenVinoModel(TensorModel):
         self._request = self._compiled.create_infer_request()
         self._in_sequences = "sequence_batching" in context.config
         self._continues = False
+        self._state_is_spoilt = False
 
     def row_hints(self) -> RowHints:
         return self._network.row_hints()
@@ -38,6 +39,11 @@ class OpenVinoModel(TensorModel):
 
     def run(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Mapping[str, Any]:
         network = self._network
+        if not self._continues:
+            # Until this step has run, the variables are those of the last sequence.
+            self._state_is_spoilt = network.stateful
+        elif self._state_is_spoilt:
+            raise InvalidArgument("a failed step has spoilt the model's variables; start the sequence again")
         network.integers.check(inputs)
         rows = None
         if network.rows:
@@ -50,8 +56,11 @@ class OpenVinoModel(TensorModel):
         if self._compiled is not network.compiled.latest and not network.stateful:
             # Another instance's run failed meanwhile, and may have spoilt this one.
             self._infer(arrays)
+        # The run has written the variables by now. Keeping a copy for each step would be slow for a large state.
+        self._state_is_spoilt = network.stateful
         network.indices.check(self._request)
         network.integers.check_casts(inputs, self._request)
+        self._state_is_spoilt = False
         return {name: to_array(self._request.get_output_tensor(network.outputs[name]), rows) for name in outputs}
 
     def _infer(self, arrays: Mapping[str, Array]) -> None:
