@@ -36,6 +36,30 @@ class Checked(torch.nn.Module):
         return x
 
 
+class Copied(torch.nn.Module):
+    def forward(self, x: Tensor):
+        y = torch.zeros(x.shape)
+        y.copy_(x)
+        return y / 255 if (y == 255).any() else y
+
+
+class CheckedAndChanged(torch.nn.Module):
+    def forward(self, x: Tensor):
+        if (x == 255).any():
+            assert x.min() >= 0
+            x.div_(255)
+        return x
+
+
+class Encoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.TransformerEncoder(attention(), 1)
+
+    def forward(self, x: Tensor):
+        return self.layers(x)
+
+
 def quantised():
     layers = torch.nn.Sequential(torch.nn.Linear(2, 2)).eval()
     return torch.ao.quantization.quantize_dynamic(layers, {torch.nn.Linear})
@@ -48,7 +72,11 @@ def attention():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 @pytest.mark.parametrize(
     ("make", "words"),
-    [(Guarded, "steer"), (Shrinking, "steer"), (quantised, "one range"), (Checked, ""), (attention, "")],
+    [
+        *((make, "steer") for make in (Guarded, Shrinking, Copied, CheckedAndChanged)),
+        (quantised, "one range"),
+        *((make, "") for make in (Checked, attention, Encoder)),
+    ],
 )
 def test_what_raises_a_doubt(make, words):
     doubt = Flow(torch.jit.script(make().eval())).doubt
