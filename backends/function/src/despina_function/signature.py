@@ -226,7 +226,7 @@ def _is_mutable_data(value: Any) -> bool:
     """Not a marker such as `object()`, which is known by its identity, nor anything that cannot be copied."""
     compares_by_value = any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1])
     try:
-        return compares_by_value and copy.deepcopy(value) is not value
+        return (compares_by_value or dataclasses.is_dataclass(value)) and copy.deepcopy(value) is not value
     except Exception:
         return False
 

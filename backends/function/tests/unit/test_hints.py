@@ -245,6 +245,20 @@ def test_each_row_gets_its_own_copy_of_a_default(container):
     assert second[0] == made.read({}, 1)["history"][0][0] == []
 
 
+def test_so_does_a_record_that_compares_by_identity():
+    @dataclass(eq=False)
+    class Options:
+        seen: list[str]
+
+    default = Options([])
+
+    def chat(options: Options = default) -> str: ...
+
+    made = Signature(chat, options_of(despina.model(chat)), {"max_batch_size": 0})
+    made.read({}, 1)["options"][0].seen.append("private")
+    assert made.read({}, 1)["options"][0].seen == []
+
+
 @pytest.mark.parametrize("default", [object(), {"lock": threading.Lock()}])
 def test_a_marker_or_what_cannot_be_copied_is_passed_as_it_is(default):
     def limited(limit: int = default) -> str: ...
