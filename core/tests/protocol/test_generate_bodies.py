@@ -16,6 +16,7 @@ from despina.builtin.generate.bodies import decode
         ([[1, 2], [3, 4]], [-1, 4], (1, 4)),
         ([[1, 2], [3, 4]], [-1], (4,)),
         ([[1], [2, 3, 4]], [-1, -1], (1, 4)),
+        ([[1, [2, 3, 4]]], [-1, -1], (1, 4)),
     ],
 )
 def test_nested_lists_give_the_shape_where_they_fit(value, declared, shape):

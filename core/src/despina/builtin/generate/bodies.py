@@ -74,7 +74,7 @@ def decode(model: str, version: str, body: Buffer, tensors: Sequence[Mapping[str
     for name, value in inputs.items():
         items = flatten([value])
         pattern = declared[name]["shape"]
-        shape = _nested_shape(value, pattern) or _shape(name, pattern, len(items))
+        shape = _nested_shape(value, pattern, len(items)) or _shape(name, pattern, len(items))
         request.inputs[name] = read_values(name, declared[name]["datatype"], shape, items)
     request.parameters = loose
     check_options(request)
@@ -108,8 +108,8 @@ def _repeated(key: str, inputs: Collection[str]) -> InvalidArgument:
     return InvalidArgument(f"[request id: <id_unknown>] {kind} {quote(key)} already exists in request; give it once")
 
 
-def _nested_shape(value: Any, pattern: Sequence[int]) -> tuple[int, ...]:
-    """The shape of a list of equally long lists, if the input may have it. Otherwise nothing."""
+def _nested_shape(value: Any, pattern: Sequence[int], count: int) -> tuple[int, ...]:
+    """The shape of `count` values in equally long lists, if the input may have it. Otherwise nothing."""
     shape, level = [], [value]
     while level and type(level[0]) is list:
         if any(type(each) is not list or len(each) != len(level[0]) for each in level):
@@ -117,7 +117,7 @@ def _nested_shape(value: Any, pattern: Sequence[int]) -> tuple[int, ...]:
         shape.append(len(level[0]))
         level = list(itertools.chain.from_iterable(level)) if level[0] and type(level[0][0]) is list else []
     padded = (1,) * (len(pattern) - len(shape)) + tuple(shape)
-    return padded if len(shape) > 1 and fits(padded, pattern) else ()
+    return padded if len(shape) > 1 and math.prod(shape) == count and fits(padded, pattern) else ()
 
 
 def _shape(name: str, pattern: Sequence[int], count: int) -> tuple[int, ...]:
