@@ -59,7 +59,9 @@ def run(options: Options) -> Table:
             flags = command.parser().parse_args([name, *GRID, *FLAGS[name], "--instances=1,2"])
             with command.open_bench(folder, folder / "config.pbtxt", scratch, flags) as bench:
                 bench.interval = options.seconds / 8
-                points = space.points(bench.loader.variants[""].config, flags, cores=2)
+                points = space.points(
+                    bench.loader.variants[""].config, flags, cores=2, rows_are_independent=lambda: True
+                )
                 figures.append(_compare(bench, name, points, min(options.rounds, 3)))
     finally:
         os.sched_setaffinity(0, client)

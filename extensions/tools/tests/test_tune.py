@@ -6,9 +6,12 @@ import statistics
 from types import SimpleNamespace
 
 import pytest
+import torch
+from support.loader import tensors
 from support.onnx_models import onnx_file
 from support.row_graphs import ACROSS_ROWS, single
 from support.tools_models import ROW, python_model
+from support.torch_models import scripted
 
 from despina import Error
 from despina.config import fill_defaults
@@ -29,7 +32,8 @@ def completed(text):
 
 
 def candidates(text, cores, *flags):
-    return space.points(completed(text), command.parser().parse_args(["m", "--latency-budget=20ms", *flags]), cores)
+    parsed = command.parser().parse_args(["m", "--latency-budget=20ms", *flags])
+    return space.points(completed(text), parsed, cores, lambda: False)
 
 
 def test_an_edit_keeps_comments_and_layout():
@@ -249,6 +253,14 @@ def test_rows_that_affect_each_other_are_never_joined(run, tmp_path):
     model = write_model(tmp_path / "models", "mixing", "max_batch_size: 4", mixing)
     result = run("tune", model, "--latency-budget=1s", "--batch-sizes=4", "--report", tmp_path / "report.html")
     assert "it does not batch dynamically" in result.err
+
+
+def test_independent_rows_are_joined_though_the_file_has_no_shapes(run, tmp_path):
+    config = "max_batch_size: 4" + tensors("input", "x") + tensors("output", "y__0")
+    model = write_model(tmp_path / "models", "linear", config, scripted(torch.nn.Linear(2, 2)))
+    flags = ("--latency-budget=1s", "--batch-sizes=4", "--trials=1", "--time-budget=10s")
+    result = run("tune", model, *flags, "--report", tmp_path / "report.html")
+    assert "Trying up to 1 of" in result.out, result
 
 
 def test_what_the_model_writes_meanwhile_stays_out_of_its_folder(tmp_path, tmp_path_factory):

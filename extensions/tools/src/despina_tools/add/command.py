@@ -90,7 +90,7 @@ def _refuse_strays(names: list[str], repository: str) -> None:
     places = [name.removeprefix(repository).split("/") for name in names]
     models = {place[0] for place in places if len(place) > 1 and (place[1] == CONFIG or place[1].isdecimal())}
     for name, place in zip(names, places, strict=True):
-        if place[0] not in models and not name.endswith(".md"):
+        if place[0] not in models and not name.endswith(".md") and Path(name).stem not in ("README", "LICENSE"):
             raise InvalidArgument(
                 f"{name} belongs to no model, so {repository} seems to be part of the project and not a repository; "
                 "choose another folder with --model-repository"

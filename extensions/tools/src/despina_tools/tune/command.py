@@ -18,6 +18,7 @@ from despina.plugins.config import read_config
 from despina.plugins.errors import Error, InvalidArgument, NotFound, quote, suggest
 from despina.plugins.repository import models_at, without_surrogates
 from despina.testing import ServerProcess
+from despina_tools.add.checking import check
 from despina_tools.client.endpoint import Endpoint
 from despina_tools.client.over_http import HttpRemote
 from despina_tools.client.remote import connect
@@ -90,7 +91,9 @@ def main(arguments: list[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="despina-tune-") as scratch:
         with open_bench(folder, path, Path(scratch), flags, arguments[len(own) + 1 :]) as bench:
             current = bench.loader.variants[""]
-            candidates = space.points(current.config, flags, usable_cores())
+            candidates = space.points(
+                current.config, flags, usable_cores(), lambda: check(folder, ()).rows == "independent"
+            )
             if not candidates and len(bench.loader.variants) == 1:
                 raise InvalidArgument(
                     f"{quote(folder.name)} has no batch size, delay, instance count or thread count to tune"

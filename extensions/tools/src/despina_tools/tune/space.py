@@ -2,7 +2,7 @@
 
 import argparse
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,15 +54,17 @@ def _doublings(first: int, last: int) -> list[int]:
     return sorted({values[round(index * (len(values) - 1) / 6)] for index in range(7)})
 
 
-def points(config: Mapping[str, Any], flags: argparse.Namespace, cores: int) -> list[Point]:
-    """Every candidate for a completed config."""
+def points(
+    config: Mapping[str, Any], flags: argparse.Namespace, cores: int, rows_are_independent: Callable[[], bool]
+) -> list[Point]:
+    """Every candidate for a completed config. `rows_are_independent` is asked only if the config does not say."""
     name, groups = quote(config["name"]), config["instance_group"]
     if steps := config.get("ensemble_scheduling", {}).get("step"):
         names = ", ".join(dict.fromkeys(step["model_name"] for step in steps))
         raise InvalidArgument(f"{name} is an ensemble, which has nothing to tune itself; tune its steps: {names}")
-    # Auto-complete leaves batching off where rows may affect each other. A Python model gets each request apart.
-    may_join = "dynamic_batching" in config or config["backend"] == "python"
-    batches = may_join and config["max_batch_size"] > 0 and "sequence_batching" not in config
+    batches = config["max_batch_size"] > 0 and "sequence_batching" not in config
+    # A Python model gets each request apart.
+    batches = batches and ("dynamic_batching" in config or config["backend"] == "python" or rows_are_independent())
     delays = batches and "despina.latency_target_ms" not in config["parameters"]
     on_cpu = all(group["kind"] == "KIND_CPU" for group in groups)
     scales = len(groups) == 1 and groups[0]["kind"] != "KIND_MODEL" and config["backend"] != "vllm"
