@@ -12,8 +12,9 @@ from stress.soak.wires import GrpcStream, GrpcUnary, HttpBinary
 from benchmarks.neighbours import make_trouble
 
 FRONTENDS = 2
-SHARE = 96
-"""The requests that each frontend may hold."""
+SHARE = 288
+"""The requests that each frontend may hold. The clients have up to 80 open, and all may wait for one model.
+That must stay under half of what a flood takes beside them, or the server would rightly refuse them as heavy users."""
 FOR_ONE_MODEL = SHARE - SHARE // 8
 """The rest of a frontend's share is kept for others."""
 _HOST_FAULT_SECS = 1.5
