@@ -19,6 +19,7 @@ def seeds():
     yield "\0\ufeffTitle\r\n\r\nid;x\r\nZoë;1,5\r\n+1;2\r\n".encode()
     yield b"\0x\ty\nfirst\t1\t2\nsecond\t3\t4\n"
     yield b'\0id,x\n"a"b,1\nc\n'
+    yield b'\0x\n1\n\n"a"b\n2\n'
     yield b"\0" + "x\n1\n\n2\n".encode("utf-16")
     yield b'\1{"x": 1, "id": "=a\\u00e9"}\n\n{"x": 2.5, "id": {"a": [1.50]}}\n{"x": null}\n{"x": NaN}\n'
     yield b'\1{"x": 123456789012345678901234567890}\n{"x": true}\n[1]\n{'
