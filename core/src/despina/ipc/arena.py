@@ -5,6 +5,7 @@ import contextlib
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,6 +16,10 @@ CAPACITY = 256 << 20
 
 THRESHOLD = 64 << 10
 """Below this many bytes the socket is as fast."""
+
+_PIECE = 4 << 20
+"""Memory goes back to the system in pieces of this size. The first piece stays, for ordinary traffic."""
+_PIECES_IN_A_TRIM = 16  # Nothing else is sent meanwhile.
 
 
 def create() -> int:
@@ -43,8 +48,14 @@ def create_arenas(closing: contextlib.ExitStack) -> tuple[int, int]:
 class ArenaWriter:
     """Fills blocks and reuses them, since touching fresh pages costs twenty times the copy."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, on_growth: Callable[[], None]) -> None:
+        """`on_growth` hears of each block that takes memory which `trim` can give back."""
         self._memory = mmap.mmap(descriptor, CAPACITY) if descriptor >= 0 else None
+        self._on_growth = on_growth
+        self._resident: set[int] = set()
+        """The pieces, after the first, that take memory."""
+        self._recent: set[int] = set()
+        """Those that have been written since the last trim."""
         self._top = 0
         self._free: dict[int, list[int]] = collections.defaultdict(list)
         self._lent: dict[int, int] = {}
@@ -66,26 +77,49 @@ class ArenaWriter:
             offset, self._top = self._top, self._top + size
         self._lent[offset] = size
         self.filled += 1
+        if offset + size > _PIECE:
+            self._recent.update(_pieces(offset, size))
+            self._on_growth()
         np.ndarray(array.shape, array.dtype, self._memory, offset)[...] = array
         return offset
 
     def release(self, offset: int) -> None:
         self._free[self._lent.pop(offset)].append(offset)
 
+    def trim(self) -> bool:
+        """Give back pieces that have lain unused since the last call. Returns whether any still take memory."""
+        busy = self._recent.union(*(_pieces(*block) for block in self._lent.items()))
+        self._resident |= self._recent
+        self._recent = set()
+        for piece in sorted(self._resident - busy)[-_PIECES_IN_A_TRIM:]:
+            self._resident.remove(piece)
+            if self._memory is not None:
+                with contextlib.suppress(OSError):  # Some sandboxes lack it.
+                    self._memory.madvise(mmap.MADV_REMOVE, piece * _PIECE, _PIECE)
+        return bool(self._resident)
+
     def close(self) -> None:
         self._memory = None
+
+
+def _pieces(offset: int, size: int) -> range:
+    return range(max(offset // _PIECE, 1), (offset + size - 1) // _PIECE + 1)
 
 
 class ArenaReader:
     """Lends out the other side's blocks. One is reported as released when the last array that views it has gone."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, on_growth: Callable[[], None]) -> None:
+        """`on_growth` hears of each block that takes memory which the other side's `trim` can give back."""
         self._memory = mmap.mmap(descriptor, CAPACITY) if descriptor >= 0 else b""
+        self._on_growth = on_growth
         self.released: collections.deque[int] = collections.deque()
 
     def view(self, offset: int, size: int) -> memoryview:
         block = np.frombuffer(self._memory, np.uint8, size, offset)
         weakref.finalize(block, self.released.append, offset).atexit = False
+        if offset + size > _PIECE:
+            self._on_growth()
         return block.data
 
     def take_released(self) -> list[int]:

@@ -8,6 +8,7 @@ import math
 import socket
 import threading
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from typing import Any, NoReturn, Protocol, TypeVar, cast
 
 from despina.base.errors import Error, error_for, explained
@@ -22,6 +23,8 @@ from despina.ipc.frames import Codec, Message, Splitter, pack_error, plain, unpa
 log = logging.getLogger("despina")
 
 T = TypeVar("T")
+
+_TRIM_SECS = 1.0
 
 
 class Channel(abc.ABC):
@@ -40,7 +43,7 @@ class Channel(abc.ABC):
         """Why the channel has closed, if it has."""
         self.on_close: list[Callable[[Error], None]] = []
         self._splitter = Splitter()
-        self._handlers: dict[str, Callable[..., object]] = {"reply": self._on_reply}
+        self._handlers: dict[str, Callable[..., object]] = {"reply": self._on_reply, "trim": self._on_trim}
         self._packed_handlers: dict[str, Callable[..., object]] = {}
         self._numbers = itertools.count(1)
         self._calls: dict[int, Reply[Any]] = {}
@@ -162,6 +165,11 @@ class Channel(abc.ABC):
         if (reply := self._calls.get(number)) is not None:
             reply.resolve(result, unpack_error(error))
 
+    def _on_trim(self, number: int) -> None:
+        with self.lock:
+            has_more = self.codec.trim()
+        self.reply(number, has_more)
+
 
 class LoopChannel(Channel, asyncio.Protocol):
     """An end on an event loop, over a Unix socket. Use it only on that loop."""
@@ -174,7 +182,9 @@ class LoopChannel(Channel, asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._fault: Exception | None = None
         self._outgoing = InOrder()
+        self._trimming = False
         codec.postpones = True
+        codec.watch_growth(self._trim_later)
 
     def twin(self) -> "LoopChannel":
         """An end for a second socket to the same process. It shares this one's handlers and calls."""
@@ -219,6 +229,24 @@ class LoopChannel(Channel, asyncio.Protocol):
                 self._on_fault(error)
 
         self._outgoing.add(write, after)
+
+    def _trim_later(self) -> None:
+        """Have both ends give back the shared memory of a burst, until none is left.
+
+        The call and its reply also carry each end's released blocks, which an idle channel would never report.
+        """
+
+        def ask() -> None:
+            self.call("trim").add_done_callback(answered)
+
+        def answered(reply: Future[bool]) -> None:
+            self._trimming = False
+            if reply.exception() is None and (self.codec.trim() or reply.result()):
+                self._trim_later()
+
+        if not self._trimming:
+            self._trimming = True
+            self._loop.call_later(_TRIM_SECS, ask)
 
     def _receive_with_texts(self, messages: list[Message], body: bytearray) -> None:
         job = None

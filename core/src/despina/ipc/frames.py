@@ -7,7 +7,7 @@ JSON's values, and bytes. It is written by `marshal`, which runs no code and tak
 import json
 import marshal
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -77,8 +77,17 @@ class Codec:
 
     def __init__(self, outgoing: int = -1, incoming: int = -1) -> None:
         """Each is the descriptor of an arena. Without one, large tensors travel in the frame's body too."""
-        self._writer = arena.ArenaWriter(outgoing)
-        self._reader = arena.ArenaReader(incoming)
+        self._writer = arena.ArenaWriter(outgoing, lambda: self._on_growth())
+        self._reader = arena.ArenaReader(incoming, lambda: self._on_growth())
+        self._on_growth: Callable[[], None] = lambda: None
+
+    def watch_growth(self, callback: Callable[[], None]) -> None:
+        """Call `callback` whenever either arena takes memory that `trim`, at this end or the other, can give back."""
+        self._on_growth = callback
+
+    def trim(self) -> bool:
+        """Give back shared memory that has lain unused since the last call. Returns whether to call again later."""
+        return self._writer.trim()
 
     def frame(self, messages: list[Message], body: bytearray | bytes = b"") -> bytes:
         """The messages are not checked: a numpy scalar would arrive as bytes. Pass others' values through `plain`."""
