@@ -270,7 +270,7 @@ def test_a_score_is_the_librarys(activation, expected_way, load, tmp_path):
 
 @pytest.mark.parametrize(
     ("runtime", "precision", "tolerance"),
-    [("pytorch", "fp32", 1e-4), ("openvino", "fp32", 1e-4), ("onnxruntime", "int8", 0.3), ("pytorch", "bf16", 0.3)],
+    [("pytorch", "fp32", 1e-4), ("openvino", "fp32", 1e-4), ("onnxruntime", "int8", 0.1), ("pytorch", "bf16", 0.3)],
 )
 def test_each_runtime_and_precision(runtime, precision, tolerance, bert, load):
     loaded = load(bert, runtime=runtime, precision=precision)

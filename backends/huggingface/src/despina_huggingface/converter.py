@@ -152,6 +152,8 @@ class _Converter:
             quantized,
             op_types_to_quantize=["MatMul"],
             per_channel=True,
+            # Without VNNI, an x86 processor clips the sums of products of full 8-bit weights.
+            reduce_range=True,
             use_external_data_format=True,
         )
         return quantized
