@@ -82,7 +82,7 @@ def read_csv(path: Path, expected: Expected, encoding: str, most_rows: int, empt
         reader = csv.reader(lines(), delimiter=layout.delimiter, skipinitialspace=padded, strict=True)
         blanks: list[int] = []
         while True:
-            line, fault = skipped + reader.line_num + 1, ""
+            line = skipped + reader.line_num + 1
             try:
                 cells = next(reader)
             except StopIteration:
@@ -93,13 +93,17 @@ def read_csv(path: Path, expected: Expected, encoding: str, most_rows: int, empt
                     raise InvalidArgument(f"line {line} has a quote that is not closed where its cell ends") from None
                 # The row is not scored, but it keeps what can be read of its cells, such as its id.
                 cells = next(csv.reader([latest.rstrip("\r\n")], delimiter=layout.delimiter, skipinitialspace=padded))
-                cells, fault = (cells + [""] * width)[:width], "it has a quote that is not closed where its cell ends"
-            if not fault and len(cells) <= 1 and not (cells and (width == 1 or cells[0].strip())):
+                yield from ((blank, [""], "") for blank in blanks)
+                blanks.clear()
+                yield line, (cells + [""] * width)[:width], "it has a quote that is not closed where its cell ends"
+                continue
+            if len(cells) <= 1 and not (cells and (width == 1 or cells[0].strip())):
                 if width == 1:
                     blanks.append(line)  # Between values, that is a missing one.
                 continue
             yield from ((blank, [""], "") for blank in blanks)
             blanks.clear()
+            fault = ""
             if len(cells) != width:
                 if any(cells[width:]) or any(names[len(cells) :]):
                     fault = f"it has {len(cells)} columns, not {width}"
