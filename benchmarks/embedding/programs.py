@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -21,11 +22,23 @@ Command = Sequence[str | Path]
 
 
 def checked(command: Command, **variables: str) -> str:
-    """Run a program to its end, and return what it printed."""
-    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=300)
-    if result.returncode:
-        raise BenchmarkError(f"{command[0]} ended with {result.returncode}:\n{result.stdout}{result.stderr}")
-    return result.stdout
+    """Run a program to its end, and return what it printed.
+
+    Its output goes to files, since the children of a program that has crashed would keep a pipe open.
+    """
+    with tempfile.TemporaryFile("a+") as output, tempfile.TemporaryFile("a+", errors="replace") as log:
+        process = subprocess.Popen(command, env=os.environ | variables, stdout=output, stderr=log, process_group=0)
+        try:
+            process.wait(timeout=300)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        output.seek(0)
+        log.seek(0)
+        if process.returncode:
+            raise BenchmarkError(f"{command[0]} ended with {process.returncode}:\n{output.read()}{log.read()}")
+        return output.read()
 
 
 def build_c_api(folder: Path) -> Path:

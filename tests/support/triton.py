@@ -77,6 +77,14 @@ def wait_until(condition, timeout: float = 60) -> None:
         time.sleep(0.02)
 
 
+def pause_between_load_and_unload() -> None:
+    """Triton crashes if a model is unloaded before the thread that loaded it has let go of it.
+
+    That happens a moment after the load is answered, and nothing tells when.
+    """
+    time.sleep(1)
+
+
 def _free_ports(count: int) -> list[int]:
     """From below the range that the system hands out, where any connection could take one while Triton loads."""
     ports: list[int] = []

@@ -297,6 +297,9 @@ static void control(const char* second) {
   SHOW(ServerUnregisterModelRepository(server, second));
   SHOW(ServerUnregisterModelRepository(server, second));
   show_ready("renamed", -1), show_ready("folder", -1);
+  /* Triton crashes if a model is unloaded before the thread that loaded it has let go of it. That happens a moment
+   * after ServerLoadModel returns, and no call tells when. */
+  sleep(2);
   SHOW(ServerUnloadModel(server, "renamed"));
   show_ready("renamed", -1);
   SHOW(ServerUnloadModelAndDependents(server, "absent"));

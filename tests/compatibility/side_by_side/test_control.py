@@ -9,7 +9,7 @@ from compatibility.side_by_side import models
 from compatibility.side_by_side.asking import Call, get, infer, post, typed
 from compatibility.side_by_side.harness import start_pair
 from compatibility.side_by_side.models import A, B
-from support.triton import wait_until
+from support.triton import pause_between_load_and_unload, wait_until
 
 INDEX = post("/v2/repository/index")
 CONFIG = {
@@ -69,6 +69,7 @@ def test_an_ensemble_brings_its_steps_and_takes_them_away(both, servers):
     both(INDEX, 200, view=rows)
     both(infer("spare_pipeline", A, B), 200, known.OUTPUT_ORDER)
     both(control_call("load", "spare_pipeline"), "OK")
+    pause_between_load_and_unload()
     both(control_call("unload", "spare_pipeline", {"unload_dependents": True}), "OK")
     wait_for_unloading(servers, "spare", "spare_pipeline")
     both(INDEX, 200, view=rows)
@@ -86,6 +87,7 @@ def test_a_config_in_the_request_outlasts_a_plain_load(both, servers):
     both(control("load", "spare"), 200)
     assert both(get("/v2/models/spare/config"), 200)["body"]["max_batch_size"] == 2
     both(infer("spare", A, B), 200)
+    pause_between_load_and_unload()
     both(control("unload", "spare"), 200)
     wait_for_unloading(servers, "spare")
 
@@ -96,6 +98,7 @@ def test_files_in_the_request(both, servers):
     both(infer("sent", A, B), 200)
     both(control_call("load", "sent", {"config": json.dumps(CONFIG), "file:3/model.py": SOURCE}), "OK")
     both(infer("sent", A, B), 200)
+    pause_between_load_and_unload()
     both(control("unload", "sent"), 200)
     wait_for_unloading(servers, "sent")
     both(INDEX, 200, known.UPLOADED_ROWS, view=rows_of("sent"))
@@ -130,5 +133,6 @@ def test_a_model_that_raises(both):
     both(get("/v2/health/live"), 200)
     both(INDEX, 200, known.LOAD_REASON, view=rows_of("broken"))
     both(infer("broken", A, B), 404)
+    pause_between_load_and_unload()
     both(control("unload", "broken"), 200)
     both(get("/v2/health/ready"), 400)

@@ -10,7 +10,7 @@ from compatibility.side_by_side.python_api.models import DATATYPES, MEASURING, e
 from prometheus_client.parser import text_string_to_metric_families
 from support.python_models import TENSORS, floats, grpc_floats, post, source, stream
 from support.reshapes import RESHAPES, RETURN_SHAPE, SHAPES, returned_shape
-from support.triton import wait_until
+from support.triton import pause_between_load_and_unload, wait_until
 
 from despina.testing import write_model
 
@@ -176,6 +176,7 @@ def test_a_model_loads_and_unloads_others(both):
     upload = "files = {'file:1/model.py': open(pb.get_model_dir() + '/../../double/1/model.py', 'rb').read()}"
     for server in both:
         assert evaluate(server, "pb.load_model('spare'); pb.is_model_ready('spare')") == "True"
+        pause_between_load_and_unload()
         assert evaluate(server, "pb.unload_model('spare', unload_dependents=True)") == "None"
         server.wait_for_log("spare was finalized")
         assert evaluate(server, "pb.is_model_ready('spare')") == "False"
