@@ -223,3 +223,31 @@ def test_each_client_gets_its_own_detections(loader):
     sent = [np.float32([[0, 0]] if client % 2 else [[client + 1, client + 2]]) for client in range(16)]
     for x, answer in zip(sent, loader.together(name, *({"x": x} for x in sent)), strict=True):
         assert answer["y"].tolist() == [[score] for score in x[0] if score]
+
+
+@pytest.mark.parametrize("datatype", [np.int32, np.int64])
+def test_a_far_index_into_a_short_table_of_integers_is_refused_without_a_crash(loader, datatype):
+    x = parameter("x", [2], "i64")
+    name = loader.load(ir(network([x], y=ops.gather(ops.constant(datatype([10, 20, 30])), x, 0))))
+    for index in 3, 10**9, 2**31 - 1, -(2**31):
+        status, message = loader.failure(name, {"x": np.int64([0, index])})
+        assert status == 400 and "an index is out of range" in message
+    assert loader.infer(name, {"x": np.int64([2, -3])})["y"].tolist() == [30, 10]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda table, x: ops.gather_elements(table, x, 0),
+        lambda table, x: ops.gather_nd(table, x),
+        lambda table, x: ops.scatter_elements_update(table, x, np.float32([[9]]), np.int64(0)),
+        lambda table, x: ops.scatter_nd_update(table, x, np.float32([[9]])),
+        lambda table, x: ops.embedding_bag_packed_sum(table, x),
+    ],
+    ids=["GatherElements", "GatherND", "ScatterElementsUpdate", "ScatterNDUpdate", "EmbeddingBagPackedSum"],
+)
+def test_an_index_that_openvino_itself_refuses_is_the_clients_mistake(loader, layer):
+    x = parameter("x", [1, 1], "i64")
+    name = loader.load(ir(network([x], y=layer(ops.constant(np.float32([[1], [2], [3]])), x))))
+    assert loader.failure(name, {"x": np.int64([[3]])})[0] == 400
+    assert loader.infer(name, {"x": np.int64([[2]])})["y"].max() in (3, 9)

@@ -3,47 +3,35 @@
 It computes wide integers as INT32, so that 100000 * 100000 wraps round. It divides and reduces integers as FP32, so
 that 123456789 % 10 is 0. The largest value of each input is carried through the integer layers to see if that can be.
 A float that the model computes and then casts to an integer is such an input too, but is known only after the run.
+So is an integer that comes out of an If or a Loop. Inside those, each layer's operands are measured as it runs.
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from despina.backend import BFLOAT16, Array, InvalidArgument, from_bfloat16
-from despina_openvino.runtime import expose
+from despina_openvino.bodies import BodyWatch, bodies_of
+from despina_openvino.integer_layers import (
+    INT32_LIMIT,
+    PRODUCT_SUMS,
+    SUMS,
+    WIDE,
+    Layer,
+    constant_bound,
+    describe,
+    is_integer,
+    is_outside_int32,
+    limit_of,
+    magnitude,
+    operand_layers,
+    operand_values,
+    result_bound,
+)
+from despina_openvino.runtime import expose, ov
 from despina_openvino.tensors import to_array
-
-_INT32, _FP32 = 2**31, 2**24 + 1  # The least that each cannot hold.
-_INFINITE = 2**63 - 1
-_WIDE = ("i64", "u32", "u64")
-_SUMS = ("ReduceSum", "ReduceL1", "CumSum")
-_PRODUCT_SUMS = ("MatMul", "Einsum", "Convolution", "GroupConvolution")
-_GROWING = ("Add", "Subtract", "Multiply", "SquaredDifference", "BitwiseLeftShift", "CumSum")
-_IN_FLOATS = (
-    *("Divide", "Mod", "FloorMod", "Power", "Relu", "Floor", "Ceiling", "MaxPool", *_PRODUCT_SUMS),
-    *("ReduceSum", "ReduceProd", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2"),
-)
-_REARRANGING = ("Convert", "ConvertLike", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Broadcast")
-# Their results hold values from all of their inputs. The other layers' further inputs are axes, shapes or indices.
-_COMBINING = (
-    *("Add", "Subtract", "Multiply", "Power", "Concat", "Maximum", "Minimum", "Select", "Mod", "FloorMod"),
-    *("SquaredDifference", "BitwiseLeftShift", *_PRODUCT_SUMS),
-)
-
-
-@dataclass(frozen=True)
-class _Layer:
-    number: int
-    kind: str
-    operands: list[int]
-    limit: float
-    terms: int
-    """How many products each of its results is the sum of, or 0 if the model does not say."""
-    cap: float
-    """What its results are clipped to."""
 
 
 class IntegerGuard:
@@ -52,93 +40,121 @@ class IntegerGuard:
     def __init__(self, model: Any, inputs: Mapping[str, int]) -> None:
         ports = {name: model.inputs[place] for name, place in inputs.items()}
         self._narrowed = [name for name, port in ports.items() if _is_narrowed(port)]
-        self._inputs = {name: port.get_node().get_instance_id() for name, port in ports.items() if _is_integer(port)}
+        self._inputs = {name: port.get_node().get_instance_id() for name, port in ports.items() if is_integer(port)}
         self._constants: dict[int, float] = {}
-        self._layers: list[_Layer] = []
-        self._casts = {cast.get_instance_id(): expose(model, cast.input_value(0)) for cast in _float_casts(model)}
-        followed = {*self._inputs.values(), *self._casts}
-        eight_bit = {port.get_node().get_instance_id() for port in ports.values() if port.element_type.bitwidth <= 8}
-        for node in model.get_ordered_ops():
-            kind, number = node.get_type_name(), node.get_instance_id()
-            if kind in ("Parameter", "Result", "ShapeOf") or not any(map(_is_integer, node.outputs()[:1])):
-                continue
-            operands = _operands(node)
-            numbers = [operand.get_instance_id() for operand in operands]
-            if followed.isdisjoint(numbers):
-                continue
-            if eight_bit.issuperset(followed.intersection(numbers)):
-                eight_bit.add(number)
-                if kind in _PRODUCT_SUMS:
-                    continue  # A quantised network. Rounding its sums to FP32 is far finer than its own steps.
-            followed.add(number)
-            self._layers.append(_Layer(number, kind, numbers, _limit(node), _terms(node), _cap(node)))
-            for operand in operands:
+        self._layers: list[Layer] = []
+        late = _late_sources(model)
+        followed = {*self._inputs.values(), *late}
+        for node in _layers_after(model, followed):
+            followed.add(node.get_instance_id())
+            self._layers.append(describe(node))
+            for operand in operand_layers(node):
                 if operand.get_instance_id() not in followed:
-                    self._constants[operand.get_instance_id()] = _constant_bound(operand)
+                    self._constants[operand.get_instance_id()] = constant_bound(operand)
         if all(layer.limit == math.inf for layer in self._layers):
             self._layers = []
+        self._late = {number: [expose(model, value) for value in values] for number, values in late.items()}
+        self._in_bodies = BodyWatch(model, _to_measure)
 
     def check(self, inputs: Mapping[str, Array]) -> None:
         for name in self._narrowed:
-            if _is_outside_int32(inputs[name]):
+            if is_outside_int32(inputs[name]):
                 raise InvalidArgument(
                     f"input '{name}' has a value outside the range of INT32, in which OpenVINO computes"
                 )
-        if self._layers and not self._casts:
+        if self._layers and not self._late:
             self._check_layers({number: inputs[name] for name, number in self._inputs.items()})
 
-    def check_casts(self, inputs: Mapping[str, Array], request: Any) -> None:
+    def check_run(self, inputs: Mapping[str, Array], request: Any) -> None:
         """`request` is the infer request that has just run on `inputs`."""
-        if not self._casts:
+        for layer, measured in self._in_bodies.largest(request):
+            # FP32 may have rounded such a value down.
+            *operands, count = (value if value < 2**24 else value * (1 + 2**-23) for value in measured)
+            if layer is None:
+                _refuse_cast_if(operands[0] >= INT32_LIMIT)
+            else:
+                _refuse_large(layer, max(result_bound(layer.kind, operands, layer.terms or int(count)), *operands))
+        if not self._late:
             return
-        casts = {number: _finite(request.get_output_tensor(place)) for number, place in self._casts.items()}
-        if any(map(_is_outside_int32, casts.values())):
-            raise InvalidArgument("the model casts a value outside the range of INT32, in which OpenVINO computes")
-        self._check_layers(casts | {number: inputs[name] for name, number in self._inputs.items()})
+        late = {
+            number: np.concatenate([_finite(request.get_output_tensor(place)) for place in places])
+            for number, places in self._late.items()
+        }
+        _refuse_cast_if(any(map(is_outside_int32, late.values())))
+        self._check_layers(late | {number: inputs[name] for name, number in self._inputs.items()})
 
     def _check_layers(self, sources: Mapping[int, Array]) -> None:
-        largest = self._constants | {number: _largest(array) for number, array in sources.items()}
+        largest = self._constants | {number: magnitude(array) for number, array in sources.items()}
         count = max(array.size for array in sources.values())
         for layer in self._layers:
             operands = [largest[number] for number in layer.operands]
-            if layer.kind in _SUMS and layer.operands[0] in sources:
+            if layer.kind in SUMS and layer.operands[0] in sources:
                 result = float(np.abs(sources[layer.operands[0]], dtype=np.float64).sum())
             else:
-                result = min(_bound(layer.kind, operands, layer.terms or count), layer.cap)
+                result = min(result_bound(layer.kind, operands, layer.terms or count), layer.cap)
             largest[layer.number] = result
-            if max(result, *operands) >= layer.limit:
-                datatype = "INT32" if layer.limit == _INT32 else "FP32"
-                raise InvalidArgument(
-                    f"the integers may be too large for the model's {layer.kind} layer, which OpenVINO computes in "
-                    f"{datatype}; send smaller ones, or serve the model on the runtime that it was made for"
-                )
+            _refuse_large(layer, max(result, *operands))
 
 
-def refuse_wide_constants(model: Any) -> None:
-    """Refuse a table of values outside INT32, such as ids, from which a request's answer is taken.
+def _refuse_large(layer: Layer, largest: float) -> None:
+    if largest >= layer.limit:
+        datatype = "INT32" if layer.limit == INT32_LIMIT else "FP32"
+        raise InvalidArgument(
+            f"the integers may be too large for the model's {layer.kind} layer, which OpenVINO computes in "
+            f"{datatype}; send smaller ones, or serve the model on the runtime that it was made for"
+        )
 
-    Such a value does no harm as a limit, or where the extreme of INT64 stands for infinity.
-    """
-    wide: set[int] = set()
-    variable: set[int] = set()
+
+def _refuse_cast_if(too_large: bool) -> None:
+    if too_large:
+        raise InvalidArgument("the model casts a value outside the range of INT32, in which OpenVINO computes")
+
+
+def _layers_after(model: Any, sources: set[int]) -> Iterator[Any]:
+    """The integer layers whose results are made of the values of these layers, in the order in which they run."""
+    followed = set(sources)
+    eight_bit = {port.get_node().get_instance_id() for port in model.inputs if port.element_type.bitwidth <= 8}
     for node in model.get_ordered_ops():
         kind, number = node.get_type_name(), node.get_instance_id()
-        if kind == "Parameter" or any(each.get_node().get_instance_id() in variable for each in node.input_values()):
-            variable.add(number)
-        sources = wide.intersection(operand.get_instance_id() for operand in _operands(node))
-        if kind == "Constant" and node.get_output_element_type(0).get_type_name() in _WIDE:
-            values = node.get_data()
-            if _is_outside_int32(values[(values < _INFINITE) & (values > -_INFINITE)]):
-                wide.add(number)
-        elif not sources or kind == "ShapeOf" or (kind in ("Maximum", "Minimum") and sources.isdisjoint(variable)):
+        if number in followed or kind in ("Result", "ShapeOf") or not any(map(is_integer, node.outputs()[:1])):
             continue
-        elif kind != "Result" and any(map(_is_integer, node.outputs()[:1])):
-            wide.add(number)
-        elif number in variable:
-            raise InvalidArgument(
-                "the model's answers come from constants outside the range of INT32, in which OpenVINO computes; "
-                "serve it on the runtime that it was made for"
-            )
+        if not (reached := followed.intersection(operand.get_instance_id() for operand in operand_layers(node))):
+            continue
+        if eight_bit.issuperset(reached):
+            eight_bit.add(number)
+            if kind in PRODUCT_SUMS:
+                continue  # A quantised network. Rounding its sums to FP32 is far finer than its own steps.
+        followed.add(number)
+        yield node
+
+
+def _late_sources(model: Any) -> dict[int, list[Any]]:
+    """The layers whose integers are known only after a run, each with the tensors that tell their size."""
+    sources = {cast.get_instance_id(): [cast.input_value(0)] for cast in _float_casts(model)}
+    for node in model.get_ordered_ops():
+        if bodies_of(node) and (integers := list(filter(is_integer, node.outputs()))):
+            sources[node.get_instance_id()] = integers
+    return sources
+
+
+def _to_measure(body: Any) -> list[tuple[Layer | None, list[Any]]]:
+    """The operands of each layer that may go wrong, then the size of the first. A cast from floats has no `Layer`."""
+    sources = {port.get_node().get_instance_id() for port in body.inputs if is_integer(port)}
+    layers = [node for node in _layers_after(body, {*sources, *_late_sources(body)}) if limit_of(node) < math.inf]
+    measured: list[tuple[Layer | None, list[Any]]] = [(describe(node), operand_values(node)) for node in layers]
+    measured += [(None, [cast.input_value(0)]) for cast in _float_casts(body)]
+    return [(layer, [*map(_magnitudes, values), _size(values[0])]) for layer, values in measured]
+
+
+def _magnitudes(value: Any) -> Any:
+    """Infinities and NaNs count as 0, for the reason that `_finite` gives."""
+    floats = ov.opset13.convert(value, "f32")
+    return ov.opset13.select(ov.opset13.is_finite(floats), ov.opset13.abs(floats), np.float32(0))
+
+
+def _size(value: Any) -> Any:
+    flat = ov.opset13.reshape(value, np.array([-1]), special_zero=False)
+    return ov.opset13.convert(ov.opset13.shape_of(flat), "f32")
 
 
 def _float_casts(model: Any) -> list[Any]:
@@ -152,7 +168,7 @@ def _float_casts(model: Any) -> list[Any]:
         from_values.add(node.get_instance_id())
         if kind not in ("Convert", "ConvertLike") or sources[0] not in from_values:
             continue
-        if node.get_input_element_type(0).is_real() and node.get_output_element_type(0).get_type_name() in _WIDE:
+        if node.get_input_element_type(0).is_real() and node.get_output_element_type(0).get_type_name() in WIDE:
             casts.append(node)
     return casts
 
@@ -165,87 +181,13 @@ def _finite(tensor: Any) -> Array:
     return floats[np.isfinite(floats)].astype(np.float64)
 
 
-def _operands(node: Any) -> list[Any]:
-    """The layers whose values its result is made of."""
-    return [value.get_node() for value in node.input_values()[: None if node.get_type_name() in _COMBINING else 1]]
-
-
-def _constant_bound(node: Any) -> float:
-    """For a layer that no integer input reaches. If it is no constant, it is a mask, a size or a position: small."""
-    while node.get_type_name() in _REARRANGING:
-        node = node.input_value(0).get_node()
-    return _largest(node.get_data()) if node.get_type_name() == "Constant" else 1.0
-
-
-def _cap(node: Any) -> float:
-    """A clip is a Clamp, or a Minimum and a Maximum with constants."""
-    if node.get_type_name() == "Clamp":
-        return float(max(abs(node.get_attributes()[side]) for side in ("min", "max")))
-    for inner in _operands(node):
-        if {node.get_type_name(), inner.get_type_name()} == {"Minimum", "Maximum"}:
-            limits = [each for each in (*_operands(node), *_operands(inner)) if each.get_type_name() == "Constant"]
-            if len(limits) == 2 and not all(each.get_type_name() == "Constant" for each in _operands(inner)):
-                return max(_largest(each.get_data()) for each in limits)
-    return math.inf
-
-
-def _terms(node: Any) -> int:
-    if node.get_type_name() != "MatMul" or (shape := node.get_input_partial_shape(0)).rank.is_dynamic:
-        return 0
-    inner = shape[max(len(shape) - 1 - bool(node.get_attributes()["transpose_a"]), 0)]
-    return int(inner.get_length()) if inner.is_static else 0
-
-
-def _is_outside_int32(array: Array) -> bool:
-    return bool(array.size and (array.max() >= _INT32 or array.min() < -_INT32))
-
-
-def _limit(node: Any) -> float:
-    if node.get_type_name() in _IN_FLOATS:
-        return _FP32
-    wide = node.get_output_element_type(0).get_type_name() in _WIDE
-    return _INT32 if wide and node.get_type_name() in _GROWING else math.inf
-
-
-def _bound(kind: str, operands: list[float], count: int) -> float:
-    """The most that a layer can make of operands of these sizes, if no tensor has more than `count` elements."""
-    if kind in ("Add", "Subtract"):
-        return sum(operands)
-    if kind == "Multiply":
-        return math.prod(operands)
-    if kind in ("Mod", "FloorMod"):
-        return operands[1]
-    if kind == "SquaredDifference":
-        return sum(operands) ** 2
-    if kind == "BitwiseLeftShift":
-        return float(operands[0] * 2.0 ** min(operands[1], 64))
-    if kind in _PRODUCT_SUMS:
-        return math.prod(operands) * count
-    if kind == "ReduceL2":
-        return operands[0] ** 2 * count
-    if kind in _SUMS:
-        return operands[0] * count
-    if kind in ("Power", "ReduceProd"):
-        exponent = operands[1] if kind == "Power" else count
-        return float(2.0 ** min(exponent * math.log2(max(operands[0], 1)), 64))
-    return max(operands)
-
-
-def _largest(array: Array) -> float:
-    return float(np.abs(array, dtype=np.float64).max(initial=0))
-
-
-def _is_integer(port: Any) -> bool:
-    return bool(port.get_element_type().is_integral_number())
-
-
 def _is_narrowed(port: Any) -> bool:
     """Whether an input is a wide integer that is computed on, or a float that is cast to a wide integer."""
     nodes = [user.get_node() for user in port.get_target_inputs()]
     if port.get_element_type().is_real():
         casts = [node for node in nodes if node.get_type_name() == "Convert"]
-        return any(node.get_output_element_type(0).get_type_name() in _WIDE for node in casts)
-    return port.get_element_type().get_type_name() in _WIDE and not all(
+        return any(node.get_output_element_type(0).get_type_name() in WIDE for node in casts)
+    return port.get_element_type().get_type_name() in WIDE and not all(
         node.get_type_name() == "Result"
         or (node.get_type_name() == "Convert" and node.get_output_element_type(0).is_real())
         for node in nodes

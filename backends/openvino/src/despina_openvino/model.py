@@ -59,7 +59,7 @@ class OpenVinoModel(TensorModel):
         # The run has written the variables by now. Keeping a copy for each step would be slow for a large state.
         self._state_is_spoilt = network.stateful
         network.indices.check(self._request)
-        network.integers.check_casts(inputs, self._request)
+        network.integers.check_run(inputs, self._request)
         self._state_is_spoilt = False
         return {name: to_array(self._request.get_output_tensor(network.outputs[name]), rows) for name in outputs}
 

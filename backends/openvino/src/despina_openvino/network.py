@@ -5,12 +5,14 @@ from typing import Any
 
 from despina.backend import ConfigError, Context, InvalidArgument, RowHints, complete_config
 from despina_openvino import ports, rows
+from despina_openvino.bodies import all_layers
 from despina_openvino.compiled import Compiled
 from despina_openvino.indices import IndexGuard
-from despina_openvino.integers import IntegerGuard, refuse_wide_constants
+from despina_openvino.integers import IntegerGuard
 from despina_openvino.options import choose_device, new_core
 from despina_openvino.runtime import plain
 from despina_openvino.shaping import fit
+from despina_openvino.wide_constants import refuse_wide_constants
 
 
 class Network:
@@ -86,7 +88,7 @@ def _batch_limit(context: Context, model: Any) -> int | None:
 
 def _refuse_fp64(model: Any) -> None:
     """A tensor that is only returned loses nothing, nor one that is converted to or from another float."""
-    for node in model.get_ordered_ops():
+    for node in all_layers(model):
         kind, types = node.get_type_name(), {port.get_element_type().get_type_name() for port in node.outputs()}
         if kind == "Convert":
             types.add(node.get_input_element_type(0).get_type_name())
@@ -103,7 +105,7 @@ def _refuse_fp64(model: Any) -> None:
 
 def _bypass_text_identities(model: Any) -> None:
     """OpenVINO's Identity layer corrupts the heap when it copies strings."""
-    for node in model.get_ordered_ops():
+    for node in all_layers(model):
         if node.get_type_name() == "Identity" and node.get_output_element_type(0).get_type_name() == "string":
             node.output(0).replace(node.input_value(0))
 

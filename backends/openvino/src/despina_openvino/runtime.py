@@ -14,7 +14,7 @@ __all__ = ["blames_input", "expose", "ov", "plain"]
 _SOURCE = re.compile(
     r"(Exception from|Check '.*?' failed at) \S+:\d+:?|(?<=While validating node) '.*?' with friendly_name"
 )
-_INPUT_FAULT = re.compile(r"shape|dimension|out of (range|bounds?)|\bdims\b", re.IGNORECASE)
+_INPUT_FAULT = re.compile(r"shape|dimension|out of (range|bounds?)|\b(dims|indices)\b|bag index", re.IGNORECASE)
 _MACHINE_FAULT = re.compile(r"allocate|bad_alloc|out of memory|CL_OUT_OF", re.IGNORECASE)
 
 
