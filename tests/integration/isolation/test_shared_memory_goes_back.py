@@ -1,5 +1,6 @@
 """Large tensors cross between processes in shared memory, which must go back to the system after a burst."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 from support.triton import wait_until
+from tritonclient.utils import InferenceServerException
 
 from despina.testing import ServerProcess, write_model
 from despina.testing.protocols import ask
@@ -48,3 +50,25 @@ def test_a_burst_goes_back_but_not_what_the_model_keeps(tmp_path, frontends):
             assert shared_megabytes(server) > 100
             wait_until(lambda: shared_megabytes(server) <= 32)
         np.testing.assert_array_equal(echo(kept[:0]), kept)
+
+
+@pytest.mark.parametrize(
+    ("execute", "fails"),
+    [
+        ("def execute(self, requests): raise ValueError('no')", True),
+        ("def execute(self, requests): raise pb.TritonModelException('no')", True),
+        ("def execute(self, requests): return []", True),
+        ("async def execute(self, requests): raise ValueError('no')", True),
+        ("async def execute(self, requests): return [pb.InferenceResponse([pb.Tensor('y', np.int32([1]))])]", False),
+    ],
+    ids=["raises", "raises Triton's exception", "too few responses", "async raises", "async answers"],
+)
+def test_a_batch_that_has_ended_keeps_no_input(tmp_path, execute, fails):
+    """An idle worker never runs the collector, so a reference cycle would hold the input for good."""
+    source = f"import numpy as np, triton_python_backend_utils as pb\nclass TritonPythonModel:\n    {execute}\n"
+    write_model(tmp_path, "model", CONFIG, {"1/model.py": source})
+    with ServerProcess(tmp_path) as server:
+        with pytest.raises(InferenceServerException) if fails else contextlib.nullcontext():
+            ask(server, "http", "model", [({"x": np.ones(15 << 20, np.int32)}, ())])
+        assert shared_megabytes(server) >= 60
+        wait_until(lambda: shared_megabytes(server) <= 8, timeout=20)

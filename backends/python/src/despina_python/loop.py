@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
@@ -26,7 +27,8 @@ class Loop:
         """Run a coroutine, with this thread's context variables."""
         with self._lock:
             if self._loop is None:
-                self._loop = asyncio.new_event_loop()
+                # A loop keeps the context that it is made in, and this thread's holds a batch and its inputs.
+                self._loop = contextvars.Context().run(asyncio.new_event_loop)
                 self._thread.start()
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         self._running.add(future)

@@ -10,7 +10,7 @@ from typing import Any
 
 from despina.backend.context import Context
 from despina.backend.model import Model, Request
-from despina.base.errors import Cancelled, Error, as_error
+from despina.base.errors import Cancelled, Error, without_frames
 from despina.base.records import Response
 
 _GRACE_SECONDS = 5
@@ -79,7 +79,7 @@ class StreamModel(Model):
         except Exception as error:
             if not isinstance(error, Error):
                 self.context.logger.exception("generate failed")
-            ending = as_error(error)
+            ending = without_frames(error)
         # `generate` may have sent its last response itself.
         if not request.answered:
             request.outlet.send(request, Response(error=ending))

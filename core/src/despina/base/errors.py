@@ -77,6 +77,13 @@ def as_error(exception: BaseException) -> Error:
     return exception if isinstance(exception, Error) else Error(f"{type(exception).__name__}: {exception}")
 
 
+def without_frames(exception: BaseException) -> Error:
+    """As an error to keep. A traceback would keep alive all that its frames refer to, such as a model or a batch."""
+    error = as_error(exception).with_traceback(None)
+    error.__context__ = error.__cause__ = None
+    return error
+
+
 def explained(exception: BaseException) -> Error:
     """The error to answer a caller with. An exception that nothing meant to raise is logged with its traceback."""
     if not isinstance(exception, Error):

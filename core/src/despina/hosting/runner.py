@@ -19,7 +19,7 @@ from despina.backend.names import as_properties
 from despina.backend.rows import RowFinding, examine_rows
 from despina.base.client import Client
 from despina.base.cuda import device as gpus
-from despina.base.errors import Error, as_error
+from despina.base.errors import Error, without_frames
 from despina.base.gateway import Gateway
 from despina.base.records import Request, Response, current_batch
 from despina.base.tensors import DeviceTensor, on_host
@@ -249,7 +249,7 @@ class Runner:
         try:
             response = self._rules.apply(request, response)
         except Exception as error:
-            response = Response(error=as_error(error))
+            response = Response(error=without_frames(error))
         response.final = True
         with self._lock:
             if request.answered:
@@ -318,7 +318,7 @@ def _failed(context: Context, batch: list[Request], exception: BaseException) ->
         exception = withhold(context, exception)
     elif not isinstance(exception, Error):
         context.logger.error("execute failed", exc_info=exception)
-    return [Response(error=as_error(exception)) for _ in batch]
+    return [Response(error=without_frames(exception)) for _ in batch]
 
 
 def load_target(target: str) -> type[Model]:
@@ -350,7 +350,4 @@ def guarded(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Error |
     except BaseException as exception:
         if not isinstance(exception, Error):
             logging.getLogger("despina.models").exception("the backend's %s raised", function.__name__)
-        # A traceback would keep the failed model, and its memory, alive.
-        error = as_error(exception).with_traceback(None)
-        error.__context__ = error.__cause__ = None
-        return None, error
+        return None, without_frames(exception)

@@ -88,15 +88,17 @@ class ArenaWriter:
 
     def trim(self) -> bool:
         """Give back pieces that have lain unused since the last call. Returns whether any still take memory."""
-        busy = self._recent.union(*(_pieces(*block) for block in self._lent.items()))
-        self._resident |= self._recent
-        self._recent = set()
+        # At any line the collector may run a finalizer that sends a tensor, so `_recent` is consulted to the last.
+        recent, self._recent = self._recent, set()
+        self._resident |= recent
+        busy = recent.union(*(_pieces(*block) for block in self._lent.copy().items()))
+        memory = self._memory
         for piece in sorted(self._resident - busy)[-_PIECES_IN_A_TRIM:]:
             self._resident.remove(piece)
-            if self._memory is not None:
-                with contextlib.suppress(OSError):  # Some sandboxes lack it.
-                    self._memory.madvise(mmap.MADV_REMOVE, piece * _PIECE, _PIECE)
-        return bool(self._resident)
+            with contextlib.suppress(AttributeError, OSError):  # Some systems and sandboxes lack it.
+                if memory is not None and piece not in self._recent:
+                    memory.madvise(mmap.MADV_REMOVE, piece * _PIECE, _PIECE)
+        return bool(self._resident or self._recent)
 
     def close(self) -> None:
         self._memory = None

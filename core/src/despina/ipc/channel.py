@@ -166,9 +166,9 @@ class Channel(abc.ABC):
             reply.resolve(result, unpack_error(error))
 
     def _on_trim(self, number: int) -> None:
+        # Under the lock, since a tensor that left between the trim and the reply would make the reply wrong.
         with self.lock:
-            has_more = self.codec.trim()
-        self.reply(number, has_more)
+            self.reply(number, self.codec.trim())
 
 
 class LoopChannel(Channel, asyncio.Protocol):
@@ -187,7 +187,10 @@ class LoopChannel(Channel, asyncio.Protocol):
         codec.watch_growth(self._trim_later)
 
     def twin(self) -> "LoopChannel":
-        """An end for a second socket to the same process. It shares this one's handlers and calls."""
+        """An end for a second socket to the same process. It shares this one's handlers and calls.
+
+        It also takes over the trimming of the arenas, so that a long batch on the first socket does not delay that.
+        """
         twin = LoopChannel(self.codec, lambda _: None)
         twin._handlers, twin._packed_handlers = self._handlers, self._packed_handlers
         twin._numbers, twin._calls = self._numbers, self._calls
@@ -229,6 +232,10 @@ class LoopChannel(Channel, asyncio.Protocol):
                 self._on_fault(error)
 
         self._outgoing.add(write, after)
+
+    def _on_trim(self, number: int) -> None:
+        """This end trims by its own timer. A second trim straight after that one would take the blocks in use."""
+        self.reply(number, False)
 
     def _trim_later(self) -> None:
         """Have both ends give back the shared memory of a burst, until none is left.
