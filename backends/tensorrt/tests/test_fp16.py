@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
-from onnxruntime.transformers.onnx_model import OnnxModel
 from support.tensorrt_models import graph
 
 from despina_tensorrt.fp16 import write_in_fp16
@@ -28,7 +27,6 @@ def converted(folder, body):
         {CONSTANTS} h = MatMul(x, w) {body} y = MatMul(n, w) }}""")
     (folder / "source.onnx").write_bytes(content)
     lowered = onnx.load(write_in_fp16(folder / "source.onnx", folder))
-    OnnxModel.graph_topological_sort(lowered.graph)
     onnx.checker.check_model(lowered, full_check=True)
     return onnx.load_from_string(content), lowered
 
@@ -51,3 +49,40 @@ def test_matrix_products_compute_in_fp16(tmp_path):
     values = ReferenceEvaluator(lowered).run(None, {"x": np.float32([[1, 2]])}, intermediate=True)
     products = [node.output[0] for node in lowered.graph.node if node.op_type == "MatMul"]
     assert [values[name].dtype for name in products] == [np.float16, np.float16]
+
+
+def branches(first, second):
+    """Both name their values alike, as exporters do."""
+    return f"""top = ReduceMax<keepdims = 0>(h) zero = Sub(top, top) positive = Greater(top, zero) n = If(positive) <
+        then_branch = first () => (float[N, 2] r) {{ {first.replace(" n =", " r =")} }},
+        else_branch = second () => (float[N, 2] r) {{ {second.replace(" n =", " r =")} }}>"""
+
+
+def in_a_loop(body):
+    return f"""once = Constant<value = int64 {{1}}>() yes = Constant<value = bool {{1}}>() n = Loop(once, yes, x) <
+        body = body (int64 step, bool go, float[N, 2] v) => (bool more, float[N, 2] r) {{
+            more = Identity(go) {body.replace(" n =", " normal =")} r = MatMul(normal, w) }}>"""
+
+
+@pytest.mark.parametrize("size", [300, -300])
+@pytest.mark.parametrize(
+    "body",
+    [branches(NORMS["rms"], NORMS["layer"]), in_a_loop(NORMS["rms by a product"])],
+    ids=["branches", "loop"],
+)
+def test_a_normalisation_survives_in_a_subgraph(tmp_path, body, size):
+    feed = {"x": np.float32([[1, 0.25]]) * size}
+    wanted, answer = (ReferenceEvaluator(model).run(None, feed)[0] for model in converted(tmp_path, body))
+    np.testing.assert_allclose(answer, wanted, rtol=5e-3, strict=True)
+
+
+def test_a_normalisation_survives_in_a_function(tmp_path):
+    source = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["" : 18, "own" : 1]>
+        g (float[N, 2] x) => (float[N, 2] y) {{ y = own.Norm(x) }}
+        <domain: "own", opset_import: ["" : 18]> Norm (h) => (n) {{ {CONSTANTS} {NORMS["rms"]} }}""")
+    onnx.save(source, tmp_path / "source.onnx")
+    lowered = onnx.load(write_in_fp16(tmp_path / "source.onnx", tmp_path))
+    onnx.checker.check_model(lowered, full_check=True)
+    feed = {"x": np.float32([[300, -75]])}
+    wanted, answer = (ReferenceEvaluator(model).run(None, feed)[0] for model in (source, lowered))
+    np.testing.assert_allclose(answer, wanted, rtol=5e-3, strict=True)

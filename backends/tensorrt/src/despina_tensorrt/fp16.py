@@ -1,5 +1,8 @@
 """Converts an ONNX file to FP16 for a TensorRT that computes in exactly the types that the file has."""
 
+import collections
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +27,7 @@ _PASSING_ON = frozenset(
 def write_in_fp16(file: Path, folder: Path) -> Path:
     """Write a copy that computes in FP16 and keeps the types of its inputs and outputs."""
     try:
-        import onnx
+        import onnx.inliner
         from onnxruntime.transformers import float16
     except ImportError as error:
         raise Unavailable(
@@ -33,12 +36,11 @@ def write_in_fp16(file: Path, folder: Path) -> Path:
         ) from None
     try:
         # Types are inferred before any external weights are read, since protobuf holds only 2 GB.
-        model = onnx.shape_inference.infer_shapes(onnx.load(file, load_external_data=False))
+        model = onnx.inliner.inline_local_functions(onnx.load(file, load_external_data=False))
+        model = onnx.shape_inference.infer_shapes(model)
         onnx.load_external_data_for_model(model, str(file.parent))
-        # The converter is told nodes by name, and a file's names may be missing or repeated.
-        for index, node in enumerate(model.graph.node):
-            node.name = f"{node.name or node.op_type}#{index}"
-        own_names = {node.name for node in model.graph.node}
+        _make_names_unique(model.graph, {}, itertools.count())
+        own_count = len(model.graph.node)
         model = float16.convert_float_to_float16(
             model,
             keep_io_types=True,
@@ -46,24 +48,77 @@ def write_in_fp16(file: Path, folder: Path) -> Path:
             op_block_list=[*float16.DEFAULT_OP_BLOCK_LIST, *_OVERFLOWING, "QuantizeLinear", "DequantizeLinear"],
             node_block_list=_kept_in_fp32(model.graph),
         )
-        _bypass_round_trips([node for node in model.graph.node if node.name not in own_names])
+        casts = model.graph.node[own_count:]
+        _bypass_round_trips(casts)
+        del model.graph.node[own_count:]
+        _place_after_their_inputs(model.graph, casts)
         onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="weights")
     except Exception as error:
         raise InvalidArgument(f"{file} cannot be converted to FP16: {error}") from None
     return folder / "model.onnx"
 
 
+def _subgraphs(node: Any) -> list[Any]:
+    """The branches of an If, or the body of a Loop or a Scan."""
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _all_nodes(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield node
+        for subgraph in _subgraphs(node):
+            yield from _all_nodes(subgraph)
+
+
+def _make_names_unique(graph: Any, renamed: dict[str, str], numbers: Iterator[int]) -> None:
+    """The converter goes by names. Yet those of nodes may be missing or repeated, and subgraphs may share any."""
+    for value in (*graph.input, *graph.initializer, *graph.output, *graph.value_info):
+        value.name = renamed.get(value.name, value.name)
+    for node in graph.node:
+        node.name = f"{node.name or node.op_type}#{next(numbers)}"
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+        node.output[:] = [renamed.get(name, name) for name in node.output]
+        for subgraph in _subgraphs(node):
+            own = [value.name for value in (*subgraph.input, *subgraph.initializer)]
+            own += [name for inner in subgraph.node for name in inner.output if name]
+            _make_names_unique(subgraph, renamed | {name: f"{name}#{next(numbers)}" for name in own}, numbers)
+
+
+def _place_after_their_inputs(graph: Any, casts: list[Any]) -> None:
+    """The converter puts every cast at the end of the main graph, even one of a value that only a subgraph has."""
+    readers = collections.defaultdict(list)
+    for cast in casts:
+        readers[cast.input[0]].append(cast)
+
+    def following(names: list[str]) -> Iterator[Any]:
+        for name in names:
+            for cast in readers.pop(name, ()):
+                yield cast
+                yield from following(cast.output)
+
+    def place(graph: Any) -> None:
+        nodes = list(following([value.name for value in (*graph.input, *graph.initializer)]))
+        for node in graph.node:
+            nodes += [node, *following(node.output)]
+            for subgraph in _subgraphs(node):
+                place(subgraph)
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+    place(graph)
+
+
 def _kept_in_fp32(graph: Any) -> list[str]:
     """The names of the nodes whose results may be too large for FP16, and of the constants that they read."""
     kept = []
     wide: set[str] = set()
-    for node in graph.node:
+    for node in _all_nodes(graph):
         is_square = node.op_type == "Mul" and node.input[0] == node.input[1]
         if node.op_type in _OVERFLOWING or is_square or (node.op_type in _PASSING_ON and wide.intersection(node.input)):
             kept.append(node)
             wide.update(node.output)
     read = {name for node in kept for name in node.input}
-    kept += [node for node in graph.node if node.op_type == "Constant" and node.output[0] in read]
+    kept += [node for node in _all_nodes(graph) if node.op_type == "Constant" and node.output[0] in read]
     return [node.name for node in kept]
 
 
