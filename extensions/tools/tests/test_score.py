@@ -164,6 +164,14 @@ def test_a_stray_tab_or_quote_spoils_only_its_row_which_keeps_its_id(run, models
     assert rows == [("a", "10"), ("b", ""), ("c", ""), ("d", "60")]
 
 
+@pytest.mark.parametrize("broken", [',,"4"5', ",,4"])
+def test_a_broken_row_is_not_skipped_as_an_empty_one(run, models, tmp_path, broken):
+    (given := tmp_path / "in.csv").write_text(f"id,x\na,1\n,\n{broken}\nd,6\n")
+    result = run("score", models / "lookup", given, "-o", tmp_path / "out.csv", "--empty-rows=skip")
+    assert result.status == 3 and "line 4: it has" in result.err
+    assert [(row["id"], row["y"]) for row in cells(tmp_path / "out.csv")] == [("a", "10"), ("", ""), ("d", "60")]
+
+
 @pytest.mark.parametrize("lines", [2, 4])
 def test_json_lines_that_change_between_the_two_readings_are_refused(tmp_path, lines):
     (given := tmp_path / "in.jsonl").write_text('{"x": 1}\n' * 3)

@@ -103,12 +103,12 @@ def read_csv(path: Path, expected: Expected, encoding: str, most_rows: int, empt
                 continue
             yield from ((blank, [""], "") for blank in blanks)
             blanks.clear()
-            fault = ""
+            fault, is_empty = "", not any(cells)
             if len(cells) != width:
                 if any(cells[width:]) or any(names[len(cells) :]):
                     fault = f"it has {len(cells)} columns, not {width}"
                 cells = (cells + [""] * width)[:width]
-            if width > 1 and not any(cells):
+            if width > 1 and is_empty:
                 if empty_rows == "skip":
                     continue
                 if empty_rows != "missing":
