@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.loader import tensors
-from support.onnx_models import onnx_file
+from support.onnx_models import identity, onnx_file
 from support.row_graphs import ACROSS_ROWS, single
 from support.tools_models import ROW, python_model
 from support.torch_models import scripted
@@ -261,6 +261,18 @@ def test_independent_rows_are_joined_though_the_file_has_no_shapes(run, tmp_path
     flags = ("--latency-budget=1s", "--batch-sizes=4", "--trials=1", "--time-budget=10s")
     result = run("tune", model, *flags, "--report", tmp_path / "report.html")
     assert "Trying up to 1 of" in result.out, result
+
+
+@pytest.mark.parametrize(
+    ("default", "named", "joined"), [("centre.onnx", "model.onnx", True), ("model.onnx", "centre.onnx", False)]
+)
+def test_rows_are_judged_by_the_config_that_is_tuned(run, tmp_path, default, named, joined):
+    config = 'backend: "onnxruntime" max_batch_size: 4 default_model_filename: "{}"'.format
+    files = onnx_file(identity("FP32", [None, 4])) | {"1/centre.onnx": single(ACROSS_ROWS["centre"])}
+    model = write_model(tmp_path / "models", "two", config(default), files | {"configs/own.pbtxt": config(named)})
+    flags = ("--model-config-name=own", "--latency-budget=1s", "--batch-sizes=4", "--trials=1", "--time-budget=5s")
+    result = run("tune", model, *flags, "--report", tmp_path / "report.html")
+    assert "Trying up to 1 of" in result.out if joined else "it does not batch dynamically" in result.err, result
 
 
 def test_what_the_model_writes_meanwhile_stays_out_of_its_folder(tmp_path, tmp_path_factory):

@@ -28,11 +28,11 @@ class Checked:
     rows_reason: str
 
 
-def check(folder: Path, backend_config: Sequence[str]) -> Checked:
-    flags = [f"--backend-config={setting}" for setting in backend_config]
+def check(folder: Path, server_flags: Sequence[str]) -> Checked:
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         # With ./ before it, no relative path can be taken for a flag.
-        run_command("check", [os.path.join(os.curdir, folder), "--json", *flags])
-    model = json.loads(printed.getvalue())["models"][0]
+        run_command("check", [os.path.join(os.curdir, folder), "--json", *server_flags])
+    # The flags may have it load other models too.
+    model = next(each for each in json.loads(printed.getvalue())["models"] if each["name"] == folder.name)
     names = from_properties(model["names"])
     return Checked(model["backend"], model["faults"], model["config"], names, model["rows"], model["rows_reason"])

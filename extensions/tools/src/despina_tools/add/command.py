@@ -143,7 +143,8 @@ class _TrialLoader:
         return self.examine(self.staged)
 
     def examine(self, folder: Path) -> Checked:
-        return check(folder, [f"default-max-batch-size={_BATCH}", *self.backend_config])
+        settings = [f"default-max-batch-size={_BATCH}", *self.backend_config]
+        return check(folder, [f"--backend-config={setting}" for setting in settings])
 
     def require(self, checked: Checked, hint: str = "") -> dict[str, Any]:
         if checked.config is None or checked.faults:

@@ -79,7 +79,7 @@ def parser() -> argparse.ArgumentParser:
 def main(arguments: list[str]) -> int:
     start = time.monotonic()
     own = list(itertools.takewhile(lambda word: word != "--", arguments))
-    flags = parser().parse_args(own)
+    flags, extra = parser().parse_args(own), arguments[len(own) + 1 :]
     if not flags.latency_budget or not flags.time_budget:
         raise InvalidArgument("--latency-budget and --time-budget must be above 0")
     folder, path = locate(flags)
@@ -89,10 +89,11 @@ def main(arguments: list[str]) -> int:
     check_flags(flags)
     original, version = path.read_bytes() if path.exists() else None, next_version(folder)
     with tempfile.TemporaryDirectory(prefix="despina-tune-") as scratch:
-        with open_bench(folder, path, Path(scratch), flags, arguments[len(own) + 1 :]) as bench:
+        with open_bench(folder, path, Path(scratch), flags, extra) as bench:
             current = bench.loader.variants[""]
+            loading = [f"--load-model={folder.name}", *_server_flags(flags, extra)]
             candidates = space.points(
-                current.config, flags, usable_cores(), lambda: check(folder, ()).rows == "independent"
+                current.config, flags, usable_cores(), lambda: check(folder, loading).rows == "independent"
             )
             if not candidates and len(bench.loader.variants) == 1:
                 raise InvalidArgument(
@@ -151,9 +152,7 @@ def open_bench(
     """`scratch` is an empty folder, for the files of a new version."""
     read_config(path)
     text = read_text(path, comments=True) if path.exists() else ""
-    server_flags = ["--model-control-mode=explicit", f"--model-config-name={flags.model_config_name}"]
-    # What a model logs or learns from the made-up requests must not reach its folder.
-    server_flags += ["--keep-model-writes=false", *extra]
+    server_flags = _server_flags(flags, extra)
     with contextlib.ExitStack() as stack:
         # Being told to stop must not leave the server running.
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: sys.exit(143)))
@@ -177,6 +176,12 @@ def open_bench(
         loader = Loader(control, workload, [current, *variants], agreement, load_seconds)
         interval = min(max(25 * flags.latency_budget, 0.4), max(flags.time_budget / 100, 0.1))
         yield Bench(loader, flags.latency_budget * 1000, interval, flags.batch_size)
+
+
+def _server_flags(flags: argparse.Namespace, extra: Sequence[str]) -> list[str]:
+    own = ["--model-control-mode=explicit", f"--model-config-name={flags.model_config_name}"]
+    # What a model logs or learns from the made-up requests must not reach its folder.
+    return [*own, "--keep-model-writes=false", *extra]
 
 
 def _search(bench: Bench, candidates: Sequence[space.Point], flags: argparse.Namespace, start: float) -> Outcome:
