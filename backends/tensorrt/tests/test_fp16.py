@@ -76,13 +76,36 @@ def test_a_normalisation_survives_in_a_subgraph(tmp_path, body, size):
     np.testing.assert_allclose(answer, wanted, rtol=5e-3, strict=True)
 
 
-def test_a_normalisation_survives_in_a_function(tmp_path):
-    source = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["" : 18, "own" : 1]>
+@pytest.mark.parametrize(
+    "body",
+    [
+        branches("s = Mul(h, h) n = Add(s, s)", "s = Mul(h, h) n = Add(s, one)").replace(" n = If", " wide = If"),
+        """twice = Constant<value = int64 {2}>() yes = Constant<value = bool {1}>() start = Mul(h, h)
+        wide = Loop(twice, yes, start) <body = body (int64 step, bool go, float[N, 2] sum) => (bool more, float[N, 2] r)
+            { more = Identity(go) square = Mul(h, h) r = Add(sum, square) }>""",
+        """top = ReduceMax<keepdims = 0>(h) positive = Greater(top, one) wide = If(positive) <
+            then_branch = first () => (float[2] r) <float[2] r = {90000, 4}> {},
+            else_branch = second () => (float[2] r) <float[2] r = {1, 1}> {}>""",
+    ],
+    ids=["out of a branch", "round a loop", "a branch's own constant"],
+)
+def test_a_large_value_crosses_the_edge_of_a_subgraph(tmp_path, body):
+    feed = {"x": np.float32([[300, 75]])}
+    models = converted(tmp_path, f"{body} root = Sqrt(wide) n = Div(h, root)")
+    wanted, answer = (ReferenceEvaluator(model).run(None, feed)[0] for model in models)
+    np.testing.assert_allclose(answer, wanted, rtol=5e-3, strict=True)
+
+
+@pytest.mark.parametrize("imports", ['"" : 18, "own" : 1', '"own" : 1'])
+def test_a_function_keeps_its_range_and_its_defaults(tmp_path, imports):
+    source = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: [{imports}]>
         g (float[N, 2] x) => (float[N, 2] y) {{ y = own.Norm(x) }}
-        <domain: "own", opset_import: ["" : 18]> Norm (h) => (n) {{ {CONSTANTS} {NORMS["rms"]} }}""")
+        <domain: "own", opset_import: ["" : 18, "own" : 1]>
+        Norm (x) => (n) {{ {CONSTANTS} h = own.Leaky(x) {NORMS["rms"]} }}
+        <domain: "own", opset_import: ["" : 18]>
+        Leaky <slope: float = 0.5> (a) => (b) {{ b = LeakyRelu<alpha: float = @slope>(a) }}""")
     onnx.save(source, tmp_path / "source.onnx")
     lowered = onnx.load(write_in_fp16(tmp_path / "source.onnx", tmp_path))
     onnx.checker.check_model(lowered, full_check=True)
-    feed = {"x": np.float32([[300, -75]])}
-    wanted, answer = (ReferenceEvaluator(model).run(None, feed)[0] for model in (source, lowered))
-    np.testing.assert_allclose(answer, wanted, rtol=5e-3, strict=True)
+    (answer,) = ReferenceEvaluator(lowered).run(None, {"x": np.float32([[400, -600]])})
+    np.testing.assert_allclose(answer, np.array([[400, -300]]) / np.sqrt(125_000), rtol=5e-3)

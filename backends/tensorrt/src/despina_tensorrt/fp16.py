@@ -1,12 +1,18 @@
 """Converts an ONNX file to FP16 for a TensorRT that computes in exactly the types that the file has."""
 
-import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from despina.backend import InvalidArgument, Unavailable
+from despina_tensorrt.onnx_graphs import (
+    all_nodes,
+    inline_functions,
+    make_names_unique,
+    place_after_their_inputs,
+    subgraphs,
+)
 
 # FP16 ends at 65,504, which the square of 256 passes. These operators make such values, or sum them up.
 _OVERFLOWING = frozenset(
@@ -27,7 +33,7 @@ _PASSING_ON = frozenset(
 def write_in_fp16(file: Path, folder: Path) -> Path:
     """Write a copy that computes in FP16 and keeps the types of its inputs and outputs."""
     try:
-        import onnx.inliner
+        import onnx
         from onnxruntime.transformers import float16
     except ImportError as error:
         raise Unavailable(
@@ -36,10 +42,9 @@ def write_in_fp16(file: Path, folder: Path) -> Path:
         ) from None
     try:
         # Types are inferred before any external weights are read, since protobuf holds only 2 GB.
-        model = onnx.inliner.inline_local_functions(onnx.load(file, load_external_data=False))
-        model = onnx.shape_inference.infer_shapes(model)
+        model = onnx.shape_inference.infer_shapes(inline_functions(onnx.load(file, load_external_data=False)))
         onnx.load_external_data_for_model(model, str(file.parent))
-        _make_names_unique(model.graph, {}, itertools.count())
+        make_names_unique(model.graph, {}, itertools.count())
         own_count = len(model.graph.node)
         model = float16.convert_float_to_float16(
             model,
@@ -49,77 +54,61 @@ def write_in_fp16(file: Path, folder: Path) -> Path:
             node_block_list=_kept_in_fp32(model.graph),
         )
         casts = model.graph.node[own_count:]
-        _bypass_round_trips(casts)
         del model.graph.node[own_count:]
-        _place_after_their_inputs(model.graph, casts)
+        casts += _widen_subgraph_edges(model.graph)
+        _bypass_round_trips(casts)
+        place_after_their_inputs(model.graph, casts)
         onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="weights")
     except Exception as error:
         raise InvalidArgument(f"{file} cannot be converted to FP16: {error}") from None
     return folder / "model.onnx"
 
 
-def _subgraphs(node: Any) -> list[Any]:
-    """The branches of an If, or the body of a Loop or a Scan."""
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
-def _all_nodes(graph: Any) -> Iterator[Any]:
-    for node in graph.node:
-        yield node
-        for subgraph in _subgraphs(node):
-            yield from _all_nodes(subgraph)
-
-
-def _make_names_unique(graph: Any, renamed: dict[str, str], numbers: Iterator[int]) -> None:
-    """The converter goes by names. Yet those of nodes may be missing or repeated, and subgraphs may share any."""
-    for value in (*graph.input, *graph.initializer, *graph.output, *graph.value_info):
-        value.name = renamed.get(value.name, value.name)
-    for node in graph.node:
-        node.name = f"{node.name or node.op_type}#{next(numbers)}"
-        node.input[:] = [renamed.get(name, name) for name in node.input]
-        node.output[:] = [renamed.get(name, name) for name in node.output]
-        for subgraph in _subgraphs(node):
-            own = [value.name for value in (*subgraph.input, *subgraph.initializer)]
-            own += [name for inner in subgraph.node for name in inner.output if name]
-            _make_names_unique(subgraph, renamed | {name: f"{name}#{next(numbers)}" for name in own}, numbers)
-
-
-def _place_after_their_inputs(graph: Any, casts: list[Any]) -> None:
-    """The converter puts every cast at the end of the main graph, even one of a value that only a subgraph has."""
-    readers = collections.defaultdict(list)
-    for cast in casts:
-        readers[cast.input[0]].append(cast)
-
-    def following(names: list[str]) -> Iterator[Any]:
-        for name in names:
-            for cast in readers.pop(name, ()):
-                yield cast
-                yield from following(cast.output)
-
-    def place(graph: Any) -> None:
-        nodes = list(following([value.name for value in (*graph.input, *graph.initializer)]))
-        for node in graph.node:
-            nodes += [node, *following(node.output)]
-            for subgraph in _subgraphs(node):
-                place(subgraph)
-        del graph.node[:]
-        graph.node.extend(nodes)
-
-    place(graph)
-
-
 def _kept_in_fp32(graph: Any) -> list[str]:
     """The names of the nodes whose results may be too large for FP16, and of the constants that they read."""
     kept = []
     wide: set[str] = set()
-    for node in _all_nodes(graph):
+    for node in all_nodes(graph):
+        for subgraph in subgraphs(node):
+            # Values cross its edge in FP32.
+            wide.update(node.output, (value.name for value in subgraph.input))
         is_square = node.op_type == "Mul" and node.input[0] == node.input[1]
         if node.op_type in _OVERFLOWING or is_square or (node.op_type in _PASSING_ON and wide.intersection(node.input)):
             kept.append(node)
             wide.update(node.output)
     read = {name for node in kept for name in node.input}
-    kept += [node for node in _all_nodes(graph) if node.op_type == "Constant" and node.output[0] in read]
+    kept += [node for node in all_nodes(graph) if node.op_type == "Constant" and node.output[0] in read]
     return [node.name for node in kept]
+
+
+def _widen_subgraph_edges(graph: Any) -> list[Any]:
+    """Have floats enter and leave each subgraph in FP32, as they do the model. Returns the casts that this takes."""
+    from onnx import TensorProto, helper
+
+    casts: list[Any] = []
+
+    def widened(name: str) -> str:
+        casts.append(helper.make_node("Cast", [name], [f"{name}#edge{len(casts)}"], to=TensorProto.FLOAT))
+        return str(casts[-1].output[0])
+
+    def narrowed_from(name: str) -> str:
+        casts.append(helper.make_node("Cast", [f"{name}#edge{len(casts)}"], [name], to=TensorProto.FLOAT16))
+        return str(casts[-1].input[0])
+
+    def rename(values: Any, new_name: Callable[[str], str]) -> list[int]:
+        """Returns their places from the end, from where a node's inputs and outputs match those of its subgraph."""
+        places = [at for at in range(-len(values), 0) if values[at].type.tensor_type.elem_type == TensorProto.FLOAT16]
+        for at in places:
+            values[at].name, values[at].type.tensor_type.elem_type = new_name(values[at].name), TensorProto.FLOAT
+        return places
+
+    for node in all_nodes(graph):
+        # The two branches of an If have the same places.
+        for at in {at for subgraph in subgraphs(node) for at in rename(subgraph.output, widened)}:
+            node.output[at] = node.output[at] and narrowed_from(node.output[at])
+        for at in {at for subgraph in subgraphs(node) for at in rename(subgraph.input, narrowed_from)}:
+            node.input[at] = widened(node.input[at])
+    return casts
 
 
 def _bypass_round_trips(casts: list[Any]) -> None:
