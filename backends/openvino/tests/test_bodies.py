@@ -136,3 +136,35 @@ def test_a_scan_with_fixed_shapes_keeps_its_own_outputs(loader):
     assert loader.failure(name, {"in": np.int64([[0, 1], [3, 0], [2, 2]])})[0] == 400
     answer = loader.infer(name, {"in": np.int64([[0, 1], [1, 0], [2, 2]])})
     assert answer["total"].tolist() == [60, 60] and answer["out"].tolist() == [[10, 20], [20, 10], [30, 30]]
+
+
+@pytest.mark.parametrize("wrapper", [lambda inner: inner, branch], ids=["alone", "in a branch"])
+@pytest.mark.parametrize("limits", ["count, yes", "three, any"], ids=["no trips", "false at the start"])
+def test_a_loop_that_does_not_run_gives_no_rows_of_an_earlier_request(loader, wrapper, limits):
+    layers = f"""count = ReduceMax<keepdims = 0>(in) any = Cast<to = 9>(count) last, rows = Loop({limits}, in) <
+        body = body (int64 step, bool go, int64[?] v) => (bool more, int64[?] next, int64[?] row) {{
+            more = Identity(go) next = Neg(v) row = Identity(v) }}>
+        out = Reshape(rows, flat)"""
+    graph = model(wrapper(layers), ", int64 three = {3}, bool yes = {1}, int64[1] flat = {-1}")
+    name = loader.load(onnx_file(graph), CONFIG)
+    for values in [0, 0], [2, 1], [0, 0], [1, 1]:
+        assert_as_on_onnxruntime(loader, name, graph, feed(values))
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_sum_in_a_body_is_judged_by_its_own_terms(loader, wrapper):
+    graph = model(WRAPPERS[wrapper]("out = ReduceSum(in)"))
+    name = loader.load(onnx_file(graph), CONFIG)
+    assert_as_on_onnxruntime(loader, name, graph, feed([50_256] + [11] * 511))
+    assert loader.failure(name, feed([2**24 - 1, 2, 1 - 2**24]))[0] == 400
+
+
+def test_each_output_of_a_loop_has_its_own_size(loader):
+    graph = model(
+        """time, count = Loop(three, taken, in, counter) <
+            body = body (int64 step, bool go, int64[?] t, int64[1] c) => (bool more, int64[?] later, int64[1] next) {
+                more = Identity(go) later = Add(t, ten) next = Add(c, one) }>
+        half = Div(count, ten) out = Concat<axis = 0>(time, half)""",
+        ", int64 three = {3}, int64[1] counter = {20}",
+    )
+    assert_as_on_onnxruntime(loader, loader.load(onnx_file(graph), CONFIG), graph, feed([1_700_000_000]))

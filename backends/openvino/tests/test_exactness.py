@@ -246,8 +246,20 @@ def test_a_far_index_into_a_short_table_of_integers_is_refused_without_a_crash(l
     ],
     ids=["GatherElements", "GatherND", "ScatterElementsUpdate", "ScatterNDUpdate", "EmbeddingBagPackedSum"],
 )
-def test_an_index_that_openvino_itself_refuses_is_the_clients_mistake(loader, layer):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_an_index_that_openvino_itself_refuses_is_the_clients_mistake(loader, layer, threads):
+    """On one thread, OpenVINO's `infer` hides the failure and leaves the last caller's answer in place."""
     x = parameter("x", [1, 1], "i64")
-    name = loader.load(ir(network([x], y=layer(ops.constant(np.float32([[1], [2], [3]])), x))))
-    assert loader.failure(name, {"x": np.int64([[3]])})[0] == 400
-    assert loader.infer(name, {"x": np.int64([[2]])})["y"].max() in (3, 9)
+    files = ir(network([x], y=layer(ops.constant(np.float32([[1], [2], [3]])), x)))
+    name = loader.load(files, OPENVINO + parameters(INFERENCE_NUM_THREADS=threads))
+    for _ in range(2):
+        assert loader.infer(name, {"x": np.int64([[2]])})["y"].max() in (3, 9)
+        assert loader.failure(name, {"x": np.int64([[3]])})[0] == 400
+
+
+def test_the_place_of_the_largest_value_is_followed(loader):
+    x = parameter("x", [1, 4], "f32")
+    place = ops.topk(x, np.int64(1), 1, "max", "value", "i64").output(1)
+    name = loader.load(ir(network([x], y=ops.multiply(place, np.int64(10**9)))))
+    assert loader.infer(name, {"x": np.float32([[0, 0, 1, 0]])})["y"].tolist() == [[2 * 10**9]]
+    assert loader.failure(name, {"x": np.float32([[0, 0, 0, 1]])})[0] == 400

@@ -86,7 +86,9 @@ def on_openvino(file: Path, task: str, precision: str, streams: int, threads: in
     def run(inputs: dict[str, Array]) -> Array:
         if not hasattr(own, "request"):
             own.request = compiled.create_infer_request()
-        results = own.request.infer(_feed(inputs, names))
-        return _joined([results[name] for name in outputs])
+        # On one thread, `infer` hides a failure and leaves the outputs of the run before in place.
+        own.request.start_async(_feed(inputs, names))
+        own.request.wait()
+        return _joined([own.request.get_tensor(name).data.copy() for name in outputs])
 
     return run

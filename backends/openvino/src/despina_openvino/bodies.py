@@ -33,6 +33,28 @@ def all_layers(model: Any) -> Iterator[Any]:
             yield from all_layers(body)
 
 
+def empty_unrun_loops(model: Any) -> None:
+    """A Loop gathers a row from each iteration. If it makes none, OpenVINO gives the rows of an earlier request."""
+    for loop in [node for node in all_layers(model) if node.get_type_name() == "Loop"]:
+        trips, condition = loop.input_values()[:2]
+        if all(_is_nonzero_constant(value.get_node()) for value in (trips, condition)):
+            continue
+        runs = _ops.logical_and(_ops.convert(trips, "boolean"), condition)
+        end = _ops.multiply(_ops.reshape(_ops.convert(runs, "i32"), np.array([1]), False), np.int32(2**31 - 1))
+        for gathered in loop.get_output_descriptions():
+            if hasattr(gathered, "axis"):
+                rows = loop.output(gathered.output_index)
+                readers = rows.get_target_inputs()
+                start, step, axis = (np.array([number], np.int32) for number in (0, 1, gathered.axis))
+                kept = _ops.slice(rows, start, end, step, axis).output(0)
+                for reader in readers:
+                    reader.replace_source_output(kept)
+
+
+def _is_nonzero_constant(node: Any) -> bool:
+    return bool(node.get_type_name() == "Constant" and node.get_data().all())
+
+
 class BodyWatch(Generic[Key]):
     """Adds an output to the model if there is anything to watch, and so is made before that is compiled."""
 

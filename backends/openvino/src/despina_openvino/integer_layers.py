@@ -26,11 +26,15 @@ _COMBINING = (
 )
 
 
+Key = tuple[int, int]
+"""A tensor, by the id of its layer and its place among that layer's outputs."""
+
+
 @dataclass(frozen=True)
 class Layer:
-    number: int
+    results: list[Key]
     kind: str
-    operands: list[int]
+    operands: list[Key]
     limit: float
     terms: int
     """How many products each of its results is the sum of, or 0 if the model does not say."""
@@ -39,8 +43,17 @@ class Layer:
 
 
 def describe(node: Any) -> Layer:
-    operands = [operand.get_instance_id() for operand in operand_layers(node)]
-    return Layer(node.get_instance_id(), node.get_type_name(), operands, limit_of(node), _terms(node), _cap(node))
+    results, operands = list(map(key_of, value_results(node))), list(map(key_of, operand_values(node)))
+    return Layer(results, node.get_type_name(), operands, limit_of(node), _terms(node), _cap(node))
+
+
+def key_of(value: Any) -> Key:
+    return value.get_node().get_instance_id(), value.get_index()
+
+
+def value_results(node: Any) -> list[Any]:
+    """The outputs that are made of its operands' values. A TopK's second holds their places."""
+    return list(node.outputs()[:1] if node.get_type_name() == "TopK" else node.outputs())
 
 
 def operand_layers(node: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 It computes wide integers as INT32, so that 100000 * 100000 wraps round. It divides and reduces integers as FP32, so
 that 123456789 % 10 is 0. The largest value of each input is carried through the integer layers to see if that can be.
 A float that the model computes and then casts to an integer is such an input too, but is known only after the run.
-So is an integer that comes out of an If or a Loop. Inside those, each layer's operands are measured as it runs.
+So is what an argmax, an If or a Loop gives. Inside those last two, each layer's operands are measured as it runs.
 """
 
 import math
@@ -19,16 +19,18 @@ from despina_openvino.integer_layers import (
     PRODUCT_SUMS,
     SUMS,
     WIDE,
+    Key,
     Layer,
     constant_bound,
     describe,
     is_integer,
     is_outside_int32,
+    key_of,
     limit_of,
     magnitude,
-    operand_layers,
     operand_values,
     result_bound,
+    value_results,
 )
 from despina_openvino.runtime import expose, ov
 from despina_openvino.tensors import to_array
@@ -40,20 +42,22 @@ class IntegerGuard:
     def __init__(self, model: Any, inputs: Mapping[str, int]) -> None:
         ports = {name: model.inputs[place] for name, place in inputs.items()}
         self._narrowed = [name for name, port in ports.items() if _is_narrowed(port)]
-        self._inputs = {name: port.get_node().get_instance_id() for name, port in ports.items() if is_integer(port)}
-        self._constants: dict[int, float] = {}
+        self._inputs = {name: key_of(port) for name, port in ports.items() if is_integer(port)}
+        self._constants: dict[Key, float] = {}
         self._layers: list[Layer] = []
         late = _late_sources(model)
         followed = {*self._inputs.values(), *late}
         for node in _layers_after(model, followed):
-            followed.add(node.get_instance_id())
-            self._layers.append(describe(node))
-            for operand in operand_layers(node):
-                if operand.get_instance_id() not in followed:
-                    self._constants[operand.get_instance_id()] = constant_bound(operand)
+            self._layers.append(layer := describe(node))
+            followed.update(layer.results)
+            for operand in operand_values(node):
+                if key_of(operand) not in followed:
+                    self._constants[key_of(operand)] = constant_bound(operand.get_node())
         if all(layer.limit == math.inf for layer in self._layers):
             self._layers = []
-        self._late = {number: [expose(model, value) for value in values] for number, values in late.items()}
+        # A cast can go wrong by itself. The other late sources matter only to the layers after them.
+        operands = {key for layer in self._layers for key in layer.operands}
+        self._late = {key: expose(model, it) for key, it in late.items() if key in operands or not is_integer(it)}
         self._in_bodies = BodyWatch(model, _to_measure)
 
     def check(self, inputs: Mapping[str, Array]) -> None:
@@ -63,7 +67,7 @@ class IntegerGuard:
                     f"input '{name}' has a value outside the range of INT32, in which OpenVINO computes"
                 )
         if self._layers and not self._late:
-            self._check_layers({number: inputs[name] for name, number in self._inputs.items()})
+            self._check_layers({key: inputs[name] for name, key in self._inputs.items()})
 
     def check_run(self, inputs: Mapping[str, Array], request: Any) -> None:
         """`request` is the infer request that has just run on `inputs`."""
@@ -76,23 +80,20 @@ class IntegerGuard:
                 _refuse_large(layer, max(result_bound(layer.kind, operands, layer.terms or int(count)), *operands))
         if not self._late:
             return
-        late = {
-            number: np.concatenate([_finite(request.get_output_tensor(place)) for place in places])
-            for number, places in self._late.items()
-        }
+        late = {key: _finite(request.get_output_tensor(place)) for key, place in self._late.items()}
         _refuse_cast_if(any(map(is_outside_int32, late.values())))
-        self._check_layers(late | {number: inputs[name] for name, number in self._inputs.items()})
+        self._check_layers(late | {key: inputs[name] for name, key in self._inputs.items()})
 
-    def _check_layers(self, sources: Mapping[int, Array]) -> None:
-        largest = self._constants | {number: magnitude(array) for number, array in sources.items()}
+    def _check_layers(self, sources: Mapping[Key, Array]) -> None:
+        largest = self._constants | {key: magnitude(array) for key, array in sources.items()}
         count = max(array.size for array in sources.values())
         for layer in self._layers:
-            operands = [largest[number] for number in layer.operands]
+            operands = [largest[key] for key in layer.operands]
             if layer.kind in SUMS and layer.operands[0] in sources:
                 result = float(np.abs(sources[layer.operands[0]], dtype=np.float64).sum())
             else:
                 result = min(result_bound(layer.kind, operands, layer.terms or count), layer.cap)
-            largest[layer.number] = result
+            largest.update(dict.fromkeys(layer.results, result))
             _refuse_large(layer, max(result, *operands))
 
 
@@ -110,40 +111,49 @@ def _refuse_cast_if(too_large: bool) -> None:
         raise InvalidArgument("the model casts a value outside the range of INT32, in which OpenVINO computes")
 
 
-def _layers_after(model: Any, sources: set[int]) -> Iterator[Any]:
-    """The integer layers whose results are made of the values of these layers, in the order in which they run."""
+def _layers_after(model: Any, sources: set[Key]) -> Iterator[Any]:
+    """The integer layers whose results are made of the values of these tensors, in the order in which they run."""
     followed = set(sources)
-    eight_bit = {port.get_node().get_instance_id() for port in model.inputs if port.element_type.bitwidth <= 8}
+    eight_bit = {key_of(port) for port in model.inputs if port.element_type.bitwidth <= 8}
     for node in model.get_ordered_ops():
-        kind, number = node.get_type_name(), node.get_instance_id()
-        if number in followed or kind in ("Result", "ShapeOf") or not any(map(is_integer, node.outputs()[:1])):
+        kind, results = node.get_type_name(), set(map(key_of, value_results(node)))
+        if results & followed or kind in ("Result", "ShapeOf") or not any(map(is_integer, node.outputs()[:1])):
             continue
-        if not (reached := followed.intersection(operand.get_instance_id() for operand in operand_layers(node))):
+        if not (reached := followed.intersection(map(key_of, operand_values(node)))):
             continue
         if eight_bit.issuperset(reached):
-            eight_bit.add(number)
+            eight_bit |= results
             if kind in PRODUCT_SUMS:
                 continue  # A quantised network. Rounding its sums to FP32 is far finer than its own steps.
-        followed.add(number)
+        followed |= results
         yield node
 
 
-def _late_sources(model: Any) -> dict[int, list[Any]]:
-    """The layers whose integers are known only after a run, each with the tensors that tell their size."""
-    sources = {cast.get_instance_id(): [cast.input_value(0)] for cast in _float_casts(model)}
+def _late_sources(model: Any) -> dict[Key, Any]:
+    """The integers that are known only after a run, each with the tensor that tells their size."""
+    sources = {key_of(cast.output(0)): cast.input_value(0) for cast in _float_casts(model)}
     for node in model.get_ordered_ops():
-        if bodies_of(node) and (integers := list(filter(is_integer, node.outputs()))):
-            sources[node.get_instance_id()] = integers
+        if bodies_of(node):
+            sources.update({key_of(output): output for output in node.outputs() if is_integer(output)})
+        elif node.get_type_name() == "TopK":
+            sources[key_of(node.output(1))] = node.output(1)
     return sources
 
 
 def _to_measure(body: Any) -> list[tuple[Layer | None, list[Any]]]:
-    """The operands of each layer that may go wrong, then the size of the first. A cast from floats has no `Layer`."""
-    sources = {port.get_node().get_instance_id() for port in body.inputs if is_integer(port)}
-    layers = [node for node in _layers_after(body, {*sources, *_late_sources(body)}) if limit_of(node) < math.inf]
-    measured: list[tuple[Layer | None, list[Any]]] = [(describe(node), operand_values(node)) for node in layers]
-    measured += [(None, [cast.input_value(0)]) for cast in _float_casts(body)]
-    return [(layer, [*map(_magnitudes, values), _size(values[0])]) for layer, values in measured]
+    """For each layer that may go wrong, the operands and the count for its `result_bound`. A cast has no `Layer`."""
+    one = ov.opset13.constant(np.float32(1))
+    measured: list[tuple[Layer | None, list[Any]]] = []
+    sources = {key_of(port) for port in body.inputs if is_integer(port)}
+    for node in _layers_after(body, {*sources, *_late_sources(body)}):
+        if limit_of(node) == math.inf:
+            continue
+        operands = list(map(_magnitudes, operand_values(node)))
+        if node.get_type_name() in SUMS:
+            measured.append((describe(node), [ov.opset13.reduce_sum(operands[0], node.input_value(1)), one]))
+        else:
+            measured.append((describe(node), [*operands, _size(operands[0])]))
+    return measured + [(None, [_magnitudes(cast.input_value(0)), one]) for cast in _float_casts(body)]
 
 
 def _magnitudes(value: Any) -> Any:

@@ -76,7 +76,9 @@ class OpenVinoModel(TensorModel):
             except RuntimeError as error:
                 raise InvalidArgument(f"input '{name}': {plain(error)}") from None
         try:
-            self._request.infer(share_outputs=True, decode_strings=False)
+            # On one thread, `infer` hides a failure and leaves the outputs of the run before in place.
+            self._request.start_async()
+            self._request.wait()
         except RuntimeError as error:
             raise network.compiled.failed(compiled, error) from None
 

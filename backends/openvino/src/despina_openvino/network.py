@@ -5,7 +5,7 @@ from typing import Any
 
 from despina.backend import ConfigError, Context, InvalidArgument, RowHints, complete_config
 from despina_openvino import ports, rows
-from despina_openvino.bodies import all_layers
+from despina_openvino.bodies import all_layers, empty_unrun_loops
 from despina_openvino.compiled import Compiled
 from despina_openvino.indices import IndexGuard
 from despina_openvino.integers import IntegerGuard
@@ -40,6 +40,7 @@ class Network:
         self.types = [port.get_element_type() for port in model.inputs]
         self.integers = IntegerGuard(model, self.inputs)
         self.indices = IndexGuard(model)
+        empty_unrun_loops(model)
         try:
             batched = self.config["max_batch_size"] > 0
             self.compiled = Compiled(model, lambda one: core.compile_model(one, device, properties), batched)
