@@ -82,7 +82,7 @@ def machine(request, monkeypatch):
         if machine:
             create = session._create
             monkeypatch.setattr(session, "_prepare_gpu", lambda providers: None)
-            monkeypatch.setattr(session, "_create", lambda *of: HostSession(create(*of[:2], [CPU]), of[2], machine))
+            monkeypatch.setattr(session, "_create", lambda *of: HostSession(create(*of[:3], [CPU]), of[3], machine))
         yield machine
 
 

@@ -1,5 +1,6 @@
 """Runs an ONNX file on ONNX Runtime or OpenVINO."""
 
+import functools
 import os
 import threading
 from collections.abc import Collection
@@ -58,7 +59,16 @@ def on_onnxruntime(file: Path, task: str, threads: int, gpu: int | None = None) 
                 "ONNX Runtime has no CUDA here; run: pip uninstall onnxruntime; pip install onnxruntime-gpu"
             )
         providers.insert(0, (CUDA, {"device_id": gpu, "use_tf32": 0}))
-    session = ort.InferenceSession(str(file), options, providers, enable_fallback=False)
+    else:
+        # Without VNNI, an x86 processor would clip the sums of a file that its author has quantised.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    create = functools.partial(ort.InferenceSession, str(file), options, providers, enable_fallback=False)
+    try:
+        session = create()
+    except Exception:
+        # That setting fails for shared weights and for signed activations. Any other fault is raised again.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        session = create(disabled_optimizers=["Avx2WeightS8ToU8Transformer"])
     if gpu is not None and CUDA not in session.get_providers():
         raise Unavailable("ONNX Runtime could not start on the GPU; are the CUDA and cuDNN libraries installed?")
     names = [each.name for each in session.get_inputs()]

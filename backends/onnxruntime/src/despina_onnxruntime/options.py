@@ -7,6 +7,7 @@ from typing import Any
 
 from despina.backend import ConfigError, Context, InvalidArgument, suggest
 from despina.backend.cuda import wants_graphs
+from despina_onnxruntime import quantised
 from despina_onnxruntime.failures import plain
 from despina_onnxruntime.providers import CUDA_PARAMETERS, SWITCHES, choice
 from despina_onnxruntime.runtime import ort
@@ -26,6 +27,7 @@ _SESSION_SWITCHES = {
 _PARAMETERS = (
     *(_INTRA, _INTER, SHRINKAGE, "execution_mode", "enable_mem_arena", "enable_mem_pattern"),
     TRAINING,
+    quantised.EXACT,
     *_SESSION_SWITCHES,
     *CUDA_PARAMETERS,
 )
@@ -54,6 +56,8 @@ def session_options(context: Context) -> Any:
     else:
         options.intra_op_num_threads = _threads(context, _INTRA)
         options.inter_op_num_threads = _threads(context, _INTER)
+    exact = context.parameter(quantised.EXACT, context.device.kind != "GPU")
+    options.add_session_config_entry(quantised.EXACT, str(int(exact)))
     _register_operators(context, options)
     return options
 

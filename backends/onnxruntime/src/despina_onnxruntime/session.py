@@ -6,14 +6,14 @@ import functools
 import importlib
 import re
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from despina.backend import Context, InvalidArgument, Unavailable
 from despina.backend.cuda import wants_graphs
-from despina_onnxruntime import locales
+from despina_onnxruntime import locales, quantised
 from despina_onnxruntime.failures import plain
 from despina_onnxruntime.graph import Graph, read_graph
 from despina_onnxruntime.options import TRAINING, run_options, session_options
@@ -21,6 +21,8 @@ from despina_onnxruntime.providers import TENSORRT, choose_providers
 from despina_onnxruntime.runtime import CUDA, conflict, has_provider, ort
 from despina_onnxruntime.scanning import weight_files
 from despina_onnxruntime.stream import SessionStream, wants_stream
+
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def _open(context: Context) -> Session:
     if (stream := SessionStream(context.device.index) if wants_stream(context, providers) else None) is not None:
         providers[CUDA]["user_compute_stream"] = str(stream.handle)
     try:
-        runtime = capturing or _create(file, options, list(providers.items()))
+        runtime = capturing or _create(context, file, options, list(providers.items()))
     except Exception as error:
         if stream is not None:
             stream.close()
@@ -87,23 +89,48 @@ def _create_capturing(context: Context, file: Path, options: Any, providers: dic
         context.logger.warning("no CUDA graph is captured with the tensorrt accelerator; the tensorrt backend can")
         return None
     try:
-        return _create(file, options, list((providers | {CUDA: providers[CUDA] | {"enable_cuda_graph": "1"}}).items()))
+        capturing = providers | {CUDA: providers[CUDA] | {"enable_cuda_graph": "1"}}
+        return _create(context, file, options, list(capturing.items()))
     except Exception as error:
         # Such as for control flow, or an operator that has no CUDA kernel.
         context.logger.warning("no CUDA graph is captured: %s", plain(error))
         return None
 
 
-def _create(file: Path, options: Any, providers: list[Any]) -> Any:
-    try:
-        # With fallback on, the runtime answers a provider's failure, at load or in a run, by moving to the CPU.
-        return ort.InferenceSession(str(file), options, providers, enable_fallback=False)
-    except Exception as error:
-        if locales.MISSING not in str(error) or read_graph(file) is None:
-            raise
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.parent))
-    model = locales.with_built_in_locale(file.read_bytes())
-    return ort.InferenceSession(model, options, providers, enable_fallback=False)
+def _create(context: Context, file: Path, options: Any, providers: list[Any]) -> Any:
+    """Tries again after each failure that has a remedy. No remedy is used twice."""
+    rewrites: list[Callable[[bytes], bytes]] = []
+    disabled: list[str] = []
+    while True:
+        model: str | bytes = str(file)
+        if rewrites:
+            model = functools.reduce(lambda content, rewrite: rewrite(content), rewrites, file.read_bytes())
+        try:
+            # With fallback on, the runtime answers a provider's failure, at load or in a run, by moving to the CPU.
+            return ort.InferenceSession(model, options, providers, enable_fallback=False, disabled_optimizers=disabled)
+        except Exception as error:
+            shares = quantised.blames_shared_weight(error)
+            rewrite = None
+            if locales.MISSING in str(error):
+                rewrite = locales.with_built_in_locale
+            elif shares:
+                rewrite = quantised.with_unshared_weights
+            if rewrite is not None and rewrite not in rewrites and read_graph(file) is not None:
+                if not rewrites:
+                    options.add_session_config_entry(_WEIGHTS_FOLDER, str(file.parent))
+                if shares:
+                    # Layers that share a dequantised weight then compute in floats, which do not clip either.
+                    options.add_session_config_entry("session.disable_quant_qdq", "1")
+                rewrites.append(rewrite)
+            elif not disabled and (shares or quantised.blames_signed_activations(error)):
+                if shares:
+                    context.logger.warning(
+                        "this processor has no VNNI, and may clip the model's 8-bit sums, since a subgraph shares "
+                        "a weight; quantise it with reduce_range=True"
+                    )
+                disabled.append(quantised.CONVERTER)
+            else:
+                raise
 
 
 def _check_mode(context: Context, file: Path, graph: Graph | None) -> None:
