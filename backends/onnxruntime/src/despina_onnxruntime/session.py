@@ -99,12 +99,10 @@ def _create_capturing(context: Context, file: Path, options: Any, providers: dic
 
 def _create(context: Context, file: Path, options: Any, providers: list[Any]) -> Any:
     """Tries again after each failure that has a remedy. No remedy is used twice."""
+    model: str | bytes = str(file)
     rewrites: list[Callable[[bytes], bytes]] = []
     disabled: list[str] = []
     while True:
-        model: str | bytes = str(file)
-        if rewrites:
-            model = functools.reduce(lambda content, rewrite: rewrite(content), rewrites, file.read_bytes())
         try:
             # With fallback on, the runtime answers a provider's failure, at load or in a run, by moving to the CPU.
             return ort.InferenceSession(model, options, providers, enable_fallback=False, disabled_optimizers=disabled)
@@ -116,11 +114,13 @@ def _create(context: Context, file: Path, options: Any, providers: list[Any]) ->
             elif shares:
                 rewrite = quantised.with_unshared_weights
             if rewrite is not None and rewrite not in rewrites and read_graph(file) is not None:
-                if not rewrites:
+                if isinstance(model, str):
                     options.add_session_config_entry(_WEIGHTS_FOLDER, str(file.parent))
+                    model = file.read_bytes()
                 if shares:
                     # Layers that share a dequantised weight then compute in floats, which do not clip either.
                     options.add_session_config_entry("session.disable_quant_qdq", "1")
+                model = rewrite(model)
                 rewrites.append(rewrite)
             elif not disabled and (shares or quantised.blames_signed_activations(error)):
                 if shares:

@@ -12,7 +12,8 @@ from despina.backend import InvalidArgument
 from despina_openvino.bodies import BodyWatch
 from despina_openvino.runtime import expose, ov
 
-_LARGEST_UNCHECKED_TABLE = 64
+# Up to this many entries, OpenVINO takes a fast path that does not check the bounds of an index.
+_SHORT_TABLE = 64
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def _keep_within_table(gather: Any) -> None:
     ops = ov.opset13
     table, indices, axis = gather.input_values()
     is_vector = table.get_partial_shape().rank.compatible(ov.Dimension(1))
-    is_short = (_fixed_size(table, axis) or 0) <= _LARGEST_UNCHECKED_TABLE
+    is_short = (_fixed_size(table, axis) or 0) <= _SHORT_TABLE
     if is_vector and is_short and table.get_element_type().is_integral_number():
         in_range = ops.less_equal(ops.maximum(*_overshoot(gather)), np.float32(0))
         gather.input(1).replace_source_output(ops.multiply(indices, ops.convert_like(in_range, indices)).output(0))
